@@ -1,0 +1,1 @@
+"""Find, explain and cure non-finite values in half-precision training."""

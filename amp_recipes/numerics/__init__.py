@@ -1,0 +1,1 @@
+"""Plain torch, no Lightning: checks, snapshots, tracing, verdicts, pins, masters and the loss scale."""

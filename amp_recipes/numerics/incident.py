@@ -1,0 +1,106 @@
+"""What the guard tells the outside world, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+Phase = Literal["forward", "backward", "update"]
+
+
+class Cause(StrEnum):
+    """Why a value was not finite."""
+
+    PRECISION = "precision"
+    KERNEL = "kernel"
+    TRANSIENT = "transient"
+    DATA = "data"
+    MATH = "math"
+    STATE = "state"
+    OPTIMIZER = "optimizer"
+    UNKNOWN = "unknown"  # replays are off or impossible, or the diagnosis itself failed
+
+
+class Action(StrEnum):
+    """What the guard did about it."""
+
+    PINNED = "pinned"
+    RETRIED = "retried"
+    SKIPPED = "skipped"
+    REPORTED = "reported"
+    STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class Incident:
+    """One failed step: where it failed, why, and what was done.
+
+    Attributes:
+        step: The Trainer's ``global_step`` when the batch began.
+        stage: ``"train"``, ``"sanity_check"``, ``"validate"``, ``"test"``, ``"predict"`` or ``"diagnose"``.
+        phase: The part of the step that failed.
+        cause: Why it failed.
+        module: The innermost module whose own code made the first harmful value. ``""`` is the model's
+            own code, and None means that it could not be located.
+        op: The torch operator that made that value.
+        source: Its ``file:line``.
+        action: What was done.
+        message: All of this, for a person.
+        rank: The process on which it happened.
+    """
+
+    step: int
+    stage: str
+    phase: Phase
+    cause: Cause
+    module: str | None
+    op: str | None
+    source: str | None
+    action: Action
+    message: str
+    rank: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as built-in types, fit for JSON and for ``torch.load(weights_only=True)``."""
+        return {**asdict(self), "cause": self.cause.value, "action": self.action.value}
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Incident:
+        return cls(**{**fields, "cause": Cause(fields["cause"]), "action": Action(fields["action"])})
+
+
+class NumericsError(RuntimeError):
+    """The run cannot go on; ``incident`` says why."""
+
+    def __init__(self, incident: Incident) -> None:
+        super().__init__(incident)  # as the only argument it survives pickling
+        self.incident = incident
+
+    def __str__(self) -> str:
+        return self.incident.message
+
+
+@dataclass(frozen=True)
+class Status:
+    """The guard's totals since the run began, resumes included."""
+
+    loss_scale: float | None = None  # None where the precision needs no scale
+    skipped_batches: int = 0
+    retried_steps: int = 0  # batches that ran again: after a pin, a transient fault or a lower scale
+    causes: Mapping[Cause, int] = field(default_factory=dict)  # incidents by cause
+    fp32_modules: Mapping[str, str] = field(default_factory=dict)  # path -> scope
+    fp32_share: float = 0.0  # of the weights, from 0 to 1
+
+    @property
+    def nonfinite_events(self) -> int:
+        return sum(self.causes.values())
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    """How close one audited step came to the limits of its half-precision dtype."""
+
+    headroom: Mapping[str, float]  # path -> the dtype's largest number / the module's largest value, in call order
+    grad_underflow: float | None = None  # share of the gradient values rounded to zero; None without a backward pass
