@@ -1,0 +1,128 @@
+"""Messages for the person who watches the run."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from tqdm import tqdm
+
+from amp_recipes.numerics.incident import Action, AuditReport, Cause, Incident
+
+log = logging.getLogger("amp_recipes")
+
+LOW_HEADROOM = 2.0
+SHOWN_OF_A_KIND = 3
+SHOWN_IN_ALL = 20
+LONGEST_LIST = 8
+
+Kind = tuple[str, Cause, str | None, Action]  # stage, cause, module, action
+
+
+def module_label(path: str | None) -> str:
+    if path is None:
+        return "(not located)"
+    return path or "(the model's own code)"
+
+
+class Console:
+    """Shows incidents in full until they become a flood, and counts them from then on."""
+
+    def __init__(self, *, name_ranks: bool) -> None:
+        self._name_ranks = name_ranks
+        self._shown: Counter[Kind] = Counter()
+        self._held_back: Counter[Kind] = Counter()
+        self._next_reminder = 1  # incidents held back; grows tenfold, so a flood costs a handful of lines
+        self._warned_modules: set[str] = set()
+
+    def say(self, text: str) -> None:
+        with _clear_of_progress_bars():
+            log.warning("%s", text)
+
+    def incident(self, incident: Incident) -> None:
+        kind = (incident.stage, incident.cause, incident.module, incident.action)
+        if incident.action in (Action.PINNED, Action.STOPPED):  # these change the run, so they are always shown
+            self._show(incident)
+        elif self._shown[kind] < SHOWN_OF_A_KIND and self._shown.total() < SHOWN_IN_ALL:
+            self._shown[kind] += 1
+            self._show(incident)
+        else:
+            self._hold_back(kind, incident.step)
+
+    def summarise(self, log_path: str | None) -> None:
+        """Account for the incidents that were not shown, and start afresh."""
+        if not self._held_back:
+            return
+        totals = self._shown + self._held_back
+        lines = [
+            f"{count} x {cause} in {module_label(module)}, {action} ({stage})"
+            for (stage, cause, module, action), count in totals.most_common()
+        ]
+        self.say(
+            f"{self._held_back.total()} of these incidents went unshown; all are in {log_path or 'guard.incidents'}"
+            + _listed(lines)
+        )
+        self._shown.clear()
+        self._held_back.clear()
+        self._next_reminder = 1
+
+    def audit(self, step: int, report: AuditReport) -> None:
+        near = [path for path, room in report.headroom.items() if room < LOW_HEADROOM]
+        new = sorted((path for path in near if path not in self._warned_modules), key=report.headroom.__getitem__)
+        if not new:
+            return
+        self._warned_modules.update(new)
+        self.say(
+            f"step {step}: values are near the largest number that half precision holds"
+            + _listed([f"{module_label(path)} {_nearness(report.headroom[path])}" for path in new])
+            + "\n  Nothing was changed. To keep a module in fp32 from the start, name it in fp32_modules."
+        )
+
+    def _show(self, incident: Incident) -> None:
+        needs_rank = self._name_ranks and f"rank {incident.rank}" not in incident.message
+        self.say(f"rank {incident.rank}, {incident.message}" if needs_rank else incident.message)
+
+    def _hold_back(self, kind: Kind, step: int) -> None:
+        self._held_back[kind] += 1
+        count = self._held_back.total()
+        if count < self._next_reminder:
+            return
+        self._next_reminder *= 10
+        if count == 1:
+            self.say(
+                f"step {step}: incidents keep coming. Repeats are still handled and logged, but only counted here."
+            )
+        else:
+            (_, cause, module, action), _ = self._held_back.most_common(1)[0]
+            self.say(
+                f"step {step}: {count} more incidents so far, most often {cause} in {module_label(module)}, {action}"
+            )
+
+
+def _nearness(headroom: float) -> str:
+    return f"reached {1 / headroom:.0%} of it" if headroom >= 1 else "went past it"
+
+
+def _listed(lines: list[str]) -> str:
+    if len(lines) > LONGEST_LIST:
+        lines = [*lines[: LONGEST_LIST - 1], f"and {len(lines) - LONGEST_LIST + 1} more"]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+@contextmanager
+def _clear_of_progress_bars() -> Iterator[None]:
+    """Make what is logged inside appear above a tqdm or Rich bar, not through it."""
+    with ExitStack() as stack:
+        stack.enter_context(tqdm.external_write_mode())
+        # Rich makes room only for writes to its stand-ins for sys.stdout and sys.stderr. A handler made
+        # earlier (Hydra's, basicConfig's) still holds the real stream.
+        for handler in (*log.handlers, *logging.getLogger().handlers):
+            for stand_in in (sys.stdout, sys.stderr):
+                real = getattr(stand_in, "rich_proxied_file", None)
+                if real is not None and isinstance(handler, logging.StreamHandler) and handler.stream is real:
+                    handler.setStream(stand_in)
+                    stack.callback(handler.setStream, real)
+        yield

@@ -1,0 +1,72 @@
+"""The ``amp/`` scalars, for any Lightning logger."""
+
+from __future__ import annotations
+
+import math
+
+from amp_recipes.numerics.incident import AuditReport, Cause, Status
+
+Row = tuple[int, dict[str, float]]  # a step and its scalars
+
+_WRITTEN_AT_ZERO = ("amp/nonfinite_events", "amp/loss_scale_log2")
+
+
+class Scalars:
+    """Turns the guard's totals into rows that draw true curves from few points.
+
+    Each scalar costs a TensorBoard logger about as much as a small layer, so a count that is still zero is
+    written only at the ends of the run and just before it rises.
+    """
+
+    def __init__(self) -> None:
+        self._step = 0
+        self._values: dict[str, float] = {}
+        self._left_out: dict[str, float] = {}  # of the latest row
+
+    def rows(self, step: int, status: Status) -> list[Row]:
+        values = _status_scalars(status)
+        rows: list[Row] = []
+        if values == self._values:
+            if step == self._step:
+                return rows
+            row = {name: value for name, value in values.items() if value or name in _WRITTEN_AT_ZERO}
+        else:
+            row = values
+            # Charts join points with straight lines, which would spread a jump over all the steps before it.
+            if self._values and self._step < step:
+                before = self._values if self._step < step - 1 else self._left_out
+                if before:
+                    rows.append((step - 1, before))
+        rows.append((step, row))
+        self._step, self._values = step, values
+        self._left_out = {name: value for name, value in values.items() if name not in row}
+        return rows
+
+    def last_rows(self) -> list[Row]:
+        """What brings every curve up to the latest step."""
+        left_out, self._left_out = self._left_out, {}
+        return [(self._step, left_out)] if left_out else []
+
+
+def audit_scalars(report: AuditReport) -> dict[str, float]:
+    scalars = {}
+    if finite := [room for room in report.headroom.values() if math.isfinite(room)]:
+        scalars["amp/min_headroom"] = min(finite)
+    if report.grad_underflow is not None:
+        scalars["amp/grad_underflow"] = report.grad_underflow
+    return scalars
+
+
+def _status_scalars(status: Status) -> dict[str, float]:
+    scalars: dict[str, float] = {
+        "amp/nonfinite_events": status.nonfinite_events,
+        "amp/skipped_batches": status.skipped_batches,
+        "amp/retried_steps": status.retried_steps,
+        "amp/fp32_share": status.fp32_share,
+        **{f"amp/cause/{cause}": status.causes.get(cause, 0) for cause in Cause},
+    }
+    if status.loss_scale is not None:
+        scalars["amp/loss_scale"] = status.loss_scale
+        if status.loss_scale > 0:
+            scalars["amp/loss_scale_log2"] = math.log2(status.loss_scale)  # a layout cannot ask for a log axis
+    return scalars

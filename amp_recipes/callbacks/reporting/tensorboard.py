@@ -1,0 +1,86 @@
+"""What TensorBoard shows beyond plain scalars: a chart layout, incidents, pins and headroom."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from amp_recipes.callbacks.reporting.console import module_label
+from amp_recipes.numerics.incident import AuditReport, Incident, Status
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+INCIDENT_CARDS = 100
+TIGHTEST_MODULES = 10
+
+# Category -> chart -> patterns of tags. A pattern may follow a logger's prefix.
+_CHARTS = {
+    "Half precision": {
+        "Loss scale (log2)": ["amp/loss_scale_log2"],
+        "Incidents by cause": ["amp/cause/.*"],
+        "Batches run again or skipped": ["amp/retried_steps", "amp/skipped_batches"],
+        "Share of weights in fp32": ["amp/fp32_share"],
+        "Least headroom": ["amp/min_headroom"],
+        "Share of gradients lost to underflow": ["amp/grad_underflow"],
+    },
+}
+_SCOPES = {"own": "its own code", "all": "its own code and its children"}
+
+
+class Dashboard:
+    """Writes to one TensorBoard run."""
+
+    def __init__(self, writer: SummaryWriter) -> None:
+        self._writer = writer
+        self._pins: dict[str, str] = {}
+        self._cards = 0
+        # A run has one layout, the last one written. Ours goes first, so that a user's own replaces it.
+        writer.add_custom_scalars(
+            {
+                category: {title: ["Multiline", [f".*{tag}$" for tag in tags]] for title, tags in charts.items()}
+                for category, charts in _CHARTS.items()
+            }
+        )
+
+    def incident(self, incident: Incident, *, number: int) -> None:
+        # Under one tag TensorBoard keeps ten texts, and one a step, so an incident gets a tag of its own.
+        # Not in a flood, though: thousands of tags would stall the page.
+        self._cards = max(self._cards + 1, number)
+        card = f"{self._cards:03d}" if self._cards <= INCIDENT_CARDS else "later"
+        heading = f"**{incident.cause}, {incident.action}** ({incident.stage}, {incident.phase}, rank {incident.rank})"
+        self._writer.add_text(f"amp/incidents/{card}", f"{heading}\n\n{_code_block(incident.message)}", incident.step)
+
+    def pins(self, step: int, status: Status) -> None:
+        if status.fp32_modules == self._pins:
+            return
+        rows = [f"| {_module(path)} | {scope}: {_SCOPES[scope]} |" for path, scope in status.fp32_modules.items()]
+        heading = f"**{status.fp32_share:.1%} of the weights run in fp32**"
+        table = "\n".join([heading, "", "| module | scope |", "| --- | --- |", *rows])
+        self._writer.add_text("amp/fp32_modules", table, step)
+        self._pins = dict(status.fp32_modules)
+
+    def headroom(self, step: int, report: AuditReport) -> None:
+        headroom = {path: room for path, room in report.headroom.items() if math.isfinite(room)}
+        if headroom:
+            self._writer.add_text("amp/headroom", _headroom_table(headroom), step)
+
+
+def _headroom_table(headroom: Mapping[str, float]) -> str:
+    tightest = sorted(headroom, key=headroom.__getitem__)[:TIGHTEST_MODULES]
+    rows = [f"| {_module(path)} | {headroom[path]:.3g} |" for path in tightest]
+    return "\n".join(["| module | headroom |", "| --- | --- |", *rows])
+
+
+def _module(path: str) -> str:
+    """The path as a Markdown code span, in which no character has a meaning."""
+    if not path:
+        return module_label(path)
+    fence = "`" * (1 + max(map(len, re.findall("`+", path)), default=0))
+    return f"{fence} {' '.join(path.splitlines())} {fence}"
+
+
+def _code_block(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.splitlines())
