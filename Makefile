@@ -1,0 +1,32 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN = $(VENV)/bin
+ARGS ?=
+
+.DEFAULT_GOAL := help
+.PHONY: help run test lint wheel-test
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  make %-12s %s\n", $$1, $$2}'
+
+run: $(VENV)/.installed-recipes ## Train the vgg_frcnn recipe (ARGS=guard=none shows the failure)
+	$(BIN)/python train.py +recipe=vgg_frcnn $(ARGS)
+
+test: $(VENV)/.installed-dev ## Run the tests (ARGS goes to pytest)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.installed-dev ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel-test: $(VENV)/.installed-dev ## Install the wheel, and the last commit by its git URL, and run both from elsewhere
+	bash .ci/test-installed $(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra, so that `make run` does not wait for the test tools.
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@

@@ -1,0 +1,1 @@
+"""The recipes' data: bundled sample images, or the user's own files."""

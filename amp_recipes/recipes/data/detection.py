@@ -1,0 +1,60 @@
+"""Images with boxes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from amp_recipes.recipes.data import samples
+from amp_recipes.recipes.data.coco import AnnotatedImage, read_coco
+from amp_recipes.recipes.data.files import existing_folder, open_image, split, unit_pixels
+from amp_recipes.recipes.data.loaders import Samples, TrainAndValidation
+from amp_recipes.recipes.errors import RecipeError
+
+Target = dict[str, Tensor]
+
+
+class DetectionData(TrainAndValidation):
+    """Digits on photographs as one class, or the folder ``images`` with the COCO JSON file ``annotations``."""
+
+    def __init__(
+        self,
+        *,
+        images: str | None = None,
+        annotations: str | None = None,
+        image_size: int = 64,
+        batch_size: int = 4,
+        val_share: float = 0.2,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__(batch_size, num_workers)
+        self.collate = _as_lists
+        if images is None and annotations is None:
+            self.num_classes = 1
+            self.train_set = Samples(samples.scenes("train", 160, image_size), _from_scene)
+            self.val_set = Samples(samples.scenes("val", 64, image_size), _from_scene)
+        elif images is None or annotations is None:
+            raise RecipeError("detection needs both data.images (a folder) and data.annotations (a COCO JSON file)")
+        else:
+            folder = existing_folder(images, "data.images")
+            annotated, self.num_classes = read_coco(Path(annotations).expanduser(), folder)
+            self.train_set, self.val_set = (Samples(part, _from_file) for part in split(annotated, val_share))
+
+
+def _from_scene(scene: samples.Scene) -> tuple[Tensor, Target]:
+    ones = torch.ones(len(scene.boxes), dtype=torch.long)
+    return scene.image, {"boxes": scene.boxes, "labels": ones, "iscrowd": torch.zeros_like(ones)}
+
+
+def _from_file(annotated: AnnotatedImage) -> tuple[Tensor, Target]:
+    return unit_pixels(open_image(annotated.path, upright=annotated.upright)), {
+        "boxes": torch.tensor(annotated.boxes, dtype=torch.float32).reshape(-1, 4),
+        "labels": torch.tensor(annotated.labels, dtype=torch.long),
+        "iscrowd": torch.tensor(annotated.crowds, dtype=torch.long),
+    }
+
+
+def _as_lists(batch: list[tuple[Tensor, Target]]) -> tuple[list[Tensor], list[Target]]:
+    return [image for image, _ in batch], [target for _, target in batch]

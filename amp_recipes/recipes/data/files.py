@@ -1,0 +1,90 @@
+"""Finds and reads the user's image files."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from tqdm import tqdm
+
+from amp_recipes.recipes.errors import RecipeError
+
+T = TypeVar("T")
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+
+
+def existing_folder(folder: str, key: str) -> Path:
+    path = Path(str(folder)).expanduser()  # Hydra reads a folder named 2024 as a number
+    if not path.is_dir():
+        raise RecipeError(f"{key}: there is no folder {path.absolute()}")
+    return path
+
+
+def find_images(folder: Path) -> list[Path]:
+    """The images in and below a folder, without hidden ones such as macOS's ``._photo.jpg``."""
+    found = sorted(
+        path
+        for path in [*folder.glob("*"), *folder.glob("*/**/*")]  # unlike rglob, this enters linked subfolders
+        if path.suffix.lower() in IMAGE_SUFFIXES
+        and not path.is_dir()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    if not found:
+        raise RecipeError(f"{folder} holds no image ({', '.join(IMAGE_SUFFIXES)})")
+    return found
+
+
+def open_image(path: Path, *, upright: bool = True) -> Image.Image:
+    """The decoded image, turned as its EXIF tag says if ``upright``."""
+    try:
+        with Image.open(path) as image:
+            image.load()
+            return ImageOps.exif_transpose(image) if upright else image
+    except FileNotFoundError as error:
+        raise RecipeError(f"there is no image {path}") from error
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise RecipeError(f"cannot read the image {path} ({error}). Replace or remove it.") from error
+
+
+def image_sizes(paths: Iterable[Path]) -> list[tuple[int, int]]:
+    """Each image's width and height. It decodes them all, so that a broken one is found before training."""
+    return [open_image(path).size for path in with_progress(paths)]
+
+
+def with_progress(items: Iterable[T]) -> Iterable[T]:
+    return tqdm(items, desc="Checking images", delay=2, leave=False)
+
+
+def raw_pixels(image: Image.Image) -> Tensor:
+    """3 x height x width, with the values that the file holds: up to 255, or 65535 at 16 bits."""
+    if _is_deep(image):
+        return torch.from_numpy(np.array(image, dtype=np.float32)).repeat(3, 1, 1)
+    return torch.from_numpy(np.array(image.convert("RGB"), dtype=np.float32)).permute(2, 0, 1).contiguous()
+
+
+def unit_pixels(image: Image.Image) -> Tensor:
+    """3 x height x width, from 0 to 1. A floating-point file keeps its values."""
+    white = 1 if image.mode == "F" else 65535 if _is_deep(image) else 255
+    return raw_pixels(image) / white
+
+
+def split(items: Sequence[T], val_share: float) -> tuple[list[T], list[T]]:
+    """A training and a validation part, the same for every seed, with one item at least in each."""
+    if not 0 < val_share < 1:
+        raise RecipeError(f"data.val_share must lie between 0 and 1, not {val_share}")
+    if len(items) < 2:
+        raise RecipeError(f"data.images: training and validation need an image each, but there is {len(items)} in all")
+    shuffled = random.Random(0).sample(items, len(items))
+    held_out = min(max(1, round(val_share * len(items))), len(items) - 1)
+    return shuffled[held_out:], shuffled[:held_out]
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))  # converting these to RGB would clip them at 255

@@ -1,0 +1,76 @@
+"""Images with one label each."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+from torchvision.transforms.functional import resize
+
+from amp_recipes.recipes.data import samples
+from amp_recipes.recipes.data.files import existing_folder, find_images, image_sizes, open_image, split, unit_pixels
+from amp_recipes.recipes.data.loaders import Samples, TrainAndValidation
+from amp_recipes.recipes.errors import RecipeError
+
+
+class LabelledData(TrainAndValidation):
+    """Digits with their values, or the folder ``images`` with one subfolder for each label.
+
+    A subfolder's label is its place in sorted order. With ``numeric_labels`` it is the number that the subfolder is
+    named after, if all of them are named so.
+    """
+
+    def __init__(
+        self,
+        *,
+        images: str | None = None,
+        image_size: int = 32,
+        numeric_labels: bool = False,
+        batch_size: int = 32,
+        val_share: float = 0.2,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__(batch_size, num_workers)
+        if images is None:
+            self.num_classes = 10
+            self.train_set = Samples(samples.labelled_digits("train", image_size))
+            self.val_set = Samples(samples.labelled_digits("val", image_size))
+            return
+
+        folder = existing_folder(images, "data.images")
+        paths = find_images(folder)
+        names = [_subfolder(path, folder) for path in paths]
+        labels = _labels(sorted(set(names)), numeric_labels)
+        if len(labels) < 2:
+            raise RecipeError(f"data.images: {folder} needs a subfolder for each label, and has only {names[0]}")
+        image_sizes(paths)
+        self.num_classes = len(labels)
+        items = [(path, labels[name]) for path, name in zip(paths, names, strict=True)]
+        load = partial(_from_file, size=image_size)
+        self.train_set, self.val_set = (Samples(part, load) for part in split(items, val_share))
+
+
+def _subfolder(path: Path, folder: Path) -> str:
+    if path.parent == folder:
+        raise RecipeError(f"{path} has no label. Put each image in a subfolder of {folder} named after its label.")
+    return path.relative_to(folder).parts[0]
+
+
+def _labels(names: list[str], numeric: bool) -> dict[str, float]:
+    if numeric and all(map(_is_number, names)):
+        return {name: float(name) for name in names}
+    return {name: place for place, name in enumerate(names)}
+
+
+def _is_number(name: str) -> bool:
+    try:
+        return math.isfinite(float(name))
+    except ValueError:
+        return False
+
+
+def _from_file(item: tuple[Path, float], size: int) -> tuple[Tensor, float]:
+    path, label = item
+    return resize(unit_pixels(open_image(path)), [size, size]), label

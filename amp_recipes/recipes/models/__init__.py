@@ -1,0 +1,1 @@
+"""One LightningModule for each recipe. None of them knows about the guard."""

@@ -1,0 +1,101 @@
+"""One run of a recipe: fit, evaluate, and say how it went."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from amp_recipes.numerics.half_kernels import fast_half_kernels
+from amp_recipes.numerics.incident import Incident, NumericsError
+from amp_recipes.recipes.assembly import build, build_model_and_data, build_trainer
+from amp_recipes.recipes.errors import RecipeError, did_you_mean
+from amp_recipes.recipes.ledger import Ledger
+from amp_recipes.recipes.settings import Settings
+
+
+@dataclass(frozen=True)
+class Result:
+    directory: Path
+    metric: str | None
+    score: float  # NaN if the run stopped, or has no metric
+    steps: int  # of the optimizer; validation batches, where the run only evaluates
+    lost_steps: int
+    first_bad_loss: int | None
+    incidents: Sequence[Incident]
+    fp32_modules: Mapping[str, str]
+    fault: Callback | None
+    non_finite: Sequence[str]  # what was not finite at the end
+    stop: Incident | None
+    seconds: float
+    cpu_seconds: float
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.non_finite) or self.stop is not None
+
+
+def run(settings: Settings, directory: Path) -> Result:
+    ledger = Ledger()
+    with _set_up_errors_in_short(ledger):
+        seed_everything(settings.seed, workers=True, verbose=False)
+        model, data = build_model_and_data(settings)
+        guard = build("guard", settings.guard, Callback)
+        fault = build("fault", settings.fault, Callback)
+        trainer = build_trainer(settings, directory, settings.precision, [fault, guard, ledger])
+        fitter = build_trainer(settings, directory, "32-true", []) if settings.fit_in_fp32 else trainer
+
+        started, cpu_started = time.perf_counter(), time.process_time()
+        metrics: Mapping[str, float] = {}
+        stop = None
+        try:
+            with fast_half_kernels() if settings.precision == "16-true" else nullcontext():
+                fitter.fit(model, datamodule=data, ckpt_path=settings.resume)
+                metrics = _evaluate(trainer, model, data)
+        except NumericsError as error:
+            stop = error.incident
+
+    metric = settings.metric or next(iter(metrics), None)
+    if metrics and metric not in metrics:
+        raise RecipeError(f"metric: validation logs no {metric}. {did_you_mean(str(metric), metrics)}")
+    return Result(
+        directory=directory,
+        metric=metric,
+        score=metrics.get(str(metric), math.nan),
+        steps=ledger.eval_batches if settings.fit_in_fp32 else ledger.steps,
+        lost_steps=ledger.bad_eval_batches if settings.fit_in_fp32 else ledger.lost_steps,
+        first_bad_loss=ledger.first_bad_loss,
+        incidents=getattr(guard, "incidents", []),
+        fp32_modules=getattr(guard, "fp32_modules", {}),
+        fault=fault,
+        non_finite=[*ledger.non_finite(model), *(name for name in metrics if not math.isfinite(metrics[name]))],
+        stop=stop,
+        seconds=time.perf_counter() - started,
+        cpu_seconds=time.process_time() - cpu_started,
+    )
+
+
+def _evaluate(trainer: Trainer, model: LightningModule, data: LightningDataModule | None) -> Mapping[str, float]:
+    if not is_overridden("validation_step", model):
+        return {name: float(value) for name, value in trainer.callback_metrics.items()}
+    by_loader = trainer.validate(model, datamodule=data, verbose=False)
+    return {name: value for metrics in by_loader for name, value in metrics.items()}
+
+
+@contextmanager
+def _set_up_errors_in_short(ledger: Ledger) -> Iterator[None]:
+    """Before the first batch, an error is about the settings. After it, the traceback is what helps."""
+    try:
+        yield
+    except RecipeError:
+        raise
+    except Exception as error:
+        if ledger.began:
+            raise
+        raise RecipeError(f"the run could not start: {type(error).__name__}: {error}") from error

@@ -1,0 +1,2 @@
+# Nothing is simulated.
+_target_: null

@@ -1,0 +1,2 @@
+# Stock Lightning.
+_target_: null
