@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from amp_recipes.callbacks.reporting.console import Console
 from amp_recipes.callbacks.reporting.incident_log import IncidentLog
 from amp_recipes.callbacks.reporting.saved_batches import SavedBatches
-from amp_recipes.callbacks.reporting.scalars import Row, Scalars, audit_scalars
+from amp_recipes.callbacks.reporting.scalars import Row, Scalars, audit_scalars, is_own_row
 from amp_recipes.callbacks.reporting.tensorboard import Dashboard
 from amp_recipes.numerics.incident import AuditReport, Incident, Status
 
@@ -21,8 +21,8 @@ class Reporter:
     """The console, the loggers and the files of one ``fit``, ``validate``, ``test`` or ``predict``.
 
     Build it on every rank, since finding the log directory is a collective. After that no method communicates or
-    raises: an output that fails is named once, and tried again with the next record. Only global rank zero
-    writes, except that each rank saves its own batches.
+    raises: an output that fails is named once, and the others go on. Only global rank zero writes,
+    except that each rank saves its own batches.
 
     Args:
         trainer: Gives the loggers and the log directory.
@@ -43,20 +43,17 @@ class Reporter:
         self._batch_note: tuple[Incident, str] | None = None
         self._scalars = Scalars()
 
-        self._dashboards: list[Dashboard] = []
-        for logger in trainer.loggers:
-            if self._writes and isinstance(logger, TensorBoardLogger):
-                with self._surviving("to TensorBoardLogger"):
-                    self._dashboards.append(Dashboard(logger.experiment))
+        self._given_up: list[Logger] = []
+        self._dashboards: dict[int, Dashboard] = {}  # by the id of their logger
+        if self._writes:
+            self._to_loggers(self._open_dashboard)
 
     def status(self, step: int, status: Status) -> None:
         """Log the totals. This runs in healthy steps, so it does not flush."""
         if not self._writes:
             return
         self._log_rows(self._scalars.rows(step, status))
-        for dashboard in self._dashboards:
-            with self._surviving("to TensorBoardLogger"):
-                dashboard.pins(step, status)
+        self._to_dashboards(lambda dashboard: dashboard.pins(step, status))
 
     def incident(self, incident: Incident, status: Status) -> None:
         """Write the incident everywhere and flush, since the run may end with it."""
@@ -65,9 +62,7 @@ class Reporter:
                 self._console.incident(incident)
             with self._surviving(self._log.path):
                 self._log.append(incident)
-            for dashboard in self._dashboards:
-                with self._surviving("to TensorBoardLogger"):
-                    dashboard.incident(incident, number=status.nonfinite_events)
+            self._to_dashboards(lambda dashboard: dashboard.incident(incident, number=status.nonfinite_events))
             self.status(incident.step, status)
             self._flush()
         if self._batch_note and self._batch_note[0] == incident:
@@ -88,9 +83,7 @@ class Reporter:
             self._console.audit(step, report)
         if scalars := audit_scalars(report):
             self._log_rows([(step, scalars)])
-        for dashboard in self._dashboards:
-            with self._surviving("to TensorBoardLogger"):
-                dashboard.headroom(step, report)
+        self._to_dashboards(lambda dashboard: dashboard.headroom(step, report))
 
     def close(self) -> None:
         """Sum up what the console held back, and flush. A second call adds nothing."""
@@ -102,16 +95,44 @@ class Reporter:
             self._log_rows(rows)
         self._flush()
 
+    def _open_dashboard(self, logger: Logger) -> None:
+        if isinstance(logger, TensorBoardLogger):
+            self._dashboards[id(logger)] = Dashboard(logger.experiment)
+
     def _log_rows(self, rows: list[Row]) -> None:
-        for logger in self._trainer.loggers:
-            with self._surviving(f"to {type(logger).__name__}"):
-                for step, scalars in rows:
-                    logger.log_metrics(dict(scalars), step=step)  # a copy, as some loggers add to it
+        def write(logger: Logger) -> None:
+            for step, scalars in rows:
+                logger.log_metrics(dict(scalars), step=step)  # a copy, as some loggers add to it
+
+        self._to_loggers(write)
 
     def _flush(self) -> None:
+        self._to_loggers(lambda logger: logger.save())
+
+    def _to_dashboards(self, draw: Callable[[Dashboard], None]) -> None:
+        self._to_loggers(lambda logger: draw(self._dashboards[id(logger)]) if id(logger) in self._dashboards else None)
+
+    def _to_loggers(self, write: Callable[[Logger], None]) -> None:
         for logger in self._trainer.loggers:
+            if logger in self._given_up:
+                continue
             with self._surviving(f"to {type(logger).__name__}"):
-                logger.save()
+                try:
+                    write(logger)
+                except Exception as error:
+                    if isinstance(error.__cause__ or error, OSError):
+                        self._take_back(logger)
+                    raise
+
+    def _take_back(self, logger: Logger) -> None:
+        """Clear a logger of records that the disk refused, or Lightning's own next flush would raise for them."""
+        if isinstance(logger, CSVLogger):
+            unwritten = logger.experiment.metrics
+            unwritten[:] = [row for row in unwritten if not is_own_row(row)]
+        elif isinstance(logger, TensorBoardLogger):
+            # Its writing thread is dead for good. This is the state that close() leaves, were it not to raise.
+            self._given_up.append(logger)
+            logger.experiment.file_writer = logger.experiment.all_writers = None
 
     def _say(self, text: str) -> None:
         with suppress(Exception):
@@ -124,7 +145,8 @@ class Reporter:
         except Exception as error:
             if output not in self._failed:
                 self._failed.add(output)
+                reason = error.__cause__ or error  # TensorBoardLogger wraps it in one that blames the value
                 self._say(
-                    f"amp-recipes could not write {output}: {type(error).__name__}: {error}\n"
+                    f"amp-recipes could not write {output}: {type(reason).__name__}: {reason}\n"
                     "  The run goes on, still guarded, and guard.incidents is complete. This is said only once."
                 )

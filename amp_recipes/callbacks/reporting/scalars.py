@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from amp_recipes.numerics.incident import AuditReport, Cause, Status
 
@@ -55,6 +56,11 @@ def audit_scalars(report: AuditReport) -> dict[str, float]:
     if report.grad_underflow is not None:
         scalars["amp/grad_underflow"] = report.grad_underflow
     return scalars
+
+
+def is_own_row(names: Iterable[str]) -> bool:
+    """Whether a row that a logger holds, with its step and perhaps a prefix added, came from here."""
+    return all(name == "step" or name.startswith("amp/") or "-amp/" in name for name in names)
 
 
 def _status_scalars(status: Status) -> dict[str, float]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from amp_recipes.callbacks.reporting.console import module_label
-from amp_recipes.numerics.incident import AuditReport, Incident, Status
+from amp_recipes.numerics.incident import AuditReport, Cause, Incident, Status
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -16,17 +16,35 @@ if TYPE_CHECKING:
 INCIDENT_CARDS = 100
 TIGHTEST_MODULES = 10
 
-# Category -> chart -> patterns of tags. A pattern may follow a logger's prefix.
+_CAUSE_TITLES = {
+    Cause.PRECISION: "fails only in half precision",
+    Cause.DATA: "NaN or inf in the batch",
+    Cause.MATH: "fails in fp32 too",
+    Cause.TRANSIENT: "a fault that did not repeat",
+    Cause.KERNEL: "the device computed it wrongly",
+    Cause.STATE: "the weights were already spoilt",
+    Cause.OPTIMIZER: "the update spoilt the weights",
+    Cause.UNKNOWN: "not diagnosed",
+}
+# Category -> chart -> a pattern of tags. One curve a chart: all of a run's curves get one colour, and no legend.
 _CHARTS = {
-    "Half precision": {
-        "Loss scale (log2)": ["amp/loss_scale_log2"],
-        "Incidents by cause": ["amp/cause/.*"],
-        "Batches run again or skipped": ["amp/retried_steps", "amp/skipped_batches"],
-        "Share of weights in fp32": ["amp/fp32_share"],
-        "Least headroom": ["amp/min_headroom"],
-        "Share of gradients lost to underflow": ["amp/grad_underflow"],
+    "Half precision: the run": {
+        "Training loss": r"(train(ing)?[_/])?[Ll]oss([_/]train)?(_step)?",
+        "Loss scale (log2)": "amp/loss_scale_log2",
+        "Batches skipped": "amp/skipped_batches",
+        "Batches run again": "amp/retried_steps",
+    },
+    "Half precision: range": {
+        "Share of the weights in fp32": "amp/fp32_share",
+        "Least headroom (overflow at 1)": "amp/min_headroom",
+        "Share of gradients lost to underflow": "amp/grad_underflow",
+        "Incidents of all causes": "amp/nonfinite_events",
+    },
+    "Half precision: incidents by cause": {
+        f"{cause}: {title}": f"amp/cause/{cause}" for cause, title in _CAUSE_TITLES.items()
     },
 }
+_LOGGER_PREFIX = "(.*-)?"
 _SCOPES = {"own": "its own code", "all": "its own code and its children"}
 
 
@@ -40,7 +58,7 @@ class Dashboard:
         # A run has one layout, the last one written. Ours goes first, so that a user's own replaces it.
         writer.add_custom_scalars(
             {
-                category: {title: ["Multiline", [f".*{tag}$" for tag in tags]] for title, tags in charts.items()}
+                category: {title: ["Multiline", [f"{_LOGGER_PREFIX}{tag}$"]] for title, tag in charts.items()}
                 for category, charts in _CHARTS.items()
             }
         )
@@ -64,8 +82,12 @@ class Dashboard:
 
     def headroom(self, step: int, report: AuditReport) -> None:
         headroom = {path: room for path, room in report.headroom.items() if math.isfinite(room)}
-        if headroom:
-            self._writer.add_text("amp/headroom", _headroom_table(headroom), step)
+        if not headroom:
+            return
+        self._writer.add_text("amp/least_headroom", _headroom_table(headroom), step)
+        from amp_recipes.callbacks.reporting.headroom_chart import draw_headroom  # Pillow loads only if needed
+
+        self._writer.add_image("amp/headroom_by_layer", draw_headroom(headroom), step, dataformats="HWC")
 
 
 def _headroom_table(headroom: Mapping[str, float]) -> str:
