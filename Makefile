@@ -30,3 +30,12 @@ $(BIN)/python:
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"
 	touch $@
+
+.PHONY: screenshot notebooks
+
+screenshot: $(VENV)/.installed-screenshot ## Retake the pictures of the dashboard in docs/images (needs Chromium)
+	$(BIN)/python docs/screenshot.py
+
+notebooks: $(VENV)/.installed-notebooks ## Run the notebooks, and keep their outputs in them
+	$(BIN)/python -m nbconvert --to notebook --execute --inplace --coalesce-streams \
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
