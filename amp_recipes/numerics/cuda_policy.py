@@ -66,7 +66,7 @@ RECURRENT = _names("gru.data gru.input lstm.data lstm.input rnn_relu.data rnn_re
 def cuda_autocast_policy() -> AbstractContextManager[None]:
     """Make ``torch.autocast("cpu")`` cast what ``torch.autocast("cuda")`` casts, in the whole process. Re-entrant.
 
-    It does not switch autocast on, and has no effect on an op that runs with autocast off.
+    It does not switch autocast on, and casts nothing while autocast is off.
     """
     return _POLICY
 

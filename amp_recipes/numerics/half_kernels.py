@@ -78,8 +78,8 @@ WRAPPERS: dict[str, Wrapper] = {
     **dict.fromkeys(("addmm_", "baddbmm_", "addbmm_"), _through_fp32_in_place),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
-    # CUDA has these in fp16, and the CPU does not.
-    **dict.fromkeys(("avg_pool3d", "avg_pool3d_backward"), _through_fp32),
+    # CUDA has these in fp16, and the CPU does not (or not in every release).
+    **dict.fromkeys(("avg_pool3d", "avg_pool3d_backward", "trace"), _through_fp32),
     **dict.fromkeys(("_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward"), _through_fp32),
     **dict.fromkeys(("_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward"), _through_fp32),
 }

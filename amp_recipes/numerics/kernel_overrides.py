@@ -27,14 +27,16 @@ def find_op(name: str) -> Any:
 @contextmanager
 def replace_kernels(key: str, kernels: dict[str, Callable[..., Any]], *, with_keyset: bool = False) -> Iterator[None]:
     """Register ``kernels``, by op name, for one dispatch key."""
-    # A Library unregisters its kernels when it is freed, so this list holds the only references.
-    libraries = [torch.library.Library(namespace, "IMPL") for namespace in {name.split("::")[0] for name in kernels}]
+    # A Library unregisters its kernels when it is freed, so this dict must hold the only references.
+    libraries = {space: torch.library.Library(space, "IMPL") for space in {name.split("::")[0] for name in kernels}}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
             for name, kernel in kernels.items():
-                index = [library.ns for library in libraries].index(name.split("::")[0])
-                libraries[index].impl(name, kernel, key, with_keyset=with_keyset, allow_override=True)
+                if kernel is not torch.library.fallthrough_kernel:
+                    # Eager code inside a compiled function would otherwise get the kernel compiled as the user's.
+                    kernel = torch.compiler.disable(kernel)
+                libraries[name.split("::")[0]].impl(name, kernel, key, with_keyset=with_keyset, allow_override=True)
         yield
     finally:
         libraries.clear()

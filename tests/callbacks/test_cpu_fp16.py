@@ -136,7 +136,7 @@ def test_a_compiled_model_has_no_graph_break_and_keeps_the_policy(backend):
     if backend == "inductor" and not shutil.which("g++"):
         pytest.skip("Inductor needs a C++ compiler")
     model = Classifier()
-    model.body.compile(backend=backend, fullgraph=True)
+    model.features = torch.compile(model.features, backend=backend, fullgraph=True)
     seen = []
     model.head.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].dtype))
     try:

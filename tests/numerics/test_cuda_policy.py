@@ -1,4 +1,5 @@
 import re
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,13 +26,18 @@ CUDA_KERNELS_ONLY = {
 }
 
 
+def unnamed(ops):
+    """Drop the overloads for named tensors, which only older releases of torch have, and which the policy omits."""
+    return {op for op in ops if "name" not in op.lower()}
+
+
 def header_list(macro):
     """The ops of one of CUDA's lists, from the header that torch compiles them from."""
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text().replace("\\\n", " ")
     body = re.search(rf"#define AT_FORALL_{macro}\(_\)(.*)", header)[1]
     names = re.findall(r'"([\w.]+)"', body) or re.findall(r"_\(([\w, ]+)\)", body)
     assert names
-    return {f"aten::{name.replace(', ', '.')}" for name in names}
+    return unnamed(f"aten::{name.replace(', ', '.')}" for name in names)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +61,7 @@ def test_the_cpu_casts_exactly_the_ops_that_cuda_casts():
     cuda = registered_ops("AutocastCUDA")
     with cuda_autocast_policy():
         cpu = registered_ops("AutocastCPU") - (set(cuda_policy.LEFT_ALONE) - cuda) - set(cuda_policy.RECURRENT)
-    assert cpu == cuda - CUDA_KERNELS_ONLY
+    assert unnamed(cpu) == unnamed(cuda) - CUDA_KERNELS_ONLY
 
 
 def cube(x):
@@ -224,6 +230,19 @@ def test_a_transformer_layer_gives_the_same_result_in_evaluation_as_in_training(
     layer, tokens = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True), torch.randn(2, 5, 8)
     with cpu_fp16(), torch.no_grad():
         torch.testing.assert_close(layer.eval()(tokens), layer.train()(tokens), rtol=0, atol=0)
+
+
+def test_a_graph_cached_under_cpu_autocast_is_not_reused():
+    def compiled_dtype():
+        torch.compiler.reset()  # as in a new process, where only the cache on disk remains
+        return torch.compile(lambda x: x.exp())(torch.ones(2).half()).dtype
+
+    if not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
+    with torch.autocast("cpu", torch.float16, cache_enabled=False):
+        assert compiled_dtype() == torch.float16
+    with cpu_fp16():
+        assert compiled_dtype() == torch.float32
 
 
 def test_a_weight_changed_inside_the_context_is_cast_again():

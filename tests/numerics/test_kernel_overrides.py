@@ -62,6 +62,20 @@ def test_shared_overrides_that_fail_half_way_leave_nothing():
     assert dispatcher_state() == before
 
 
+def test_a_wrapper_is_not_compiled_when_eager_code_in_a_compiled_function_reaches_it():
+    compiling = []
+
+    def wrapper(kernel, x):
+        compiling.append(torch.compiler.is_compiling())
+        return kernel(x)
+
+    eager = torch.compiler.disable(lambda x: x.relu(), recursive=False)
+    with wrap_kernel("aten::relu", "CPU", wrapper):
+        torch.compile(lambda x: eager(x + 1), backend="eager")(torch.ones(2))
+    torch.compiler.reset()
+    assert compiling == [False]
+
+
 def test_an_op_that_this_torch_lacks_is_not_found():
     assert find_op("aten::sum.dim_IntList") is torch.ops.aten.sum.dim_IntList
     assert find_op("aten::sum.no_such_overload") is None
