@@ -37,3 +37,6 @@ hydra:
       plain: {format: "%(message)s"}
     handlers:
       console: {formatter: plain}
+    loggers:  # the hub's client would list every request
+      httpx: {level: WARNING}
+      httpx2: {level: WARNING}

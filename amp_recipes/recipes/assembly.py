@@ -15,10 +15,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from amp_recipes.callbacks.cpu_fp16 import CpuFp16
-from amp_recipes.recipes.errors import RecipeError, did_you_mean
+from amp_recipes.recipes.errors import RecipeError, did_you_mean, quoted
 from amp_recipes.recipes.settings import Settings
 
 T = TypeVar("T")
+
+NUMBER_ANNOTATIONS = (int, float, int | None, float | None, "int", "float", "int | None", "float | None")
 
 
 def build(key: str, config: dict[str, Any] | None, kind: type[T]) -> T | None:
@@ -36,7 +38,7 @@ def build(key: str, config: dict[str, Any] | None, kind: type[T]) -> T | None:
         cause = error.__cause__ or error
         if isinstance(cause, RecipeError):
             raise cause from cause.__cause__
-        raise RecipeError(f"{key} ({target}): {cause}") from error
+        raise RecipeError(f"{key} ({target}): {quoted(cause)}") from error
     if not isinstance(built, kind):
         raise RecipeError(f"{key}._target_ must give a lightning.pytorch.{kind.__name__}, and {target} does not")
     return built
@@ -79,9 +81,11 @@ def build_trainer(settings: Settings, directory: Path, precision: str, callbacks
 
 def _check_keys(key: str, options: dict[str, Any], target: Callable[..., Any]) -> None:
     parameters = inspect.signature(target).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
-    for name in options:
-        if name not in parameters and not name.startswith("_"):
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for name, value in options.items():
+        if name in parameters:
+            if isinstance(value, str) and parameters[name].annotation in NUMBER_ANNOTATIONS:
+                raise RecipeError(f"{key}.{name} must be a number, without quotes, not {value!r}")
+        elif not takes_any and not name.startswith("_"):
             hint = did_you_mean(name, parameters) if parameters else "It takes no options."
             raise RecipeError(f"unknown key {key}.{name}. {hint}")

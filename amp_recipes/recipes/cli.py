@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from amp_recipes.recipes.compare import compare
 from amp_recipes.recipes.config_files import CONF_DIR, read_files_as_editors_save_them, recipe_descriptions
-from amp_recipes.recipes.errors import RecipeError, did_you_mean
+from amp_recipes.recipes.errors import TRACEBACK_VARIABLE, RecipeError, did_you_mean
 from amp_recipes.recipes.run import run
 from amp_recipes.recipes.settings import Settings
 from amp_recipes.recipes.summary import summary, table
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 NON_FINITE_STATUS = 1
 MISTAKE_STATUS = 2
-TRACEBACK_VARIABLE = "AMP_RECIPES_TRACEBACK"
 
 USAGE = """
   {command} +recipe=vgg_frcnn                 the cure
@@ -112,7 +111,7 @@ def _quieten_lightning() -> None:
 
 
 def _is_not_chatter(record: logging.LogRecord) -> bool:
-    return not any(words in record.getMessage() for words in ("TPU available", "Tip: "))
+    return not any(words in record.getMessage() for words in ("TPU available", "Tip: ", "to estimate number of"))
 
 
 @contextmanager

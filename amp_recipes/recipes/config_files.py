@@ -22,7 +22,8 @@ _PACKAGE_LINE = re.compile(r"^[ \t]*#[ \t]*@package[ \t]+(\S+)", re.MULTILINE)
 
 def recipe_descriptions(*extra_dirs: str) -> dict[str, str]:
     """Each recipe's name and its one-line description."""
-    paths = [path for folder in (*extra_dirs, CONF_DIR) for path in sorted(Path(folder).glob("recipe/[!.]*.yaml"))]
+    folders = [*map(Path, extra_dirs), CONF_DIR]
+    paths = [path for folder in folders for path in sorted(folder.glob("recipe/[!.]*.yaml"))]
     return {path.stem: str(_read(path)[0].get("description") or "") for path in paths}
 
 

@@ -5,9 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+TRACEBACK_VARIABLE = "AMP_RECIPES_TRACEBACK"
+LONGEST_MESSAGE = 600
+
 
 class RecipeError(Exception):
     """The message is complete: it names the cause and the remedy."""
+
+
+def quoted(error: BaseException) -> str:
+    """Another library's error, or the user's own, cut to a readable length."""
+    text = str(error)
+    if len(text) > LONGEST_MESSAGE:
+        text = f"{text[:LONGEST_MESSAGE]} ..."
+    return f"{type(error).__name__}: {text}\nSet {TRACEBACK_VARIABLE}=1 for the traceback."
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

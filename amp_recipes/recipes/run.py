@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from amp_recipes.numerics.half_kernels import fast_half_kernels
 from amp_recipes.numerics.incident import Incident, NumericsError
 from amp_recipes.recipes.assembly import build, build_model_and_data, build_trainer
-from amp_recipes.recipes.errors import RecipeError, did_you_mean
+from amp_recipes.recipes.errors import RecipeError, did_you_mean, quoted
 from amp_recipes.recipes.ledger import Ledger
 from amp_recipes.recipes.settings import Settings
 
@@ -43,7 +43,7 @@ class Result:
 
 def run(settings: Settings, directory: Path) -> Result:
     ledger = Ledger()
-    with _set_up_errors_in_short(ledger):
+    with _set_up_errors_in_short(ledger, settings.resume):
         seed_everything(settings.seed, workers=True, verbose=False)
         model, data = build_model_and_data(settings)
         guard = build("guard", settings.guard, Callback)
@@ -89,7 +89,7 @@ def _evaluate(trainer: Trainer, model: LightningModule, data: LightningDataModul
 
 
 @contextmanager
-def _set_up_errors_in_short(ledger: Ledger) -> Iterator[None]:
+def _set_up_errors_in_short(ledger: Ledger, resume: str | None) -> Iterator[None]:
     """Before the first batch, an error is about the settings. After it, the traceback is what helps."""
     try:
         yield
@@ -98,4 +98,5 @@ def _set_up_errors_in_short(ledger: Ledger) -> Iterator[None]:
     except Exception as error:
         if ledger.began:
             raise
-        raise RecipeError(f"the run could not start: {type(error).__name__}: {error}") from error
+        start = f"resume from {resume}" if resume else "start"
+        raise RecipeError(f"the run could not {start}: {quoted(error)}") from error

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -49,10 +50,10 @@ class Settings:
         for key in map(str, config):
             if key not in known:  # Hydra refuses a mistyped key on the command line, but not in a file
                 raise RecipeError(f"unknown key {key}. {did_you_mean(key, known)}")
-        for key, value in config.items():
-            if isinstance(value, str) and key in ("model", "data", "trainer", "guard", "fault"):
+        for key in ("model", "data", "trainer", "guard", "fault"):
+            if isinstance(value := config.get(key), str):
                 raise RecipeError(
-                    f"{key!s} must be a mapping, not {value!r}. A recipe file names a class with `_target_`, and picks "
+                    f"{key} must be a mapping, not {value!r}. A recipe file names a class with `_target_`, and picks "
                     "a guard, fault or trainer under `defaults:`, as in `- override /guard: none`."
                 )
         resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -67,6 +68,8 @@ class Settings:
             raise RecipeError(f"unknown precision {self.precision}. Choose from: {', '.join(PRECISIONS)}.")
         if "precision" in self.trainer:
             raise RecipeError(f"use precision={self.trainer['precision']}, not trainer.precision")
+        if any(start in str(self.trainer.get("strategy")) for start in ("spawn", "fork", "notebook")):
+            raise RecipeError("that strategy trains in other processes, out of the summary's sight. Use trainer=ddp.")
         if self.seeds < 1:
             raise RecipeError(f"seeds must be 1 or more, not {self.seeds}")
         if self.seeds > 1 and not self.compare:
@@ -85,6 +88,8 @@ def _checkpoint(resume: str) -> str:
         path = path / "checkpoints" / "last.ckpt"
     if not path.is_file():
         raise RecipeError(f"resume: there is no checkpoint {path.absolute()}")
+    if not is_zipfile(path):
+        raise RecipeError(f"resume: {path} is not a checkpoint, or was cut short")
     return str(path)
 
 

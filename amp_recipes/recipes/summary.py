@@ -82,4 +82,4 @@ def _fault_note(runs: Sequence[Result]) -> list[str]:
     if not faults:
         return []
     struck = any(getattr(fault, "strikes", None) or getattr(fault, "hits", None) for fault in faults)
-    return [f"{faults[0]} {'fault=none removes it.' if struck else 'It never struck in this run.'}"]
+    return [f"{faults[0]} {'fault=none removes it.' if struck else 'It never struck in this process.'}"]

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from amp_recipes.recipes.data.files import open_image, with_progress
 from amp_recipes.recipes.errors import RecipeError
@@ -96,7 +97,9 @@ def _referenced(entry: Any, key: str, known: dict[str, Any], where: str) -> Any:
 
 
 def _image(entry: dict[str, Any], folder: Path, where: str) -> AnnotatedImage:
-    path = folder / str(_required(entry, "file_name", where)).replace("\\", "/")
+    name = str(_required(entry, "file_name", where)).replace("\\", "/")
+    spellings = [folder / name, folder / normalize("NFC", name), folder / normalize("NFD", name)]  # of accents
+    path = next((each for each in spellings if each.is_file()), spellings[0])
     size = open_image(path).size
     if not (entry.get("width") and entry.get("height")):
         return AnnotatedImage(path, size, upright=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
@@ -61,7 +62,7 @@ class VggFasterRcnn(LightningModule):
         single_objects = [
             {key: target[key][target["iscrowd"] == 0] for key in ("boxes", "labels")} for target in targets
         ]
-        loss = sum(self.detector(images, single_objects).values())
+        loss = torch.stack(list(self.detector(images, single_objects).values())).sum()
         self.log("train/loss", loss, prog_bar=True, batch_size=len(images))
         return loss
 
