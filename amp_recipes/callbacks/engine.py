@@ -1,0 +1,159 @@
+"""The one engine of a Trainer: every place at which the guard reaches into Lightning, for the length of one run."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import HalfPrecision
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+
+from amp_recipes.callbacks import checkpoint, lightning_private, support
+from amp_recipes.callbacks.averaging import feed_averaged_models
+from amp_recipes.callbacks.journal import Journal
+from amp_recipes.callbacks.options import Options
+from amp_recipes.callbacks.patching import patch
+from amp_recipes.callbacks.precision import RunPrecision, held_half_dtypes
+from amp_recipes.callbacks.record import Record
+from amp_recipes.callbacks.run import Run
+from amp_recipes.callbacks.stepping import Stepping
+from amp_recipes.numerics.gradients import parameters_of
+from amp_recipes.numerics.module_tree import ModuleTree
+
+
+class Engine:
+    """Made in a callback's ``setup``, when the model may not exist yet, and closed in ``teardown``.
+
+    It patches objects of this Trainer, never classes, and does not rely on callback hooks: the Tuner suspends them.
+    """
+
+    def __init__(self, trainer: Trainer, options: Options, record: Record, callback: Callback) -> None:
+        support.check_trainer(trainer)
+        self._trainer, self._options, self._record = trainer, options, record
+        self._module = trainer.lightning_module
+        self._fitting = trainer.state.fn == "fit"
+        self._precision: RunPrecision | None = None
+        self.run: Run | None = None
+        record.model, record.ruined_by, record.skipped_in_a_row = weakref.ref(self._module), None, {}
+        self._journal = Journal(trainer, record, callback, save_batches=options.save_batches)
+        self._patches, self._step_patches = ExitStack(), ExitStack()
+        self._patches.callback(self._journal.close)
+        self._patches.callback(self._stop_run)
+        patch(self._patches, trainer.precision_plugin, "convert_module", self._convert_module)
+        patch(self._patches, trainer.strategy, "setup", self._set_up_strategy)
+        patch(self._patches, trainer.strategy, "load_model_state_dict", self._load_model)
+        patch(self._patches, trainer.strategy, "load_optimizer_state_dict", self._load_optimizers)
+        patch(self._patches, trainer.strategy, "lightning_module_state_dict", self._model_state)
+        patch(self._patches, trainer.strategy, "save_checkpoint", self._save_checkpoint)
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def follow_model(self) -> None:
+        """A hook may have added modules, or halved the model, since it was set up."""
+        assert self.run is not None and self._precision is not None
+        self.run.state.refresh()
+        if not self._precision.held and held_half_dtypes(self.run.state.tree):
+            self._stop_run()
+            self._precision = RunPrecision(self._trainer, ModuleTree(self._module), self._options, self._record)
+            self._start_run()
+
+    # Set-up
+
+    def _convert_module(self, original: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+        """The model is now complete and restored, and neither DDP nor an optimizer has seen it."""
+        narrows = self._options.master_weights and isinstance(self._trainer.precision_plugin, HalfPrecision)
+        exact = self._module.state_dict() if narrows else {}
+        module = original(module)
+        if exact:
+            self._record.masters.offer_state(self._module, exact, copy=False)
+        tree = ModuleTree(self._module)
+        support.check_model(tree)
+        self._precision = RunPrecision(self._trainer, tree, self._options, self._record)
+        return module
+
+    def _set_up_strategy(self, original: Callable[[Trainer], None], trainer: Trainer) -> None:
+        original(trainer)
+        if self._precision is None:
+            raise support.UnsupportedSetup(
+                f"amp-recipes does not support {type(trainer.strategy).__name__}: its setup does not call the "
+                "precision plugin's convert_module. Call super().setup(trainer) in it."
+            )
+        self._start_run()
+
+    def _start_run(self) -> None:
+        trainer, precision, stack = self._trainer, self._precision, self._step_patches
+        assert precision is not None
+        self.run = run = Run(trainer, self._options, precision, self._journal)
+        stack.callback(run.logs.drop)
+        plugin = trainer.precision_plugin
+        for stage in ("train", "val", "test", "predict"):
+            patch(stack, plugin, f"{stage}_step_context", precision.step_context)
+        if isinstance(plugin, HalfPrecision) and plugin.precision == "16-true":
+            patch(stack, plugin, "convert_input", precision.convert_input)
+        Stepping(run).install(stack, training=self._fitting)
+        if not self._fitting:
+            return
+        support.check_optimizers(trainer, masters=precision.masters is not None)
+        if lightning_private.detects_anomalies(trainer):
+            rank_zero_warn(
+                "detect_anomaly=True no longer raises on NaN gradients: the guard handles them. Turn it off."
+            )
+        if precision.masters is not None and run.ranks.size > 1:
+            run.ranks.broadcast(precision.masters.tensors(self._module))  # DDP has shared only the rounded values
+        if precision.held:
+            feed_averaged_models(stack, trainer, precision.masters)
+
+    def _stop_run(self) -> None:
+        self._step_patches.close()
+        self._note_scale()
+        if self._precision is not None:
+            self._precision.remove()
+        self.run = self._precision = None
+
+    def _note_scale(self) -> None:
+        if self._precision is not None and self._precision.scale is not None:
+            self._record.loss_scale = self._precision.scale.state_dict()
+
+    # Checkpoints
+
+    def _load_model(self, original: Callable[..., None], loaded: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        checkpoint.read(self._record, loaded, resuming=self._fitting)
+        if self.run is not None:  # the Tuner goes back to where it began
+            self.run.precision.follow_record()
+            self.run.updates.check.take_pending()
+        original(loaded, *args, **kwargs)
+        if self._options.master_weights:
+            weights = checkpoint.trained_weights(loaded) if self._fitting else loaded["state_dict"]
+            self._record.masters.offer_state(self._module, weights, copy=True)
+
+    def _load_optimizers(self, original: Callable[[dict[str, Any]], None], loaded: dict[str, Any]) -> None:
+        """An optimizer casts the state that it loads to its weights' dtype, so show it the masters."""
+        masters = self._precision.masters if self._precision else None
+        with ExitStack() as stack:
+            for optimizer in self._trainer.optimizers if masters is not None else ():
+                half = [p for p in parameters_of([optimizer]) if p.dtype in (torch.float16, torch.bfloat16)]
+                stack.enter_context(self._record.masters.in_optimizer(optimizer, [p for p in half if p.requires_grad]))
+            original(loaded)
+
+    def _model_state(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if self.run is not None:
+            self.run.updates.check.force()
+        state = original()
+        if self._options.master_weights:
+            self._record.masters.fill_state(self._module, state)
+        return state
+
+    def _save_checkpoint(
+        self, original: Callable[..., None], saved: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._note_scale()
+        saved[checkpoint.KEY] = self._record.state_dict()
+        original(saved, filepath, *args, **kwargs)
+        if self.run is not None:
+            self.run.updates.check.checkpoints.append(str(filepath))

@@ -1,0 +1,146 @@
+"""What training and evaluation steps have in common: the attempt that may count, and its cheap check."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import override
+
+from amp_recipes.callbacks.batch_iterator import RewindableIterator
+from amp_recipes.callbacks.lightning_private import is_batch_iterator
+from amp_recipes.callbacks.run import Run
+from amp_recipes.numerics.gradients import Gradients
+from amp_recipes.numerics.inspection import Inspection, may_be_numerical
+from amp_recipes.numerics.outcome import Outcome, Trial
+from amp_recipes.numerics.pin_search import WHOLE_MODEL
+from amp_recipes.numerics.ranks import CollectiveReached, NoCollectives, Ranks
+from amp_recipes.numerics.step import Step
+
+
+class Abandon(BaseException):
+    """Leaves an attempt that has failed. Not an ``Exception``, so that the user's code cannot catch it."""
+
+
+class GuardedStep(Step):
+    """A step of a Trainer.
+
+    Attributes:
+        argument: What the step's method gets as its first argument: the batch, or an iterator over batches.
+        failed: Whether the latest attempt failed, on any rank.
+        error: The exception that it raised on this rank.
+        abandoned: Whether an attempt has raised on any rank.
+        has_updated: Whether an optimizer has stepped within this step.
+    """
+
+    has_updated = False
+
+    def __init__(self, run: Run, ranks: Ranks, argument: Any, gradients: Gradients) -> None:
+        self._iterator = RewindableIterator(argument, ranks.device) if is_batch_iterator(argument) else None
+        super().__init__(run.state, run.precision.pins, ranks, None if self._iterator else argument, gradients)
+        self.run, self.argument = run, self._iterator or argument
+        self.number = run.trainer.global_step
+        self.failed = self.abandoned = self.recovering = False
+        self.error: Exception | None = None
+        self.inspection: Inspection
+        if self._iterator:
+            self.batch = self._iterator.batches
+
+    @abstractmethod
+    def attempt(self) -> bool:
+        """Run the step so that it counts if it is healthy on all ranks, and say whether it was."""
+
+    @abstractmethod
+    def give_up(self) -> None:
+        """End the step without another attempt."""
+
+    def outcome(self) -> Outcome:
+        """What the failed attempt showed, on any rank."""
+        self.first = self.inspection
+        outcome = self.inspection.outcome()
+        if self.run.policy.replay or not self.evaluating:
+            self.roll_back()
+        return self.agreed(replace(outcome, bad_fields=self.bad_fields()))
+
+    @override
+    def roll_back(self, scale: float | None = None) -> None:
+        self.snapshot.restore()
+        if self._iterator:
+            self._iterator.rewind()
+
+    @override
+    def replay_here(self, trial: Trial) -> Outcome:
+        self.run.logs.hold()
+        try:
+            return super().replay_here(trial)
+        finally:
+            self.run.logs.drop()
+
+    @contextmanager
+    def recovery(self) -> Iterator[None]:
+        """From the first failure to the end of the step."""
+        self.state.refresh()
+        self.recovering = self.run.record.replaying = True
+        try:
+            with self.run.ddp.bypassed(backward=not self.evaluating, abandoned=self.abandoned):
+                yield
+        finally:
+            self.run.record.replaying = False
+
+    def try_out(self, function: Callable[[], None], *, can_recover: Callable[[], bool] = lambda: True) -> None:
+        """Run an attempt, and turn an exception that half precision may have caused into a failure."""
+        self.failed, self.error = False, None
+        self.run.logs.hold()
+        try:
+            function()
+        except Abandon:
+            pass
+        except Exception as error:
+            explains = self.run.precision.dtypes or not self.inspection.found.ok
+            if not (explains and self.run.policy.replay and may_be_numerical(error) and can_recover()):
+                raise
+            with self.inspection.unobserved():
+                self.inspection.error(error)
+            self.error = error
+            self._announce_error()
+
+    def check_forward(self, loss: Sequence[Tensor], witnesses: Sequence[Tensor], results: Sequence[Tensor]) -> float:
+        """Check the results on all ranks, and return the sum of their losses. One read from the device."""
+        check = self.run.updates.check
+        judged = self.inspection.judges_forward and self.ranks.rank not in self.skipping
+        own = (loss, witnesses) if judged else ((), ())
+        total, rest, updated, raised = self.ranks.poll(*own, check.take_pending(), [0.0])
+        check.confirm(updated)
+        if raised:
+            self.failed = self.abandoned = True
+            raise Abandon
+        if not math.isfinite(total + rest):
+            if judged:
+                self.inspection.forward(results)
+            self.failed |= any(self.ranks.gather(not self.inspection.found.forward_ok))
+        return total
+
+    def _announce_error(self) -> None:
+        """The other ranks wait in :meth:`check_forward`, unless the step holds a collective."""
+        assert self.error is not None
+        if self.run.ranks.size > 1 and not self.recovering and not self._runs_alone_in_fp32():
+            raise self.error
+        self.failed = self.abandoned = True
+        check = self.run.updates.check
+        check.confirm(self.ranks.poll((), (), check.take_pending(), [1.0])[2])
+
+    def _runs_alone_in_fp32(self) -> bool:
+        self.abandoned = True
+        try:
+            with self.recovery(), NoCollectives():
+                outcome = self.replay_here(Trial(WHOLE_MODEL, eager=True))
+        except CollectiveReached:
+            return False
+        finally:
+            self.recovering = False
+        return outcome.error is None

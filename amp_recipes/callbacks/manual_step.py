@@ -1,0 +1,108 @@
+"""A training step under manual optimization, with any number of backward passes and updates in it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from amp_recipes.callbacks.lightning_private import manual_step_count
+from amp_recipes.callbacks.run import Run
+from amp_recipes.callbacks.training_step import TrainingStep
+from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
+from amp_recipes.numerics.inspection import Inspection
+from amp_recipes.numerics.memento import BATCH, Memento
+from amp_recipes.numerics.outcome import Trial
+
+
+class ManualStep(TrainingStep):
+    """A failed attempt runs on to its end, with its remaining updates left out.
+
+    An update cannot be undone. If one has landed, a replay runs on the new weights and passes over that update, so
+    no optimizer steps twice for a batch. Between ``manual_backward`` and the update the gradients are unscaled, so
+    that clipping by hand means what it says.
+    """
+
+    def __init__(self, run: Run, method: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> None:
+        super().__init__(run, arguments, averages=True)
+        self._method, self._arguments = method, arguments
+        self.output: Any = {"loss": torch.tensor(math.nan)}
+        self.landed: Counter[int] = Counter()  # updates, by the id of their optimizer
+        self._requested: Counter[int] = Counter()
+        self.replays_exactly = not run.ddp.compresses
+        self.gradients.mark()
+        trainer = run.trainer
+        self._count = self._count_after = manual_step_count(trainer).state_dict()
+        self._trainable = [weight.requires_grad for weight in self.gradients.weights]  # toggle_optimizer changes them
+        self._schedulers = [(c.scheduler, c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
+        self._groups = Memento()
+        for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
+            self._groups.keep_entries(group)
+            self._groups.keep(group.get("lr"), BATCH)
+        self._groups.seal()
+
+    def may_update(self, optimizer: Optimizer) -> bool:
+        self._requested[id(optimizer)] += 1
+        if self.trial is not None or self.failed or self._requested[id(optimizer)] <= self.landed[id(optimizer)]:
+            return False
+        self.landed[id(optimizer)] += 1
+        self.has_updated, self.replays_exactly = True, False
+        self.gradients.release(parameters_of([optimizer]))
+        return True
+
+    @override
+    def run_for_real(self) -> None:
+        output = self._method(self._arguments)
+        self.output = {key: value.detach() if isinstance(value, Tensor) else value for key, value in output.items()}
+        self._count_after = manual_step_count(self.run.trainer).state_dict()
+        self.check_loss(None)
+        if not self.failed:
+            self.output = output
+            self.send_logs()
+
+    @override
+    def execute(self, trial: Trial, inspection: Inspection) -> None:
+        with self.trying(trial, inspection):
+            self._method(self._arguments)
+            inspection.forward([])
+
+    @override
+    def never_undone(self) -> list[Tensor]:
+        return self.gradients.weights
+
+    @override
+    def before_backward(self, scale: float) -> None:
+        self.gradients.before_backward(factor=scale, reduced=self.averages)
+
+    @override
+    def after_backward(self, scale: float) -> None:
+        self.gradients.after_backward(widen=scale != 1.0)
+        multiply_gradients(self.gradients.weights, 1 / scale)
+
+    @override
+    def give_up(self) -> None:
+        super().give_up()
+        manual_step_count(self.run.trainer).load_state_dict(self._count_after)  # as after a step that a scaler skips
+
+    @override
+    def roll_back(self, scale: float | None = None) -> None:
+        super().roll_back()
+        self.gradients.restore()
+        self._requested.clear()
+        manual_step_count(self.run.trainer).load_state_dict(self._count)
+        for weight, trainable in zip(self.gradients.weights, self._trainable, strict=True):
+            weight.requires_grad_(trainable)
+        for scheduler, state in self._schedulers:
+            scheduler.load_state_dict(deepcopy(state))
+        self._groups.restore()
+        if self.abandoned:
+            with suppress(ValueError):  # left running if the exception came from an optimizer's closure
+                self.run.trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]

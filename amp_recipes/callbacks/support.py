@@ -1,0 +1,75 @@
+"""Refuse, at set-up, what the guard cannot protect."""
+
+from __future__ import annotations
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import precision
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    SingleDeviceStrategy,
+    SingleDeviceXLAStrategy,
+    XLAStrategy,
+)
+
+from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.module_tree import ModuleTree
+
+_WITHOUT_GUARD = "or remove the guard and use amp_recipes.diagnose and keep_in_fp32 on one device"
+_FOREIGN_STRATEGIES = (DeepSpeedStrategy, XLAStrategy, SingleDeviceXLAStrategy)
+_FOREIGN_PRECISIONS = (
+    precision.BitsandbytesPrecision,
+    precision.DeepSpeedPrecision,
+    precision.FSDPPrecision,
+    precision.TransformerEnginePrecision,
+    precision.XLAPrecision,
+)
+
+
+class UnsupportedSetup(ValueError):
+    """The guard cannot work with this Trainer or model."""
+
+
+def check_trainer(trainer: Trainer) -> None:
+    if not isinstance(trainer, Trainer):
+        raise UnsupportedSetup(
+            f"amp-recipes works with lightning.pytorch, not with {type(trainer).__module__.partition('.')[0]}. "
+            "Import Trainer and LightningModule from `lightning`."
+        )
+    strategy, plugin = trainer.strategy, trainer.precision_plugin
+    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, _FOREIGN_STRATEGIES):
+        raise UnsupportedSetup(
+            f"amp-recipes does not support {type(strategy).__name__}: it cannot roll back a step whose weights are "
+            f"sharded or whose graph runs elsewhere. Use one device or strategy='ddp', {_WITHOUT_GUARD}."
+        )
+    if isinstance(plugin, _FOREIGN_PRECISIONS):
+        raise UnsupportedSetup(
+            f"amp-recipes does not support {type(plugin).__name__}: it cannot move that plugin's layers to fp32. "
+            f"Use precision '16-mixed', 'bf16-mixed', '16-true', 'bf16-true' or '32-true', {_WITHOUT_GUARD}."
+        )
+
+
+def check_model(tree: ModuleTree) -> None:
+    for path, module in tree.root.named_modules():
+        if torch_private.uses_cuda_graphs(module):
+            raise UnsupportedSetup(
+                f"amp-recipes does not support CUDA graphs, which {path or 'the model'} uses: a captured graph can be "
+                "neither traced nor pinned. Compile with mode='default' or 'max-autotune-no-cudagraphs'."
+            )
+
+
+def check_optimizers(trainer: Trainer, *, masters: bool) -> None:
+    weights = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if not masters and scaler is not None and any(p.dtype == torch.float16 and p.requires_grad for p in weights):
+        raise UnsupportedSetup(
+            "The model has fp16 weights, whose gradients the GradScaler of '16-mixed' refuses. "
+            "Add MasterWeights() or AmpGuard() to the callbacks, or leave the weights in fp32."
+        )
+    for optimizer in trainer.optimizers:
+        if masters and hasattr(optimizer, "consolidate_state_dict"):
+            raise UnsupportedSetup(
+                f"Master weights do not support {type(optimizer).__name__}, which shards the half-precision weights. "
+                "Use an optimizer that is not sharded, or keep the weights in fp32 with '16-mixed' or 'bf16-mixed'."
+            )

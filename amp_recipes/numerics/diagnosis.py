@@ -1,0 +1,177 @@
+"""Find the cause of a failed step by replaying it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from amp_recipes.numerics import finite
+from amp_recipes.numerics.hidden_overflow import judge_hidden_overflow
+from amp_recipes.numerics.incident import Cause
+from amp_recipes.numerics.inspection import MASKED_RESULTS
+from amp_recipes.numerics.loss_scale import LossScale
+from amp_recipes.numerics.meter import FP16_MAX
+from amp_recipes.numerics.origin import Birth, Origin, Site
+from amp_recipes.numerics.outcome import Outcome, Trial
+from amp_recipes.numerics.pin_search import WHOLE_MODEL, PinSearch
+from amp_recipes.numerics.scale_search import fitting_scale, weigh_scale_below_one
+from amp_recipes.numerics.step import Step
+from amp_recipes.numerics.verdict import Verdict
+
+_RECURRING = 3  # an overflow that vanishes this often in one place is no glitch
+
+
+class Diagnostician:
+    """Explains failed steps, and remembers its verdicts, so that a dirty data set does not pay for a search each time.
+
+    It sees only outcomes that all ranks share, so the ranks take the same path through it.
+    """
+
+    def __init__(self) -> None:
+        self._bad_data: dict[tuple[object, ...], Origin] = {}
+        self._bad_math: Counter[Site] = Counter()
+        self._vanished_overflows: Counter[Site] = Counter()
+        self._never_landed: set[Site] = set()
+
+    def explain(self, step: Step, failure: Outcome, scale: LossScale | None) -> Verdict:
+        if failure.ok:
+            return judge_hidden_overflow(step, failure, scale)
+        trial = Trial(backward=failure.forward_ok or failure.error_in_backward)
+        known = self._bad_data.get(_data_signature(failure))
+        if known and step.replay(replace(trial, clean_batch=True)).ok:
+            return Verdict(failure, Cause.DATA, known, (failure.rank,))
+        if failure.forward_ok and scale is not None:
+            if step.replays_exactly and step.replay(trial).ok:
+                return self._vanished(step, failure, Outcome())
+            if (lower := fitting_scale(step, [v for v in scale.lower_values() if v >= 1])) is not None:
+                return Verdict(failure, scale=lower)
+            # Whatever is wrong now, it is not that the scale is high.
+            trial = replace(trial, scale=min(scale.value, max(1.0, scale.floor)))
+            return weigh_scale_below_one(step, self._trace(step, failure, trial), trial, scale)
+        if failure.error_in_backward and scale is not None:
+            trial = replace(trial, scale=min(scale.value, 1.0))
+        return self._trace(step, failure, trial)
+
+    def lands(self, step: Step, verdict: Verdict, scale: LossScale | None) -> bool:
+        """Whether the gradients and buffers of a step with a non-finite result are finite, at some loss scale."""
+        failure = verdict.failure
+        if failure.error or failure.spoilt or failure.forward_ok:
+            return False
+        if not failure.bad_gradients:
+            return True
+        site = verdict.origin.site if verdict.origin else Site()
+        if site in self._never_landed and verdict.cause is Cause.DATA:
+            return False
+        lowest = min(scale.value, max(1.0, scale.floor)) if scale else None
+        failed = step.replay(Trial(scale=lowest, backward=True, only_backward=True)).failed_ranks
+        if not set(failed).isdisjoint(verdict.ranks):
+            self._never_landed.add(site)
+            return False
+        return True
+
+    def _trace(self, step: Step, failure: Outcome, trial: Trial) -> Verdict:
+        traced = step.replay(replace(trial, trace=True))
+        if traced.ok:
+            again = step.replay(trial)
+            if again.ok:
+                return self._vanished(step, failure, traced)
+            traced = replace(again, peaks=traced.peaks, half_modules=traced.half_modules)  # only compiled code fails
+        else:
+            trial = replace(trial, eager=True)  # so that the search compiles nothing
+        origin = traced.origin
+        if origin is not None and origin.birth is Birth.RECEIVED and (step.skipping or step.tolerated):
+            return Verdict(failure, ranks=traced.failed_ranks)
+        search = PinSearch(step, trial)
+        pins = None
+        if traced.half_modules and not self._is_known_math(origin):
+            pins = search.follow(traced)
+            if pins is None:
+                reference = step.replay(replace(trial, pins=WHOLE_MODEL, trace=True))
+                if not reference.ok and not reference.out_of_memory:
+                    # An exception in fp32 alone proves nothing, and explains less than the first trace.
+                    return self._incurable(step, failure, traced if reference.error else reference)
+                pins = search.narrow_down(traced, reference)
+        if pins is None:
+            return self._incurable(step, failure, traced)
+        cause = Cause.KERNEL if origin is not None and origin.miscomputed else Cause.PRECISION
+        return Verdict(failure, cause, origin or Origin(Birth.COMPUTED, Site(next(iter(pins)))), (traced.rank,), pins)
+
+    def _is_known_math(self, origin: Origin | None) -> bool:
+        """The same op may fail from rounding another time, so the verdict is checked again, ever more rarely."""
+        if origin is None or origin.site not in self._bad_math or _true_result_is_finite(origin):
+            return False
+        return self._bad_math[origin.site].bit_count() != 1
+
+    def _incurable(self, step: Step, failure: Outcome, traced: Outcome) -> Verdict:
+        origin, ranks = traced.origin, (traced.rank,)
+        if traced.error and failure.error:
+            return Verdict(failure)
+        if origin is None:
+            return Verdict(failure, Cause.UNKNOWN, None, ranks, remark="It repeats, but the tracer cannot see it.")
+        by_design = origin.innocent and origin.birth is Birth.LITERAL
+        if not traced.bad_gradients and not traced.error:
+            if not traced.bad_result and not traced.decided and (by_design or not traced.spoilt):
+                return Verdict(failure, harmless=(*traced.bad_outputs, *traced.spoilt))
+            if step.evaluating and by_design and traced.bad_result == "-inf" and math.isfinite(traced.loss):
+                return Verdict(failure, harmless=(MASKED_RESULTS,))
+        if traced.rank != failure.rank:
+            failure = replace(traced, bad_gradients=traced.bad_gradients or failure.bad_gradients)
+        if origin.birth is Birth.STATE:
+            return Verdict(failure, Cause.STATE, origin, ranks)
+        if origin.birth is Birth.DATA:
+            if failure.bad_fields:
+                self._bad_data[_data_signature(failure)] = origin
+            return Verdict(failure, Cause.DATA, origin, ranks)
+        if origin.miscomputed:
+            return Verdict(failure, Cause.KERNEL, origin, ranks)
+        if origin.in_half and _true_result_is_finite(origin):
+            remark = "No pin reaches it: that line chooses the dtype itself, or lies outside the model. Use .float()."
+            return Verdict(failure, Cause.PRECISION, origin, ranks, remark=remark)
+        self._bad_math[origin.site] += 1
+        return Verdict(failure, Cause.MATH, origin, ranks)
+
+    def _vanished(self, step: Step, failure: Outcome, traced: Outcome) -> Verdict:
+        """The verdict on a failure that an unchanged replay does not have."""
+        if failure.error and not failure.error_beside_nan:
+            return Verdict(failure)
+        if (seen := traced.sighting) is None:
+            module = failure.spoilt[0].rpartition(".")[0] if failure.spoilt else (None, *failure.bad_gradients)[-1]
+            origin = Origin(
+                Birth.COMPUTED, Site(module), value=failure.bad_result or "NaN", backward=failure.forward_ok
+            )
+            return Verdict(failure, Cause.TRANSIENT, origin, (failure.rank,))
+        origin, module = Origin(Birth.COMPUTED, seen.site, value=seen.value), seen.site.module or ""
+        if seen.value != "NaN" and module in traced.half_modules:
+            self._vanished_overflows[seen.site] += 1
+            borderline = FP16_MAX / 2 < traced.peaks.get(module, 0.0) <= FP16_MAX
+            if borderline or self._vanished_overflows[seen.site] >= _RECURRING:
+                remark = "It comes and goes between attempts, as an overflow near the limit does."
+                return Verdict(failure, Cause.PRECISION, origin, (traced.rank,), {module: "own"}, remark=remark)
+        remark = f"It struck {seen.extent}." if seen.extent else ""
+        return Verdict(failure, Cause.TRANSIENT, origin, (traced.rank,), remark=remark)
+
+
+def guess(step: Step, failure: Outcome, scale: LossScale | None, remark: str) -> Verdict:
+    """The verdict that needs no replay."""
+    if failure.ok or failure.error:
+        return Verdict(failure)
+    if failure.forward_ok and scale is not None and (lower := [v for v in scale.lower_values() if v >= 1]):
+        return Verdict(failure, scale=lower[0])
+    if failure.bad_fields:
+        origin = Origin(Birth.DATA, Site(), name=next(iter(failure.bad_fields)))
+        return Verdict(failure, Cause.DATA, origin, failure.failed_ranks, remark=remark)
+    named = step.state.tree.root.named_parameters()
+    broken = [name for name, weight in named if finite.non_finite_kinds(weight) - {"-inf"}]
+    if names := [name for found in step.ranks.gather(broken) for name in found]:
+        origin = Origin(Birth.STATE, Site(names[0].rpartition(".")[0]), name=names[0])
+        return Verdict(failure, Cause.STATE, origin, failure.failed_ranks, remark=remark)
+    return Verdict(failure, Cause.UNKNOWN, None, failure.failed_ranks, remark=remark)
+
+
+def _data_signature(failure: Outcome) -> tuple[object, ...]:
+    return failure.forward_ok, failure.bad_result is None, failure.error is None, *failure.bad_fields
+
+
+def _true_result_is_finite(origin: Origin) -> bool:
+    return origin.true_peak is not None and math.isfinite(origin.true_peak)

@@ -1,0 +1,96 @@
+"""Is a tensor finite? Cheaply for every step, and exactly for a failed one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from amp_recipes.numerics import torch_private
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+_REAL_DTYPES = frozenset({*HALF_DTYPES, torch.float32, torch.float64})
+_SUMMABLE_DTYPES = frozenset({torch.float32, torch.float64})
+_ORDINARY_TYPES = (Tensor, nn.Parameter)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is an ordinary block of memory, unlike sparse, nested, lazy, meta and wrapper tensors."""
+    kind = type(tensor)
+    if kind not in _ORDINARY_TYPES and (
+        nn.parameter.is_lazy(tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+
+
+def real_values(tensor: Tensor) -> Tensor | None:
+    """The floating-point numbers that ``tensor`` holds, as a dense tensor; None if it holds none."""
+    if tensor.is_sparse:
+        tensor = torch_private.sparse_values(tensor)
+    if not is_dense(tensor) or tensor.numel() == 0:
+        return None
+    if tensor.dtype in _REAL_DTYPES:
+        return tensor.detach() if tensor.requires_grad else tensor
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else None
+
+
+def witnesses(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Scalars, still on their device, of which one is non-finite if any of ``tensors`` is.
+
+    Values near fp32's limit can raise a false alarm, so confirm with :func:`is_finite`.
+    """
+    found: list[Tensor] = []
+    accelerated: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        values = real_values(tensor)
+        if values is None:
+            continue
+        if not values.is_cpu:
+            accelerated.setdefault((values.device, values.dtype), []).append(values)
+        elif values.dtype in _SUMMABLE_DTYPES:
+            found.append(values.sum())  # on a CPU a sum takes a tenth of the time of the largest magnitude
+        else:
+            found.extend(torch.aminmax(values))
+    for group in accelerated.values():
+        found.append(torch.stack(list(torch_private.largest_magnitudes(group))).float().sum())
+    return found
+
+
+def extremes(tensor: Tensor) -> tuple[float, float]:
+    """The lowest and the highest value; both NaN if any value is. Waits for the device."""
+    values = real_values(tensor)
+    if values is None:
+        return 0.0, 0.0
+    low, high = torch.aminmax(values)
+    return low.item(), high.item()
+
+
+def peak(tensor: Tensor) -> float:
+    """The largest magnitude."""
+    low, high = extremes(tensor)
+    return max(high, -low)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return math.isfinite(peak(tensor))
+
+
+def non_finite_kinds(tensor: Tensor) -> frozenset[str]:
+    """Which of ``"NaN"``, ``"inf"`` and ``"-inf"`` occur in ``tensor``."""
+    values = real_values(tensor)
+    if values is None or is_finite(values):
+        return frozenset()
+    tests = {"NaN": values.isnan, "inf": values.isposinf, "-inf": values.isneginf}
+    return frozenset(kind for kind, test in tests.items() if test().any())
+
+
+def worst(kinds: Iterable[str]) -> str:
+    return min(kinds, key=["NaN", "inf", "-inf"].index)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    names = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+    return names.get(dtype, str(dtype).removeprefix("torch."))

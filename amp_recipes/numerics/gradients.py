@@ -1,0 +1,122 @@
+"""Keep the gradients summed so far safe from the next backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_recipes.numerics.finite import HALF_DTYPES
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return list({id(p): p for opt in optimizers for group in opt.param_groups for p in group["params"]}.values())
+
+
+def attach_gradient(weight: Tensor, gradient: Tensor | None) -> None:
+    """Set ``weight.grad``, which may be fp32 beside a half-precision weight."""
+    if gradient is None or gradient.dtype == weight.dtype:
+        weight.grad = gradient
+    elif weight.dtype not in HALF_DTYPES:
+        weight.grad = gradient.to(weight.dtype)
+    else:  # the setter insists on the weight's dtype
+        weight.grad = holder = gradient.to(weight.dtype) if gradient.is_sparse else weight.detach()
+        holder.data = gradient
+
+
+def multiply_gradients(weights: Iterable[Tensor], factor: float) -> None:
+    if factor != 1.0:
+        for weight in weights:
+            if weight.grad is not None:
+                weight.grad.data.mul_(factor)
+
+
+class Gradients:
+    """The ``.grad`` of some weights during one step.
+
+    Nothing is copied unless a backward pass is about to add to earlier gradients.
+
+    Args:
+        in_fp32: Whether the gradients of half-precision weights are summed in fp32.
+    """
+
+    def __init__(self, weights: list[Tensor], *, in_fp32: bool) -> None:
+        self.weights = weights
+        self._in_fp32 = in_fp32
+        self._marked: dict[int, Tensor] = {}
+        self._set_aside: dict[int, Tensor] = {}
+
+    def present(self) -> list[Tensor]:
+        return [gradient for weight in self.weights if (gradient := weight.grad) is not None]
+
+    def mark(self) -> None:
+        """Make the gradients as they are now the ones that :meth:`restore` brings back."""
+        self._marked = {id(w): gradient for w in self.weights if (gradient := w.grad) is not None}
+
+    def release(self, weights: Iterable[Tensor]) -> None:
+        """The marked gradients of ``weights`` are used up."""
+        if self._marked:
+            for weight in weights:
+                self._marked.pop(id(weight), None)
+
+    def restore(self, factor: float = 1.0) -> None:
+        """Bring back the marked gradients, times ``factor`` if the loss scale has changed since."""
+        self._set_aside = {}
+        for weight in self.weights:
+            marked = self._marked.get(id(weight))
+            weight.grad = None
+            attach_gradient(weight, None if marked is None else marked * factor)
+
+    def before_backward(self, *, factor: float = 1.0, reduced: bool = False) -> None:
+        """Protect the marked gradients.
+
+        Args:
+            factor: What the gradients so far must be multiplied by, to match the coming ones.
+            reduced: Whether DDP will average ``.grad``, which must then hold the whole sum, in the weight's dtype.
+        """
+        for weight in self.weights:
+            gradient = weight.grad
+            if gradient is None:
+                continue
+            if weight.dtype in HALF_DTYPES and self._in_fp32 and not reduced:
+                self._set_aside[id(weight)] = gradient.float() if factor == 1.0 else gradient.float() * factor
+                weight.grad = None
+            elif gradient.dtype != weight.dtype or factor != 1.0:
+                weight.grad = (gradient * factor).to(weight.dtype)
+            elif gradient is self._marked.get(id(weight)):
+                self._marked[id(weight)] = gradient.detach().clone()
+
+    def after_backward(self, *, widen: bool) -> None:
+        """Add what was set aside. With ``widen``, the gradients of half-precision weights become fp32 in any case."""
+        if not self._in_fp32:
+            return
+        for weight in self.weights:
+            earlier, gradient = self._set_aside.pop(id(weight), None), weight.grad
+            if earlier is not None:
+                attach_gradient(weight, earlier if gradient is None else earlier + gradient)
+            elif widen and gradient is not None and gradient.dtype in HALF_DTYPES:
+                attach_gradient(weight, gradient.float())
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Throw away what a backward pass inside adds."""
+        kept = [weight.grad for weight in self.weights]
+        for weight in self.weights:
+            weight.grad = None
+        try:
+            yield
+        finally:
+            for weight, gradient in zip(self.weights, kept, strict=True):
+                attach_gradient(weight, gradient)
+
+    def sample(self, scale: float) -> Tensor:
+        """Up to 256 evenly spaced values of each gradient, unscaled: enough to compare two runs of a step."""
+        parts = [torch.zeros(0)]
+        for weight in self.weights:
+            stride = -(-weight.numel() // 256) or 1
+            if weight.grad is not None and not weight.grad.is_sparse and not weight.is_complex():
+                parts.append(weight.grad.detach().flatten()[::stride].float().cpu() / scale)
+        return torch.cat(parts)

@@ -1,0 +1,64 @@
+"""Measure, during a traced step, how much of the dtype's range each module uses."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_recipes.numerics import finite, ops, torch_private
+from amp_recipes.numerics.incident import AuditReport
+from amp_recipes.numerics.origin import Site
+
+FP16_MAX = torch.finfo(torch.float16).max
+_ROUNDING = frozenset({"mm", "bmm", "mul", "div", "_to_copy", "convolution_backward"})  # where gradients shrink
+
+
+class Meter:
+    """Collects each module's largest value and, if asked to, the gradient values that round to zero.
+
+    Attributes:
+        peaks: The largest finite magnitude of each module's own ops, in call order. Masks do not count.
+        half_modules: The modules whose own ops gave a half-precision result.
+    """
+
+    def __init__(self, *, underflow: bool) -> None:
+        self.peaks: dict[str, float] = {}
+        self.half_modules: set[str] = set()
+        self._headroom: dict[str, float] = {}
+        self._overflowed: set[str] = set()
+        self._counts_underflow = underflow
+        self._lost = self._gradients = 0
+
+    def note(self, site: Site, output: Tensor, low: float, high: float, *, backward: bool) -> None:
+        if output.is_complex():
+            return
+        path, limit = site.module or "", torch.finfo(output.dtype).max
+        # Masks and clamps are filled with the dtype's limit on purpose.
+        peak = max(high if high < limit else 0.0, -low if low > -0.9 * limit else 0.0, 0.0)
+        self.peaks[path] = max(self.peaks.get(path, 0.0), peak)
+        if output.dtype not in finite.HALF_DTYPES:
+            return
+        self.half_modules.add(path)
+        if backward:
+            return  # the loss scale is meant to fill the range
+        if not math.isfinite(high):
+            self._overflowed.add(path)
+        elif peak > 0:
+            self._headroom[path] = min(self._headroom.get(path, math.inf), limit / peak)
+
+    def count_underflow(self, op: Any, args: Any, kwargs: dict[str, Any], gradient: Tensor) -> None:
+        if not self._counts_underflow or gradient.dtype != torch.float16 or torch_private.op_name(op) not in _ROUNDING:
+            return
+        kept = int(torch.count_nonzero(gradient))
+        wider = ops.run_wider(op, args, kwargs) if kept < gradient.numel() else []
+        lost = max(int(torch.count_nonzero(wider[0])) - kept, 0) if wider else 0
+        self._lost += lost
+        self._gradients += kept + lost
+
+    def report(self) -> AuditReport:
+        """A module that overflowed is left out: the audit judges it by its effect on the result."""
+        headroom = {path: room for path, room in self._headroom.items() if path not in self._overflowed}
+        return AuditReport(headroom, self._lost / self._gradients if self._gradients else None)

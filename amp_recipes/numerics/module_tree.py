@@ -1,0 +1,141 @@
+"""A model's modules by the paths that its author knows, and the way from a stack frame to one of them."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import os
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from types import FrameType
+from typing import Literal
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from amp_recipes.numerics import torch_private
+
+Scope = Literal["own", "all"]
+ModuleChoice = Mapping[str, str] | Iterable[str]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OWN_FOLDERS = tuple(os.path.join(_PACKAGE, layer, "") for layer in ("numerics", "callbacks"))
+_FRAMEWORKS = ("torch", "lightning", "lightning_utilities", "pytorch_lightning")
+
+
+@functools.cache
+def _is_plumbing(file: str, module_name: str) -> bool:
+    standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
+    return standard or file.startswith((*_OWN_FOLDERS, "<frozen")) or module_name.partition(".")[0] in _FRAMEWORKS
+
+
+def is_within(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(ancestor + ".")
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """From the parent of ``path`` up to ``""``."""
+    while path:
+        path = path.rpartition(".")[0]
+        yield path
+
+
+class ModuleTree:
+    """The user's own model, without the wrappers of DDP and ``torch.compile``.
+
+    Attributes:
+        modules: Each module by its path; a shared module stands under its first one.
+        compiled: The paths of the parts that are compiled.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._wholly_compiled = False
+        while True:
+            if (original := torch_private.compiled_original(model)) is not None:
+                model, self._wholly_compiled = original, True
+            elif isinstance(model, DistributedDataParallel | DataParallel):
+                model = model.module
+            else:
+                break
+        self.root = model
+        self.refresh()
+
+    def refresh(self) -> None:
+        named = list(self.root.named_modules())
+        # The module inside a compile wrapper comes after the wrapper, and so takes its path.
+        self.modules = {torch_private.without_compile_wrappers(path): module for path, module in named}
+        self._paths = {id(module): path for path, module in self.modules.items()}
+        compiled = [path for path, module in named if torch_private.compiled_callables(module)]
+        self.compiled = [""] if self._wholly_compiled else list(map(torch_private.without_compile_wrappers, compiled))
+
+    def path_of(self, module: object) -> str | None:
+        return self._paths.get(id(module))
+
+    def subtree(self, path: str) -> list[str]:
+        """``path`` and all below it."""
+        return [found for module in self.modules[path].modules() if (found := self.path_of(module)) is not None]
+
+    def named_state(self) -> Iterator[tuple[str, str, Tensor]]:
+        """The module's path, the full name and the value of each parameter, buffer and tensor attribute."""
+        for path, module in self.modules.items():
+            held = {**torch_private.own_parameters(module), **torch_private.own_buffers(module), **vars(module)}
+            for key, value in held.items():
+                if isinstance(value, Tensor):
+                    yield path, f"{path}.{key}" if path else key, value
+
+    def locate(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[str | None, str | None]:
+        """The innermost module and the innermost line of the model's code in a stack, given from the inside out.
+
+        A module is known by the ``self`` of its frames. Unlike hooks, that sees methods other than ``forward``.
+        The search ends where a backward pass began: the frames beyond did not make the running op.
+        """
+        path = source = None
+        for frame, line in frames:
+            code = frame.f_code
+            if code.co_name == torch_private.BACKWARD_ENTRY:
+                break
+            if source is None and not _is_plumbing(code.co_filename, frame.f_globals.get("__name__") or ""):
+                source = f"{code.co_filename}:{line}"
+            if path is None and code.co_argcount and code.co_varnames[0] == "self":
+                path = self._paths.get(id(frame.f_locals.get("self")))
+            if path is not None and source is not None:
+                break
+        return path, source
+
+    def resolve(self, chosen: ModuleChoice) -> dict[str, Scope]:
+        """Turn the user's paths and globs into a mapping from path to scope, or say what is wrong with them."""
+        known = {
+            torch_private.without_compile_wrappers(name): path
+            for name, module in self.root.named_modules(remove_duplicate=False)
+            if (path := self.path_of(module)) is not None
+        }
+        resolved: dict[str, Scope] = {}
+        for pattern, scope in as_scopes(chosen).items():
+            pattern = torch_private.without_compile_wrappers(pattern)
+            matches = [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]
+            if not matches:
+                endings = [name for name in known if name.endswith("." + pattern)]
+                nearest = endings[:3] or difflib.get_close_matches(pattern, known, n=3, cutoff=0.0)
+                raise ValueError(
+                    f"No module of {type(self.root).__name__} matches {pattern!r}. The nearest paths are "
+                    f"{', '.join(map(repr, nearest))}; model.named_modules() lists them all."
+                )
+            resolved.update({known[name]: scope for name in matches if resolved.get(known[name]) != "all"})
+        return resolved
+
+
+def as_scopes(chosen: ModuleChoice) -> dict[str, Scope]:
+    """A list of paths as a mapping with scope ``"all"``, or a mapping, checked."""
+    if isinstance(chosen, str):
+        chosen = [chosen]
+    if not isinstance(chosen, Iterable):
+        raise TypeError(f"Modules are a list of paths, or a mapping from path to 'own' or 'all'; got {chosen!r}.")
+    scopes: dict[str, Scope] = {}
+    for path, scope in chosen.items() if isinstance(chosen, Mapping) else ((path, "all") for path in chosen):
+        if not isinstance(path, str):
+            raise TypeError(f"A module is named by its path in model.named_modules(); got a {type(path).__name__}.")
+        if scope not in ("own", "all"):
+            raise ValueError(f"The scope of {path!r} must be 'own' or 'all'; got {scope!r}.")
+        scopes[path] = "own" if scope == "own" else "all"
+    return scopes

@@ -1,0 +1,66 @@
+"""Find the tensors in batches and outputs: dicts, lists, dataclasses and objects of the user's own."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
+MAX_DEPTH = 6
+_OPAQUE = (nn.Module, Dataset, DataLoader, type, Enum, FunctionType, MethodType, ModuleType, Tensor, np.ndarray)
+
+
+@functools.cache
+def slot_names(kind: type) -> tuple[str, ...]:
+    declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
+    names = (name for slots in declared for name in ([slots] if isinstance(slots, str) else slots))
+    return tuple(name for name in names if not name.startswith("__"))
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """The attributes of an object that holds data; empty for modules, data sets, classes and functions."""
+    if isinstance(value, _OPAQUE):
+        return {}
+    slots = {name: getattr(value, name) for name in slot_names(type(value)) if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **slots}
+
+
+def _parts(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return ((f"[{key!r}]", item) for key, item in value.items())
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return ((f".{name}", item) for name, item in zip(value._fields, value, strict=True))
+    if isinstance(value, list | tuple | deque):
+        return ((f"[{index}]", item) for index, item in enumerate(value))
+    return ((f".{name}", item) for name, item in attributes(value).items())
+
+
+def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in ``value``, with the expression that reaches it. A float array comes as a tensor on its memory."""
+    visited: set[int] = set()
+
+    def visit(node: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+        if isinstance(node, Tensor):
+            yield path, node
+        elif isinstance(node, np.ndarray):
+            if node.dtype in (np.float16, np.float32, np.float64) and node.flags.writeable and node.flags.forc:
+                yield path, torch.from_numpy(node)
+        elif type(node) not in ATOMS and depth < MAX_DEPTH and id(node) not in visited:
+            visited.add(id(node))
+            for step, part in _parts(node):
+                yield from visit(part, path + step, depth + 1)
+
+    return visit(value, name, 0)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [tensor for _, tensor in named_tensors(value)]

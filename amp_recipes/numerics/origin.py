@@ -1,0 +1,87 @@
+"""Where a non-finite value was born."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+@dataclass(frozen=True)
+class Site:
+    """An op in the model's code. For an op of the backward pass it is the forward op that it differentiates."""
+
+    module: str | None = None
+    op: str | None = None
+    source: str | None = None
+
+
+class Birth(Enum):
+    COMPUTED = auto()  # by an op, from sound inputs
+    LITERAL = auto()  # written on purpose, as a mask is
+    DATA = auto()  # came with the batch
+    STATE = auto()  # lay in a weight or a buffer
+    RECEIVED = auto()  # came from another rank
+    RAISED = auto()  # no value: the op or the module's code raised an exception
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The birth of a non-finite value.
+
+    Attributes:
+        order: Its place among the origins of one attempt.
+        value: ``"NaN"``, ``"inf"`` or ``"-inf"``.
+        name: The field of the batch, or the weight or buffer, that held it.
+        backward: Whether it was born in a backward pass.
+        true_peak: The largest magnitude of the op's result when computed in a wider dtype from the same inputs.
+        miscomputed: That result fits ``dtype``, so the kernel is at fault.
+        inputs: The shapes and dtypes of the op's inputs.
+    """
+
+    birth: Birth
+    site: Site
+    order: int = 0
+    value: str = "NaN"
+    dtype: str = ""
+    name: str | None = None
+    backward: bool = False
+    true_peak: float | None = None
+    miscomputed: bool = False
+    inputs: tuple[str, ...] = ()
+    device: str = "cpu"
+
+    @property
+    def in_half(self) -> bool:
+        return self.dtype in ("fp16", "bf16")
+
+    @property
+    def innocent(self) -> bool:
+        """Whether models hold such values by design."""
+        if self.birth is Birth.LITERAL:
+            return self.value != "NaN"
+        return self.birth in (Birth.DATA, Birth.STATE) and self.value == "-inf"
+
+    @property
+    def pinnable(self) -> bool:
+        """Whether fp32 in its module is worth a try."""
+        made_here = self.in_half and self.birth in (Birth.COMPUTED, Birth.LITERAL) and not self.innocent
+        return made_here or self.birth is Birth.RAISED
+
+
+def blame(origins: Iterable[Origin]) -> Origin | None:
+    """The one to name, of the origins that reached a result."""
+
+    def priority(origin: Origin) -> tuple[int, int]:
+        # A batch may hold NaN by design, so an overflow beside it is the likelier culprit.
+        reasons = (
+            origin.birth is Birth.STATE and not origin.innocent,
+            origin.pinnable,
+            origin.birth is Birth.DATA and not origin.innocent,
+            origin.birth is not Birth.RECEIVED and not origin.innocent,
+            origin.birth is not Birth.RECEIVED,
+            True,
+        )
+        return reasons.index(True), origin.order
+
+    return min(origins, key=priority, default=None)

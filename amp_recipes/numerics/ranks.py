@@ -1,0 +1,86 @@
+"""Agreement between the processes of a run. On a single process every method is the identity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.gradients import attach_gradient
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """The ranks that take a step together. Each method is a collective: all of them must call it."""
+
+    def __init__(self, device: torch.device, *, together: bool = False) -> None:
+        self.device = device
+        distributed = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if distributed else 0
+        self.size = dist.get_world_size() if distributed and together else 1
+
+    def poll(self, *groups: Sequence[Tensor | float]) -> list[float]:
+        """The sum of each group of scalars over all ranks. One small collective, and one read from the device."""
+        scalars = [s for group in groups for s in group if isinstance(s, Tensor)]
+        if self.size == 1:
+            read = iter(self._stack(scalars).tolist() if scalars else ())
+            return [sum(next(read) if isinstance(s, Tensor) else s for s in group) for group in groups]
+        totals = self._stack([self._total(group) for group in groups])
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's ``value``, in the order of the ranks."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the values of rank zero."""
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+
+    def average_gradients(self, weights: Sequence[Tensor]) -> None:
+        """What DDP does in a backward pass. A rank without a gradient counts as zero."""
+        if self.size == 1:
+            return
+        forms = self.gather([None if w.grad is None else (w.grad.is_sparse, w.grad.dtype) for w in weights])
+        for weight, *by_rank in zip(weights, *forms, strict=True):
+            present = [form for form in by_rank if form is not None]
+            if not present:
+                continue
+            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.detach()
+            if any(sparse for sparse, _ in present) and not gradient.is_sparse:
+                gradient = gradient.to_sparse(1)
+            mean = gradient.to(max((dtype for _, dtype in present), key=lambda dtype: dtype.itemsize)) / self.size
+            dist.all_reduce(mean)
+            attach_gradient(weight, mean)
+
+    def _total(self, group: Sequence[Tensor | float]) -> Tensor:
+        number = sum(s for s in group if not isinstance(s, Tensor))
+        start = torch.full((), number, dtype=torch.float32, device=self.device)
+        return self._stack([start, *(s for s in group if isinstance(s, Tensor))]).float().sum()
+
+    def _stack(self, scalars: list[Tensor]) -> Tensor:
+        return torch.stack([s if s.device == self.device else s.to(self.device) for s in scalars])
+
+
+class CollectiveReached(BaseException):
+    """A step that ran on one rank alone came to a collective. Not an ``Exception``, so that the step cannot catch it."""
+
+
+class NoCollectives(torch_private.OpObserver):
+    """Raises :class:`CollectiveReached` in place of any collective."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_private.is_collective(op):
+            raise CollectiveReached
+        return op(*args, **(kwargs or {}))

@@ -1,0 +1,142 @@
+"""Regions of a forward pass that run in fp32, and the way back to half precision inside them.
+
+A region of scope "own" must tell the modules that it calls which dtype to resume. It says so through the dtype of the
+disabled autocast, which is otherwise unused. Unlike a variable of ours, activation checkpointing restores that state
+when it runs a forward pass again, and ``torch.compile`` follows it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_recipes.numerics.finite import HALF_DTYPES
+
+_MARK_FOR = {torch.float16: torch.float32, torch.bfloat16: torch.float64}
+_RESUMED_AFTER = {mark: dtype for dtype, mark in _MARK_FOR.items()}
+_accelerator = torch.accelerator.current_accelerator()
+_DEVICE_TYPES = ("cpu",) if _accelerator is None else (_accelerator.type, "cpu")
+_open = threading.local()  # .depth: how deeply autocast was nested where the innermost "own" region began
+
+
+def cast(value: Any, sources: tuple[torch.dtype, ...] = HALF_DTYPES, target: torch.dtype = torch.float32) -> Any:
+    """Cast the tensors in ``value``. Lists, dicts and dataclasses change in place, since a callee may fill them."""
+    if isinstance(value, Tensor):
+        return value.to(target) if value.dtype in sources else value
+    if isinstance(value, tuple):
+        items = [cast(item, sources, target) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)  # type: ignore[attr-defined]
+    if isinstance(value, list | dict):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (new := cast(item, sources, target)) is not item:
+                value[key] = new
+    elif is_dataclass(value) and not isinstance(value, type):
+        for field in fields(value):
+            item = getattr(value, field.name, None)
+            if (new := cast(item, sources, target)) is not item:
+                object.__setattr__(value, field.name, new)
+    return value
+
+
+def active_autocast() -> tuple[str, torch.dtype] | None:
+    for device in _DEVICE_TYPES:
+        if torch.is_autocast_enabled(device):
+            return device, torch.get_autocast_dtype(device)
+    return None
+
+
+def _suspended_autocast() -> tuple[str, torch.dtype] | None:
+    for device in _DEVICE_TYPES:
+        if not torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) in _RESUMED_AFTER:
+            return device, _RESUMED_AFTER[torch.get_autocast_dtype(device)]
+    return None
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _device_type(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            return value.device.type
+    return _DEVICE_TYPES[0] if torch.accelerator.is_available() else "cpu"
+
+
+@contextmanager
+def fp32_region(scope: str) -> Iterator[None]:
+    """Switch autocast off: for good (``"all"``), or until a module wrapped by :func:`call_in_half` (``"own"``)."""
+    state = active_autocast() or _suspended_autocast()
+    if state is None or state[1] not in _MARK_FOR:
+        yield
+        return
+    device, dtype = state
+    with torch.autocast(device, enabled=False, dtype=_MARK_FOR[dtype] if scope == "own" else dtype):
+        if torch.compiler.is_compiling():
+            yield
+            return
+        outer, _open.depth = getattr(_open, "depth", None), _autocast_depth()
+        try:
+            yield
+        finally:
+            _open.depth = outer
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return fp32_region("all")
+
+
+@contextmanager
+def half_weight_region(device: str, dtype: torch.dtype) -> Iterator[None]:
+    """Let half-precision weights meet fp32 values, such as a pin's output or a loss, as autocast arranges it."""
+    with ExitStack() as stack:
+        if not torch.is_autocast_enabled(device):
+            stack.enter_context(torch.autocast(device, dtype=dtype, cache_enabled=False))
+        if torch.get_default_dtype() in HALF_DTYPES:  # "16-true" sets it, and a pin's new tensors would be half
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+        yield
+
+
+def call_in_fp32(scope: str, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result stays fp32, since it may not fit."""
+    with fp32_region(scope):
+        return method(*cast(args), **cast(kwargs))
+
+
+def call_norm(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Compute in fp32 and answer in the input's dtype: a normalised value always fits."""
+    dtype = next((value.dtype for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), torch.float32)
+    result = call_in_fp32("all", method, args, kwargs)
+    return cast(result, (torch.float32,), dtype) if dtype in HALF_DTYPES else result
+
+
+def call_in_half(
+    weights: torch.dtype | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Resume autocast if an "own" region calls. A module with half-precision ``weights`` always gets autocast."""
+    suspended = _suspended_autocast()
+    if suspended is not None and not _user_disabled_autocast():
+        with torch.autocast(suspended[0], dtype=suspended[1]):
+            return cast(method(*args, **kwargs))
+    if weights is not None and active_autocast() is None:
+        with torch.autocast(_device_type(args, kwargs), dtype=weights, cache_enabled=False):
+            return method(*args, **kwargs)
+    return method(*args, **kwargs)
+
+
+def _user_disabled_autocast() -> bool:
+    """The user's own ``autocast(enabled=False)`` inside an "own" region inherits its mark, but nests deeper."""
+    if torch.compiler.is_compiling():
+        return False
+    depth = getattr(_open, "depth", None)
+    return depth is not None and _autocast_depth() > depth

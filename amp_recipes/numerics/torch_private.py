@@ -1,0 +1,190 @@
+"""Every use of torch's private API. `tests/numerics/test_torch_private.py` fails when one of them moves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+BACKWARD_ENTRY = "_engine_run_backward"  # the Python frame in which every backward pass starts
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+METRIC_INTERNALS = frozenset({"_defaults", "_persistent", "_reductions"})  # torchmetrics' constant tables
+
+
+class OpObserver(TorchDispatchMode):
+    """A dispatch mode that only looks on, so compiled code stays compiled under it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+# Operators
+
+
+@functools.cache
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that ``op`` declares it writes to."""
+    arguments = op._schema.arguments if isinstance(op, torch._ops.OpOverload) else ()
+    return tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info is not None and a.alias_info.is_write)
+
+
+def op_name(op: Any) -> str:
+    return str(getattr(op, "overloadpacket", op).__name__)
+
+
+def is_collective(op: Any) -> bool:
+    return getattr(op, "namespace", None) in ("c10d", "_c10d_functional")
+
+
+def is_composite(op: Any) -> bool:
+    """Whether ``op`` is made of other ops. A mode sees such an op whole only under ``inference_mode``."""
+    return isinstance(op, torch._ops.OpOverload) and op.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.CompositeImplicitAutograd
+    )
+
+
+# Tensors and modules
+
+
+def largest_magnitudes(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """One fused pass on an accelerator. Only this norm cannot overflow on finite input."""
+    return torch._foreach_norm(list(tensors), float("inf"))
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a COO tensor, without the sort that ``coalesce`` needs."""
+    return tensor._values()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def inside_function_transform() -> bool:
+    """Whether ``vmap`` or the like is running: its tensors must not be kept."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def metric_state_names(module: nn.Module) -> Sequence[str]:
+    """The states of a torchmetrics ``Metric``; empty for any other module."""
+    return list(vars(module).get("_defaults", ())) if hasattr(type(module), "metric_state") else ()
+
+
+# Autograd
+
+
+def next_sequence_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_tensors(node: Node) -> Iterator[Tensor]:
+    """What ``node`` keeps for backward, except what a hook holds: unpacking that would recompute or fetch it."""
+    for name in _saved_names(type(node)):
+        with suppress(RuntimeError):  # freed, or changed in place since
+            raw = getattr(node, name)
+            if all(slot.unpack_hook is None for slot in (raw if isinstance(raw, tuple) else (raw,))):
+                saved = getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw"))
+                yield from (t for t in (saved if isinstance(saved, tuple) else (saved,)) if t is not None)
+
+
+@contextmanager
+def around_backward(context: Callable[[], Any]) -> Iterator[None]:
+    """Run every ``backward`` and ``autograd.grad`` inside ``context()``, however the caller imported them."""
+    original = getattr(torch.autograd, BACKWARD_ENTRY)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    setattr(torch.autograd, BACKWARD_ENTRY, wrapped)
+    try:
+        yield
+    finally:
+        setattr(torch.autograd, BACKWARD_ENTRY, original)
+
+
+def unscales_by_itself(optimizer: Optimizer) -> bool:
+    """Whether a GradScaler leaves the unscaling to ``optimizer``, as it does for the fused ones."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+# torch.compile
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module inside a ``torch.compile`` wrapper, or None if ``module`` is no such wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def without_compile_wrappers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def compiled_callables(module: nn.Module) -> list[Any]:
+    """What of ``module`` itself is compiled: by ``torch.compile(module)``, ``module.compile()`` or as a method."""
+    attributes = vars(module)
+    candidates = [attributes.get("_compiled_call_impl"), attributes.get("forward"), attributes.get("training_step")]
+    return [c for c in (*candidates, type(module).forward) if hasattr(c, "_torchdynamo_orig_callable")]
+
+
+def uses_cuda_graphs(module: nn.Module) -> bool:
+    if "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", ""):
+        return True
+    configs = (getattr(c, "get_compiler_config", dict)() or {} for c in compiled_callables(module))
+    return any(config.get("triton.cudagraphs") for config in configs)
+
+
+# Distributed
+
+
+def collectives_so_far() -> int:
+    """A count that rises with every collective of this process, in any group."""
+    groups = dist.distributed_c10d._world.pg_map
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def detach_reducer(ddp: DistributedDataParallel) -> None:
+    """Make ``ddp`` deaf to backward passes, for good."""
+    ddp._remove_autograd_hooks()
+
+
+def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
+    """The ``(hook, state)`` pairs that were registered on ``ddp``."""
+    return list(ddp._comm_hooks)
