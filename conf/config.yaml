@@ -20,6 +20,7 @@ callbacks:
   checkpoint:
     _target_: lightning.pytorch.callbacks.ModelCheckpoint
     filename: last
+    save_on_train_epoch_end: true
     enable_version_counter: false
 
 compare: false  # true: run each of the variants and print a table

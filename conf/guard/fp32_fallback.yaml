@@ -5,4 +5,3 @@ defaults:
 _target_: amp_recipes.Fp32Fallback
 fp32_modules: []  # paths and globs, or a mapping from path to "own" or "all"
 max_fp32_share: 1.0
-audit_every: null  # null: the default; 0: never

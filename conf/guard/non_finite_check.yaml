@@ -4,3 +4,4 @@ patience: 10
 stop_on_incident: false
 replay: true
 save_batches: 0
+audit_every: null  # null: the default; 0: never

@@ -28,6 +28,7 @@ def test_every_option_of_a_callback_is_a_key_with_the_same_default(choice, name)
     defaults = {
         option: list(parameter.default) if isinstance(parameter.default, tuple) else parameter.default
         for option, parameter in inspect.signature(callback).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
     }
 
     assert guard == {"_target_": f"amp_recipes.{name}", **defaults}
