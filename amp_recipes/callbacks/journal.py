@@ -71,7 +71,7 @@ class Journal:
 
     def begin_step(self) -> None:
         """Log the totals at the first step, and at those at which Lightning logs."""
-        step, every = self._trainer.global_step, self._trainer.log_every_n_steps
+        step, every = self._trainer.global_step, self._trainer.log_every_n_steps  # type: ignore[attr-defined]
         if step != self._last_status and (self._last_status is None or (every and (step + 1) % every == 0)):
             self.status()
 

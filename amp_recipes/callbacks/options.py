@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
@@ -16,7 +17,7 @@ from amp_recipes.numerics.verdict import Policy
 
 T = TypeVar("T", Policy, ScaleSettings)
 
-_Rule = tuple[type, Callable[[Any], bool], str]
+_Rule = tuple[Any, Callable[[Any], bool], str]
 _FLAG: _Rule = (bool, lambda _: True, "True or False")
 _COUNT: _Rule = (Integral, lambda n: n >= 0, "a whole number, 0 or more")
 _POSITIVE_COUNT: _Rule = (Integral, lambda n: n >= 1, "a whole number, 1 or more")
@@ -63,7 +64,7 @@ class Options:
     def __post_init__(self) -> None:
         bounds = [(name, getattr(self, name)) for name in ("min_scale", "init_scale", "max_scale")]
         given = [(name, value) for name, value in bounds if value is not None]
-        for (low_name, low), (high_name, high) in zip(given, given[1:], strict=False):
+        for (low_name, low), (high_name, high) in itertools.pairwise(given):
             if low > high:
                 raise ValueError(f"{low_name}={low:g} is above {high_name}={high:g}. Lower the one or raise the other.")
 
@@ -90,7 +91,7 @@ def checked(callback: str, given: Mapping[str, Any], unknown: Iterable[str]) -> 
                 raise TypeError(problem)
             if not allowed(value):
                 raise ValueError(problem)
-            value = {Integral: int, Real: float}.get(kind, bool)(value)
+            value = value if kind is bool else int(value) if kind is Integral else float(value)
         if value != getattr(defaults, name):
             chosen[name] = value
     Options(**chosen)

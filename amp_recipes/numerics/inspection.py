@@ -161,7 +161,9 @@ class Inspection:
         ]
 
     def _blame(self, tensors: Sequence[Tensor]) -> Origin | None:
-        return self.tracer and blame(origin for tensor in tensors for origin in self.tracer.origins_of(tensor))
+        if self.tracer is None:
+            return None
+        return blame(origin for tensor in tensors for origin in self.tracer.origins_of(tensor))
 
     def _origin_of_error(self, error: Exception) -> Origin | None:
         if self.tracer is None:

@@ -108,6 +108,7 @@ class Memento:
 
     def _keep_shell(self, value: Any, reach: Reach) -> Iterable[Any]:
         """Keep ``value`` itself, and return the parts that may change in their turn."""
+        kind: type = type(value)
         if isinstance(value, tuple):
             return value if len(value) <= reach.items else ()
         if isinstance(value, list | dict | set | deque):
@@ -128,7 +129,7 @@ class Memento:
             self._undo.append((_set_bit_state, value, value.bit_generator.state))
         elif type(value) is random.Random:
             self._undo.append((random.Random.setstate, value, value.getstate()))
-        elif (reach.library_objects or _is_plain_record(type(value))) and (fields := nested.attributes(value)):
+        elif (reach.library_objects or _is_plain_record(kind)) and (fields := nested.attributes(value)):
             self._undo.append((_restore_attributes, value, fields))
             return fields.values()
         return ()
@@ -158,7 +159,8 @@ def _set_bit_state(generator: np.random.Generator, state: Any) -> None:
 
 
 def _restore_attributes(target: Any, saved: dict[str, Any]) -> None:
-    slots = nested.slot_names(type(target))
+    kind: type = type(target)
+    slots = nested.slot_names(kind)
     for name in saved.keys() & slots:
         object.__setattr__(target, name, saved[name])
     if hasattr(target, "__dict__"):

@@ -60,7 +60,7 @@ def listing(items: Sequence[object]) -> str:
 
 
 def percent(share: float) -> str:
-    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0%", "%")
 
 
 def describe_pins(pins: Mapping[str, Scope]) -> str:

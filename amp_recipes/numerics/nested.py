@@ -30,7 +30,8 @@ def attributes(value: Any) -> dict[str, Any]:
     """The attributes of an object that holds data; empty for modules, data sets, classes and functions."""
     if isinstance(value, _OPAQUE):
         return {}
-    slots = {name: getattr(value, name) for name in slot_names(type(value)) if hasattr(value, name)}
+    kind: type = type(value)
+    slots = {name: getattr(value, name) for name in slot_names(kind) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **slots}
 
 

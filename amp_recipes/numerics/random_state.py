@@ -20,7 +20,7 @@ class _NumpyState:
         self._state: Any = None
 
     def get(self) -> Any:
-        generator = np.random.get_bit_generator()
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         memory = None
         if type(generator) is np.random.MT19937:
             memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)

@@ -145,7 +145,8 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    backends = [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if torch.cuda.is_available() else []
+    cudnn: Any = torch.backends.cudnn
+    backends = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if torch.cuda.is_available() else []
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:

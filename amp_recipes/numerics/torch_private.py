@@ -167,7 +167,7 @@ def compiled_callables(module: nn.Module) -> list[Any]:
 def uses_cuda_graphs(module: nn.Module) -> bool:
     if "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", ""):
         return True
-    configs = (getattr(c, "get_compiler_config", dict)() or {} for c in compiled_callables(module))
+    configs: Iterator[Any] = (getattr(c, "get_compiler_config", dict)() or {} for c in compiled_callables(module))
     return any(config.get("triton.cudagraphs") for config in configs)
 
 
@@ -176,7 +176,7 @@ def uses_cuda_graphs(module: nn.Module) -> bool:
 
 def collectives_so_far() -> int:
     """A count that rises with every collective of this process, in any group."""
-    groups = dist.distributed_c10d._world.pg_map
+    groups: Any = dist.distributed_c10d._world.pg_map
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
