@@ -15,7 +15,7 @@ from amp_recipes.numerics.incident import Action, AuditReport, Cause, Incident
 log = logging.getLogger("amp_recipes")
 
 LOW_HEADROOM = 2.0
-SHOWN_OF_A_KIND = 3
+SHOWN_OF_A_KIND = 5
 SHOWN_IN_ALL = 20
 LONGEST_LIST = 8
 
@@ -44,9 +44,10 @@ class Console:
 
     def incident(self, incident: Incident) -> None:
         kind = (incident.stage, incident.cause, incident.module, incident.action)
+        new_cause = all(cause != incident.cause for _, cause, _, _ in self._shown)
         if incident.action in (Action.PINNED, Action.STOPPED):  # these change the run, so they are always shown
             self._show(incident)
-        elif self._shown[kind] < SHOWN_OF_A_KIND and self._shown.total() < SHOWN_IN_ALL:
+        elif new_cause or (self._shown[kind] < SHOWN_OF_A_KIND and self._shown.total() < SHOWN_IN_ALL):
             self._shown[kind] += 1
             self._show(incident)
         else:
@@ -62,7 +63,7 @@ class Console:
             for (stage, cause, module, action), count in totals.most_common()
         ]
         self.say(
-            f"{self._held_back.total()} of these incidents went unshown; all are in {log_path or 'guard.incidents'}"
+            f"Incidents kept coming, and not all were shown. They are all in {log_path or 'guard.incidents'}"
             + _listed(lines)
         )
         self._shown.clear()

@@ -40,7 +40,7 @@ class Reporter:
             directory = str(trainer.log_dir or directory)  # a logger that keeps nothing on disk has none
         self._log = IncidentLog(directory)
         self._batches = SavedBatches(directory, rank=trainer.global_rank, limit=save_batches)
-        self._batch_note: tuple[Incident, str] | None = None
+        self._batch_notes: dict[Incident, str] = {}
         self._scalars = Scalars()
 
         self._given_up: list[Logger] = []
@@ -65,15 +65,14 @@ class Reporter:
             self._to_dashboards(lambda dashboard: dashboard.incident(incident, number=status.nonfinite_events))
             self.status(incident.step, status)
             self._flush()
-        if self._batch_note and self._batch_note[0] == incident:
-            self._say(self._batch_note[1])
-            self._batch_note = None
+        if note := self._batch_notes.pop(incident, None):
+            self._say(note)
 
     def save_batch(self, incident: Incident, batch: Any) -> None:
         """Keep the batch beside the incident log, while the limit allows."""
         with self._surviving("the failed batch"):
             if note := self._batches.save(incident, batch):
-                self._batch_note = (incident, note)  # it reads best under the incident's message
+                self._batch_notes[incident] = note  # it reads best under the incident's message
 
     def audit(self, step: int, report: AuditReport) -> None:
         """Log an audit's figures, and warn of the modules that are newly near the limit."""

@@ -20,7 +20,7 @@ class Scalars:
     """
 
     def __init__(self) -> None:
-        self._step = 0
+        self._step = self._changed_at = 0
         self._values: dict[str, float] = {}
         self._left_out: dict[str, float] = {}  # of the latest row
 
@@ -34,10 +34,11 @@ class Scalars:
         else:
             row = values
             # Charts join points with straight lines, which would spread a jump over all the steps before it.
-            if self._values and self._step < step:
-                before = self._values if self._step < step - 1 else self._left_out
-                if before:
-                    rows.append((step - 1, before))
+            # A row from earlier in this step does not prevent that, as TensorBoard keeps one point a step.
+            before = self._left_out if self._step == step - 1 else self._values
+            if before and self._changed_at < step:
+                rows.append((step - 1, before))
+            self._changed_at = step
         rows.append((step, row))
         self._step, self._values = step, values
         self._left_out = {name: value for name, value in values.items() if name not in row}
@@ -50,9 +51,9 @@ class Scalars:
 
 
 def audit_scalars(report: AuditReport) -> dict[str, float]:
-    scalars = {}
+    scalars: dict[str, float] = {}
     if finite := [room for room in report.headroom.values() if math.isfinite(room)]:
-        scalars["amp/min_headroom"] = min(finite)
+        scalars |= _with_log2("amp/min_headroom", min(finite))
     if report.grad_underflow is not None:
         scalars["amp/grad_underflow"] = report.grad_underflow
     return scalars
@@ -72,7 +73,10 @@ def _status_scalars(status: Status) -> dict[str, float]:
         **{f"amp/cause/{cause}": status.causes.get(cause, 0) for cause in Cause},
     }
     if status.loss_scale is not None:
-        scalars["amp/loss_scale"] = status.loss_scale
-        if status.loss_scale > 0:
-            scalars["amp/loss_scale_log2"] = math.log2(status.loss_scale)  # a layout cannot ask for a log axis
+        scalars |= _with_log2("amp/loss_scale", status.loss_scale)
     return scalars
+
+
+def _with_log2(name: str, value: float) -> dict[str, float]:
+    # A TensorBoard layout cannot ask for a log axis.
+    return {name: value, f"{name}_log2": math.log2(value)} if value > 0 else {name: value}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from amp_recipes.callbacks.reporting.console import module_label
 from amp_recipes.numerics.incident import AuditReport, Cause, Incident, Status
+from amp_recipes.numerics.messages import percent
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -30,22 +31,22 @@ _CAUSE_TITLES = {
 _CHARTS = {
     "Half precision: the run": {
         "Training loss": r"(train(ing)?[_/])?[Ll]oss([_/]train)?(_step)?",
-        "Loss scale (log2)": "amp/loss_scale_log2",
+        "Incidents": "amp/nonfinite_events",
         "Batches skipped": "amp/skipped_batches",
         "Batches run again": "amp/retried_steps",
     },
     "Half precision: range": {
+        "Least headroom (log2; overflow at 0)": "amp/min_headroom_log2",
         "Share of the weights in fp32": "amp/fp32_share",
-        "Least headroom (overflow at 1)": "amp/min_headroom",
+        "Loss scale (log2)": "amp/loss_scale_log2",
         "Share of gradients lost to underflow": "amp/grad_underflow",
-        "Incidents of all causes": "amp/nonfinite_events",
     },
     "Half precision: incidents by cause": {
         f"{cause}: {title}": f"amp/cause/{cause}" for cause, title in _CAUSE_TITLES.items()
     },
 }
 _LOGGER_PREFIX = "(.*-)?"
-_SCOPES = {"own": "its own code", "all": "its own code and its children"}
+_SCOPES = {"own": "its own code only", "all": "with its children"}
 
 
 class Dashboard:
@@ -75,7 +76,7 @@ class Dashboard:
         if status.fp32_modules == self._pins:
             return
         rows = [f"| {_module(path)} | {scope}: {_SCOPES[scope]} |" for path, scope in status.fp32_modules.items()]
-        heading = f"**{status.fp32_share:.1%} of the weights run in fp32**"
+        heading = f"**{percent(status.fp32_share)} of the weights run in fp32**"
         table = "\n".join([heading, "", "| module | scope |", "| --- | --- |", *rows])
         self._writer.add_text("amp/fp32_modules", table, step)
         self._pins = dict(status.fp32_modules)

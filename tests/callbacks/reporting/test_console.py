@@ -17,8 +17,8 @@ def test_an_incident_is_visible_with_no_logging_set_up(tmp_path, capsys, monkeyp
 def test_a_flood_is_summarised(tmp_path, caplog):
     run(tmp_path, bad_batch_at_every_step, steps=120)
     lines = said(caplog)
-    assert lines[:3] == [f"step {step}: bad batch" for step in range(3)]
-    assert len(lines) == 7
+    assert lines[:5] == [f"step {step}: bad batch" for step in range(5)]
+    assert len(lines) == 9
     assert "120 x data in layer, skipped" in lines[-1]
     assert str(tmp_path / "incidents.jsonl") in lines[-1]
 
@@ -28,13 +28,14 @@ def test_a_flood_over_many_modules_is_summarised_too(tmp_path, caplog):
     assert "\n".join(said(caplog)).count("\n") < 35
 
 
-def test_a_new_kind_a_pin_and_a_stop_show_through_a_flood(tmp_path, caplog):
+def test_a_new_cause_a_pin_and_a_stop_show_through_a_flood(tmp_path, caplog):
     news = {
-        10: incident(cause=Cause.MATH, message="new kind"),
-        **{step: incident(action=Action.PINNED, message=f"pin {step}") for step in range(11, 16)},
-        16: incident(action=Action.STOPPED, message="stop"),
+        30: incident(cause=Cause.MATH, message="new cause"),
+        **{step: incident(action=Action.PINNED, message=f"pin {step}") for step in range(31, 38)},
+        38: incident(action=Action.STOPPED, message="stop"),
     }
-    run(tmp_path, lambda reporter, step: reporter.incident(news.get(step, incident(step)), Status()), steps=17)
+    incidents = [news.get(step, incident(step, module=f"m{step}")) for step in range(39)]
+    run(tmp_path, lambda reporter, step: reporter.incident(incidents[step], Status()), steps=39)
     assert {found.message for found in news.values()} <= set(said(caplog))
 
 

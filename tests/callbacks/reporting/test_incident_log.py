@@ -59,3 +59,11 @@ def test_a_damaged_line_is_named(tmp_path, damage):
         log.write(damage)
     with pytest.raises(ValueError, match="line 2 is not an incident"):
         read_incidents(tmp_path)
+
+
+def test_a_log_of_the_first_format_still_opens():
+    found = [(each.step, each.cause, each.module, each.op, each.action) for each in read_incidents(FIXTURE)]
+    assert found == [
+        (60, "data", "stem.0", "convolution", "skipped"),
+        (238, "precision", "stem.0", "convolution", "pinned"),
+    ]

@@ -49,6 +49,17 @@ def test_counts_at_zero_are_written_only_at_the_ends_and_before_they_rise(tmp_pa
     assert [step for step, _ in curve(logger, "amp/nonfinite_events")] == list(range(7))
 
 
+def test_a_change_in_a_step_that_was_already_logged_is_a_jump_too(tmp_path):
+    logger = CSVLogger(tmp_path)
+
+    def each_step(reporter, step):
+        for scale in {0: [2.0], 5: [2.0, 4.0]}.get(step, []):
+            reporter.status(step, Status(loss_scale=scale))
+
+    run(tmp_path, each_step, steps=6, logger=logger)
+    assert dict(curve(logger, "amp/loss_scale")) == {0: 2, 4: 2, 5: 4}
+
+
 def test_each_change_of_the_scale_within_a_step_is_logged_once(tmp_path):
     logger = CSVLogger(tmp_path)
 
@@ -62,7 +73,8 @@ def test_each_change_of_the_scale_within_a_step_is_logged_once(tmp_path):
 
 def test_an_audit_logs_only_what_it_measured(tmp_path):
     logger = CSVLogger(tmp_path)
-    reports = [AuditReport({"a": 9.0, "b": 3.0}, 0.125), AuditReport({"zeros": math.inf}), AuditReport({}, 0.0)]
+    reports = [AuditReport({"a": 9.0, "b": 4.0}, 0.125), AuditReport({"zeros": math.inf}), AuditReport({}, 0.0)]
     run(tmp_path, lambda reporter, step: reporter.audit(step, reports[step]), steps=3, logger=logger)
-    assert curve(logger, "amp/min_headroom") == [(0, 3)]
+    assert curve(logger, "amp/min_headroom") == [(0, 4)]
+    assert curve(logger, "amp/min_headroom_log2") == [(0, 2)]
     assert curve(logger, "amp/grad_underflow") == [(0, 0.125), (2, 0)]
