@@ -43,7 +43,7 @@ class Diagnostician:
             return Verdict(failure, Cause.DATA, known, (failure.rank,))
         if failure.forward_ok and scale is not None:
             if step.replays_exactly and step.replay(trial).ok:
-                return self._vanished(step, failure, Outcome())
+                return self._vanished(step, failure, step.replay(Trial(trace=True)))
             if (lower := fitting_scale(step, [v for v in scale.lower_values() if v >= 1])) is not None:
                 return Verdict(failure, scale=lower)
             # Whatever is wrong now, it is not that the scale is high.
@@ -89,8 +89,7 @@ class Diagnostician:
             if pins is None:
                 reference = step.replay(replace(trial, pins=WHOLE_MODEL, trace=True))
                 if not reference.ok and not reference.out_of_memory:
-                    # An exception in fp32 alone proves nothing, and explains less than the first trace.
-                    return self._incurable(step, failure, traced if reference.error else reference)
+                    return self._incurable(step, failure, _more_telling(traced, reference))
                 pins = search.narrow_down(traced, reference)
         if pins is None:
             return self._incurable(step, failure, traced)
@@ -142,6 +141,7 @@ class Diagnostician:
             )
             return Verdict(failure, Cause.TRANSIENT, origin, (failure.rank,))
         origin, module = Origin(Birth.COMPUTED, seen.site, value=seen.value), seen.site.module or ""
+        origin = replace(origin, backward=failure.forward_ok)
         if seen.value != "NaN" and module in traced.half_modules:
             self._vanished_overflows[seen.site] += 1
             borderline = FP16_MAX / 2 < traced.peaks.get(module, 0.0) <= FP16_MAX
@@ -167,6 +167,16 @@ def guess(step: Step, failure: Outcome, scale: LossScale | None, remark: str) ->
         origin = Origin(Birth.STATE, Site(names[0].rpartition(".")[0]), name=names[0])
         return Verdict(failure, Cause.STATE, origin, failure.failed_ranks, remark=remark)
     return Verdict(failure, Cause.UNKNOWN, None, failure.failed_ranks, remark=remark)
+
+
+def _more_telling(traced: Outcome, reference: Outcome) -> Outcome:
+    """Of a failure in half precision and one in fp32, the one to report."""
+    if reference.error:  # an exception in fp32 alone proves nothing
+        return traced
+    ours, theirs = traced.origin, reference.origin
+    if ours and theirs and ours.name is not None and (ours.birth, ours.name) == (theirs.birth, theirs.name):
+        return replace(reference, origin=ours)  # in fp32 the first op to read it may be the pin's own cast
+    return reference
 
 
 def _data_signature(failure: Outcome) -> tuple[object, ...]:

@@ -1,11 +1,14 @@
-"""Locate a fault that does not repeat, from the tensors that the failed attempt saved for its backward pass."""
+"""Locate a fault that does not repeat, from the tensors that the failed attempt saved and the gradients it spoilt."""
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -19,7 +22,7 @@ NodeKey = tuple[str, int]  # a node's name, and how many of that name came befor
 
 @dataclass(frozen=True)
 class Suspect:
-    """A node whose result was not finite."""
+    """A node whose result, or in the backward pass whose gradient, was not finite."""
 
     key: NodeKey
     value: str
@@ -44,9 +47,12 @@ def _nodes(results: Iterable[Tensor]) -> dict[Node, NodeKey]:
     return keys
 
 
+def _only_rearranges(node: Node) -> bool:
+    return node.name().removeprefix("Unsafe").startswith(_RESHAPING)
+
+
 def _maker(node: Node) -> Node:
-    """Go back past the ops that only rearrange values."""
-    while node.name().removeprefix("Unsafe").startswith(_RESHAPING):
+    while _only_rearranges(node):
         parent = node.next_functions[0][0]
         if parent is None or hasattr(parent, "variable"):
             break
@@ -54,12 +60,19 @@ def _maker(node: Node) -> Node:
     return node
 
 
+def _saved(nodes: Iterable[Node]) -> Iterator[tuple[Node, Tensor]]:
+    for node in nodes:
+        for tensor in torch_private.saved_tensors(node):
+            # The 2.0 of `x * 2.0` is saved as a tensor that turns back into a number under a dispatch mode.
+            if tensor.dim() or tensor.grad_fn is not None or tensor.dtype not in (torch.float64, torch.complex128):
+                yield node, tensor
+
+
 def find_suspects(results: Sequence[Tensor]) -> tuple[Suspect, ...]:
     """The earliest nodes with a non-finite result. Some may be innocent: a healthy replay has those too."""
     keys = _nodes(results)
     found: dict[Node, Suspect] = {}
-    held = ((node, tensor) for node in keys for tensor in torch_private.saved_tensors(node))
-    for reader, tensor in (*[(r.grad_fn, r) for r in results if r.grad_fn is not None], *held):
+    for reader, tensor in (*[(r.grad_fn, r) for r in results if r.grad_fn is not None], *_saved(keys)):
         maker = _maker(tensor.grad_fn) if tensor.grad_fn in keys else reader
         if maker not in found and (kinds := finite.non_finite_kinds(tensor)):
             values = finite.real_values(tensor)
@@ -79,3 +92,53 @@ def first_cleared(suspects: Sequence[Suspect], results: Sequence[Tensor]) -> tup
         if (suspect.key, suspect.value, suspect.extent) not in innocent and suspect.key in nodes:
             return suspect, nodes[suspect.key]
     return None
+
+
+def locate(
+    suspects: Sequence[Suspect], bad_weights: Collection[int], results: Sequence[Tensor]
+) -> tuple[Suspect, list[Node]] | None:
+    """What a failed attempt showed, and the nodes of a healthy replay that could have done it, the likeliest first.
+
+    Args:
+        bad_weights: The ``id`` of each weight whose gradient the failed attempt spoilt.
+        results: Those of the replay.
+    """
+    keys = _nodes(results)
+    if suspects:
+        cleared = first_cleared(suspects, results)
+        return cleared and (cleared[0], _back_to_kept_results(cleared[1], keys))
+    if bad_weights and (nodes := _leading_to(bad_weights, keys)):
+        return Suspect(keys[nodes[0]], "NaN", "", list(keys).index(nodes[0])), nodes
+    return None
+
+
+def _back_to_kept_results(node: Node, keys: Collection[Node]) -> list[Node]:
+    """``node``, and those before it whose result autograd does not keep, so that nobody can vouch for it."""
+    visited = {_maker(tensor.grad_fn) for _, tensor in _saved(keys) if tensor.grad_fn in keys}
+    found = [node]
+    for reader in found:
+        for parent, _ in reader.next_functions:
+            if parent in keys and (maker := _maker(parent)) not in visited and not _only_rearranges(maker):
+                visited.add(maker)
+                found.append(maker)
+    return found
+
+
+def _leading_to(weights: Collection[int], keys: Iterable[Node]) -> list[Node]:
+    """The nodes with a gradient that flows into all of ``weights``, and into as few others as can be."""
+    bits = {weight: 1 << position for position, weight in enumerate(weights)}  # a set of weights is an integer
+    wanted = sum(bits.values())
+    reached: dict[Node | None, int] = {}
+    fitting: list[tuple[int, bool, Node]] = []
+    for node in keys:  # in the order of the forward pass, so parents come first
+        by_gradient = [
+            bits.setdefault(id(parent.variable), 1 << len(bits)) if hasattr(parent, "variable") else reached.get(parent, 0)
+            for parent, _ in node.next_functions
+        ]
+        reached[node] = functools.reduce(operator.or_, by_gradient, 0)
+        covering = [found.bit_count() for found in by_gradient if found & wanted == wanted]
+        if reached[node] & wanted == wanted and not _only_rearranges(node):
+            # One fault spoils one of a node's gradients more readily than several.
+            fitting.append((min(covering, default=reached[node].bit_count()), not covering, node))
+    fewest = min((count for count, _, _ in fitting), default=0)
+    return [node for count, _, node in sorted(fitting, key=lambda fit: fit[1]) if count == fewest]

@@ -107,8 +107,8 @@ class Tracer(torch_private.OpObserver):
     def _look_at(self, output: Tensor, position: int, call: _Call) -> None:
         storage = output.untyped_storage()
         if call.name in ops.UNINITIALISED:
-            origin = Origin(Birth.LITERAL, call.site, len(self.born), "inf", finite.dtype_name(output.dtype))
-            self._taints[storage] = (origin,)
+            unwritten = Origin(Birth.LITERAL, call.site, len(self.born), "inf", finite.dtype_name(output.dtype))
+            self._taints[storage] = (unwritten,)
             return
         low, high = finite.extremes(output)
         backward = torch_private.running_node() is not None
