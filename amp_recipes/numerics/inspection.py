@@ -44,8 +44,9 @@ class Inspection:
         earlier: The inspection of the attempt that failed first. A traced attempt works out where that one failed.
 
     Attributes:
-        suspects: What the graph of a failed, untraced attempt showed.
+        suspects: What the graph of the attempt that failed first showed.
         judges_forward: False once a non-finite result has been accepted.
+        locates: False for an attempt whose graph differs from the earlier one's.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Inspection:
         self.tracer = tracer
         self.found = _NOTHING
         self.suspects: tuple[Suspect, ...] = ()
-        self.judges_forward = True
+        self.judges_forward = self.locates = True
         self._state, self._snapshot, self._evaluating, self._earlier = state, snapshot, evaluating, earlier
         self._outputs: list[tuple[str, Tensor]] = []
         self._output_origins: list[Origin] = []
@@ -106,9 +107,10 @@ class Inspection:
             )
             if self.found.forward_ok:
                 self._find_sighting(results)
-            elif self.tracer is None:
-                self.suspects = graph_search.find_suspects(results) if self._earlier is None else ()
-            else:
+                return
+            if self._earlier is None:
+                self.suspects = graph_search.find_suspects(results)
+            if self.tracer is not None:
                 origin = self._blame([*bad, *spoilt.values()]) or blame(self._output_origins)
                 self.found = replace(self.found, origin=origin, decided=origin in self.tracer.decided)
 
@@ -177,7 +179,7 @@ class Inspection:
         return blame(origin for origin in suspects if origin.pinnable) or here
 
     def _find_sighting(self, results: Sequence[Tensor]) -> None:
-        if self.tracer is None or self._earlier is None or self.found.sighting is not None:
+        if self.tracer is None or self._earlier is None or not self.locates or self.found.sighting is not None:
             return
         earlier, sighting = self._earlier, None
         if earlier.suspects and (cleared := graph_search.first_cleared(earlier.suspects, results)):

@@ -67,6 +67,7 @@ class Step(ABC):
             self.roll_back(trial.scale)
             inspection = self.inspect(trace=trial.trace, underflow=trial.sample, earlier=self.first)
             inspection.judges_forward &= not trial.only_backward
+            inspection.locates = not trial.pins
             with self._replaying(trial, inspection):
                 try:
                     self.execute(trial, inspection)

@@ -121,7 +121,10 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
             raw = getattr(node, name)
             if all(slot.unpack_hook is None for slot in (raw if isinstance(raw, tuple) else (raw,))):
                 saved = getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw"))
-                yield from (t for t in (saved if isinstance(saved, tuple) else (saved,)) if t is not None)
+                for tensor in saved if isinstance(saved, tuple) else (saved,):
+                    # A Python number is saved as a tensor, which turns back into a number under a dispatch mode.
+                    if tensor is not None and (tensor.dim() > 0 or tensor.requires_grad):
+                        yield tensor
 
 
 @contextmanager

@@ -1,0 +1,136 @@
+"""Each test fails when a private part of torch that the package uses moves, or changes its meaning."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import grad
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torchmetrics import SumMetric
+
+from amp_recipes.numerics import torch_private
+
+aten = torch.ops.aten
+
+
+class Seen(torch_private.OpObserver):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append((op, torch_private.running_node(), torch_private.next_sequence_number()))
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_operators_describe_themselves():
+    assert torch_private.written_arguments(aten.add_.Tensor) == ((0, "self"),)
+    assert torch_private.written_arguments(aten.view.default) == ()
+    assert torch_private.op_name(aten.add_.Tensor) == "add_"
+    assert torch_private.is_composite(aten.linear.default)
+    assert not torch_private.is_composite(aten.mm.default)
+
+
+def test_a_backward_op_leads_to_its_forward_op():
+    x = torch.ones(2, requires_grad=True)
+    with Seen() as seen:
+        x.exp().backward(torch.ones(2))
+    number = next(number for op, _, number in seen.ops if op is aten.exp.default)
+    node = next(node for op, node, _ in seen.ops if op is aten.mul.Tensor)
+    assert torch_private.sequence_number(node) == number - 1
+
+
+def test_compiled_code_stays_compiled_under_an_observer():
+    graphs = []
+    with Seen():
+        torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+    assert len(graphs) == 1
+
+
+def test_saved_tensors_are_found_but_not_recomputed():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+    x = torch.full((1,), 2.0, requires_grad=True)
+    results = [x.relu(), Square.apply(x), checkpoint(torch.relu, x, use_reentrant=False), x * 2.5]
+    assert [[t.item() for t in torch_private.saved_tensors(r.grad_fn)] for r in results] == [[2], [2], [], []]
+
+
+def test_every_backward_pass_can_be_wrapped():
+    entered = []
+
+    @contextmanager
+    def context():
+        yield entered.append(1)
+
+    x = torch.ones((), requires_grad=True)
+    with torch_private.around_backward(context):
+        grad(x * 2, x)
+        (x * 2).backward()
+    (x * 2).backward()
+    assert len(entered) == 2
+
+
+def test_tensor_helpers():
+    x, copy = torch.tensor([1.0, -3e38]), torch.empty(2)
+    torch_private.copy_all([copy], [x])
+    assert torch.equal(copy, x)
+    assert torch_private.largest_magnitudes([x])[0] == -x[1]
+    assert torch.equal(torch_private.sparse_values(x.to_sparse()), x)
+    assert (torch_private.is_view(x[0]), torch_private.is_view(x)) == (True, False)
+    assert not torch_private.inside_function_transform()
+    assert torch.vmap(lambda row: row * torch_private.inside_function_transform())(x)[0] == 1
+
+
+def test_module_and_optimizer_helpers():
+    norm = nn.BatchNorm1d(2)
+    assert list(torch_private.own_parameters(norm)) == ["weight", "bias"]
+    assert torch_private.own_buffers(norm)["running_var"] is norm.running_var
+    assert torch_private.metric_state_names(SumMetric()) == ["sum_value"]
+    assert vars(SumMetric()).keys() >= torch_private.METRIC_INTERNALS
+    fused, plain = (torch.optim.Adam(norm.parameters(), fused=fused) for fused in (True, False))
+    assert (torch_private.unscales_by_itself(fused), torch_private.unscales_by_itself(plain)) == (True, False)
+
+
+def test_compiled_modules_are_recognised():
+    plain, in_place = nn.Linear(1, 1), nn.Linear(1, 1)
+    in_place.compile()
+    wrapped, graphed = torch.compile(plain), torch.compile(nn.Linear(1, 1), mode="reduce-overhead")
+    assert torch_private.compiled_original(wrapped) is plain
+    assert [torch_private.without_compile_wrappers(path) for path, _ in wrapped.named_modules()] == ["", ""]
+    assert [bool(torch_private.compiled_callables(m)) for m in (plain, wrapped, in_place)] == [False, True, True]
+    assert [torch_private.uses_cuda_graphs(module) for module in (wrapped, graphed)] == [False, True]
+
+
+def test_collectives_are_seen_and_counted(process_group):
+    before = torch_private.collectives_so_far()
+    with Seen() as seen:
+        dist.all_reduce(torch.ones(1))
+    assert torch_private.collectives_so_far() > before
+    assert [torch_private.is_collective(op) for op, _, _ in seen.ops] == [False, True]
+
+
+def test_a_detached_reducer_ignores_backward_passes(process_group):
+    def hook(state, bucket):
+        raise AssertionError("the reducer is still listening")
+
+    ddp = DistributedDataParallel(nn.Linear(1, 1))
+    ddp.register_comm_hook("state", hook)
+    assert torch_private.communication_hooks(ddp) == [(hook, "state")]
+    loss = ddp(torch.ones(1)).sum()
+    torch_private.detach_reducer(ddp)
+    loss.backward()
+    assert ddp.module.bias.grad == 1

@@ -1,0 +1,124 @@
+"""Small real models, a quiet Trainer, and simulated faults, for the guard's tests."""
+
+from collections import defaultdict
+
+import lightning as L
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
+
+
+class Toy(L.LightningModule):
+    """Trains ``net`` on a fixed list of batches. ``loss(module, batch)`` replaces the mean squared error."""
+
+    def __init__(self, net, batches, *, loss=None, optimizer=None):
+        super().__init__()
+        self.net = net
+        self._batches, self._loss, self._optimizer = (lambda: batches), loss, optimizer
+
+    def loss(self, batch):
+        return self._loss(self, batch) if self._loss else F.mse_loss(self.net(batch[0]), batch[1])
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_step=True, on_epoch=True, batch_size=1)
+        return loss
+
+    def train_dataloader(self):
+        return loader(self._batches())
+
+    def configure_optimizers(self):
+        return self._optimizer(self) if self._optimizer else torch.optim.Adam(self.parameters(), lr=1e-2)
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def loader(batches):
+    return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+
+
+def mlp(*middle, seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 16), *middle, nn.ReLU(), nn.Linear(16, 2))
+
+
+def overflowing_mlp():
+    """Its first layer, and no other, overflows fp16 on ordinary inputs."""
+    net = mlp(nn.LayerNorm(16))
+    with torch.no_grad():
+        net[0].weight.mul_(1.2e5)
+    return net
+
+
+def regression(count=6, *, nan_in=(), seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    batches = [[x, 0.2 * x[:, :2]] for x in torch.randn(count, 8, 4, generator=generator)]
+    for index in nan_in:
+        batches[index][0][3, 1] = torch.nan
+    return batches
+
+
+def trainer(*callbacks, precision="16-mixed", scale=1024.0, **options):
+    """``16-mixed`` is real fp16 here, and starts at a scale that the toys do not overflow."""
+    if precision == "16-mixed":
+        options.setdefault("plugins", [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", scale))])
+    else:
+        options["precision"] = precision
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0, **quiet}
+    return L.Trainer(callbacks=list(callbacks), **{**defaults, **options})
+
+
+def fit(model, *callbacks, **options):
+    L.seed_everything(0, verbose=False)
+    fitted = trainer(*callbacks, **options)
+    fitted.fit(model)
+    return fitted
+
+
+def assert_same_state(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def summary(guard):
+    return [(incident.step, incident.cause, incident.module, incident.action) for incident in guard.incidents]
+
+
+class Logged(L.Callback):
+    """Every value that reaches the callback metrics, by name."""
+
+    def __init__(self):
+        self.values = defaultdict(list)
+
+    def on_train_batch_end(self, trainer, *_):
+        for name, value in trainer.callback_metrics.items():
+            self.values[name].append(float(value))
+
+    def on_train_end(self, trainer, _):
+        self.on_train_batch_end(trainer)
+
+
+class Glitch(TorchDispatchMode):
+    """A simulated transient fault: the ``call``-th run of ``op`` writes ``value`` over one element of its result."""
+
+    def __init__(self, op, *calls, value=torch.nan):
+        super().__init__()
+        self.op, self.calls, self.value, self.seen = op, calls, value, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__.rstrip("_") == self.op:
+            if self.seen in self.calls:
+                result[(0,) * result.dim()] = self.value
+            self.seen += 1
+        return result
