@@ -45,6 +45,7 @@ class Inspection:
 
     Attributes:
         suspects: What the graph of the attempt that failed first showed.
+        bad_weights: The ``id`` of each weight with a non-finite gradient.
         judges_forward: False once a non-finite result has been accepted.
         locates: False for an attempt whose graph differs from the earlier one's.
     """
@@ -61,6 +62,7 @@ class Inspection:
         self.tracer = tracer
         self.found = _NOTHING
         self.suspects: tuple[Suspect, ...] = ()
+        self.bad_weights: frozenset[int] = frozenset()
         self.judges_forward = self.locates = True
         self._state, self._snapshot, self._evaluating, self._earlier = state, snapshot, evaluating, earlier
         self._outputs: list[tuple[str, Tensor]] = []
@@ -119,6 +121,7 @@ class Inspection:
             return
         with self.unobserved():
             bad = {id(w): w.grad for w in weights if w.grad is not None and not finite.is_finite(w.grad)}
+            self.bad_weights = frozenset(bad)
             if bad:
                 owners = [path for path, _, tensor in self._state.tree.named_state() if id(tensor) in bad]
                 origin = self.found.origin or self._blame(list(bad.values()))
@@ -182,9 +185,11 @@ class Inspection:
         if self.tracer is None or self._earlier is None or not self.locates or self.found.sighting is not None:
             return
         earlier, sighting = self._earlier, None
-        if earlier.suspects and (cleared := graph_search.first_cleared(earlier.suspects, results)):
-            suspect, node = cleared
-            sighting = Sighting(self.tracer.sites.of_node(node), suspect.value, suspect.extent, suspect.position)
+        if located := graph_search.locate(earlier.suspects, earlier.bad_weights, results):
+            suspect, nodes = located
+            first, *rest = map(self.tracer.sites.of_node, nodes)
+            others = tuple(dict.fromkeys(other.module or "" for other in rest if other.module != first.module))
+            sighting = Sighting(first, suspect.value, suspect.extent, suspect.position, others)
         elif earlier.found.bad_outputs and (site := self.tracer.sites.last.get(earlier.found.bad_outputs[0])):
             position, top = next((i, top) for i, (_, top) in enumerate(earlier._outputs) if not top < math.inf)
             sighting = Sighting(site, "NaN" if top.isnan() else "inf", position=position)

@@ -123,7 +123,9 @@ def _reason(verdict: Verdict, origin: Origin) -> str:
         return f"{op} gives {origin.value} every time, yet its true result is at most {origin.true_peak:.3g} and fits."
     if verdict.cause is Cause.TRANSIENT:
         where = f"It was first seen in the result of {op}. " if origin.site.op else ""
-        if verdict.phase == "backward":
+        if verdict.phase == "backward" and origin.site.op:
+            where = f"The bad gradients all come from {op}. "
+        elif verdict.phase == "backward":
             where = "That is the last module with a bad gradient: the fault lay there or just after it. "
         return f"{where}The same step, run again unchanged, is finite."
     if verdict.cause is Cause.DATA:

@@ -44,6 +44,7 @@ class Sighting:
     value: str
     extent: str = ""
     position: int = 0  # in the forward pass
+    others: tuple[str, ...] = ()  # modules in which a fault would have left the same traces
 
 
 @dataclass(frozen=True)
