@@ -37,5 +37,4 @@ screenshot: $(VENV)/.installed-screenshot ## Retake the pictures of the dashboar
 	$(BIN)/python docs/screenshot.py
 
 notebooks: $(VENV)/.installed-notebooks ## Run the notebooks, and keep their outputs in them
-	$(BIN)/python -m nbconvert --to notebook --execute --inplace --coalesce-streams \
-		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+	$(BIN)/python -m nbconvert --to notebook --execute --inplace --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
