@@ -1,0 +1,1 @@
+"""A seeded fault campaign: `python -m benchmarks.campaign`. docs/campaign.md describes it."""

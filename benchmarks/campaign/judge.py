@@ -1,0 +1,225 @@
+"""Run a draw with the guard and without it, and compare the two."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from benchmarks.campaign.draw import draw
+from benchmarks.campaign.plan import SAFE_SCALE, Fault, Job, Setup
+from benchmarks.campaign.survey import Places, survey
+from benchmarks.campaign.training import Result, may_be_skipped, train
+from benchmarks.campaign.workers import Crash, Hang, Workers
+
+HEALTHY = "healthy"
+HARMLESS = "masked: no trace even without the guard"
+SWALLOWED = "swallowed: finite even without the guard"
+NOT_KEPT = "transient, forward, result not kept"
+IN_BACKWARD = "transient, backward"
+SHOWS_LATE = "transient, forward, shows only in backward"
+BESIDE_OVERFLOW = "transient, beside an overflow of the scale"
+_PLACE = {"wrong module", "module not listed", "wrong rank"}
+_OUT_OF_REACH = {
+    NOT_KEPT: _PLACE - {"wrong rank"},
+    SHOWS_LATE: _PLACE,
+    IN_BACKWARD: _PLACE,
+    BESIDE_OVERFLOW: {*_PLACE, "wrong cause"},
+    SWALLOWED: {*_PLACE, "wrong cause", "wrong state", "wrong handling"},
+}
+APART = tuple(_OUT_OF_REACH)  # the rows that the table reports beside the others
+
+
+@dataclass
+class Judgement:
+    """``findings`` maps each thing that went wrong to its details."""
+
+    number: int
+    setup: Setup
+    fault: Fault | None
+    row: str
+    findings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> bool:
+        """Whether anything went wrong that a guard without hooks in its healthy steps could have got right."""
+        return bool(self.findings.keys() - _OUT_OF_REACH.get(self.row, set()))
+
+    def __str__(self) -> str:
+        findings = "".join(f"\n    {name}: {details}" for name, details in self.findings.items())
+        return f"draw {self.number} ({self.row})\n    {self.setup}\n    {self.fault}{findings}"
+
+
+def differences(ours: list[Result], reference: list[Result]) -> dict[str, str]:
+    """Compare the states bit for bit, on every rank."""
+    findings: dict[str, str] = {}
+    for rank, (result, expected) in enumerate(zip(ours, reference, strict=True)):
+        if result.state.keys() != expected.state.keys():
+            findings["wrong state"] = f"rank {rank} differs in {sorted(result.state.keys() ^ expected.state.keys())}"
+        for name in sorted(result.state.keys() & expected.state.keys()):
+            got, wanted = result.state[name], expected.state[name]
+            if (np.isfinite(wanted) & ~np.isfinite(got)).any():
+                findings.setdefault("non-finite state", f"{name} on rank {rank}")
+            elif not np.array_equal(got, wanted, equal_nan=True):
+                gap = np.abs(np.nan_to_num(got) - np.nan_to_num(wanted)).max()
+                findings.setdefault("wrong state", f"{name} on rank {rank} is off by {gap:.2g}")
+    return findings
+
+
+def _is_pinned(fault: Fault) -> bool:
+    return fault.cause == "precision" or (fault.cause == "kernel" and fault.dtype != torch.float32)
+
+
+def _row(fault: Fault) -> str:
+    if fault.cause == "transient":
+        return IN_BACKWARD if fault.phase == "backward" else "transient, forward" if fault.kept else NOT_KEPT
+    return fault.cause if fault.cause in ("state", "optimizer") else f"{fault.cause}, {fault.phase}"
+
+
+def _stock(job: Job, results: list[Result]) -> Job:
+    """Any loss scale at which the gradients fit is right, so where the guard had to choose one, follow it."""
+    return replace(job, guarded=False, scales=() if job.setup.loss_scale == SAFE_SCALE else tuple(results[0].scales))
+
+
+def _overflows_beside(job: Job, healthy: list[Result]) -> bool:
+    """Whether the run without the fault lowers its loss scale in a batch that the fault strikes."""
+    assert job.fault is not None
+    scales = [job.setup.loss_scale, *healthy[0].scales]
+    return len(scales) > 1 and any(scales[batch + 1] < scales[batch] for batch in job.fault.batches)
+
+
+def _check_scale(setup: Setup, results: list[Result]) -> dict[str, str]:
+    scales = [result.scales for result in results]
+    if scales[0] != scales[-1] or min(scales[0], default=SAFE_SCALE) < SAFE_SCALE:
+        return {"wrong handling": f"the loss scale went from {setup.loss_scale} to {scales}"}
+    return {}
+
+
+def _reference_for(job: Job, results: list[Result]) -> Job:
+    """The run that the contract promises. The guard's word counts only where the contract allows two outcomes."""
+    fault, stock = job.fault, replace(_stock(job, results), strikes=False)
+    assert fault is not None
+    if _is_pinned(fault):
+        return replace(stock, pin_from=fault.batches[0], strikes=fault.cause == "precision")
+    if fault.cause in ("state", "optimizer"):
+        return replace(stock, end_before=fault.batches[0], strikes=fault.cause == "state")
+    if not may_be_skipped(job):
+        return replace(stock, fault=None)
+    # A step whose loss alone is spoilt may land. Its gradients must then be those of the run without the fault.
+    landed = tuple(b for b, i in zip(fault.batches, results[0].incidents, strict=False) if i.action == "reported")
+    return replace(stock, dropped=tuple(b for b in fault.batches if b not in landed), unlogged=landed)
+
+
+def _same_but_for_rounding(reference: Job, fault: Fault) -> Iterator[Job]:
+    """Where a diagnosis has changed a weight's dtype, the ranks average their gradients at once, for a new DDP."""
+    yield reference
+    if reference.setup.half_weights and reference.setup.ranks > 1:
+        for averaged in dict.fromkeys([fault.batches[:1], fault.batches[-1:], fault.batches]):
+            yield replace(reference, averaged=averaged)
+
+
+def _check_incidents(fault: Fault, results: list[Result]) -> dict[str, str]:
+    incidents, findings = results[0].incidents, {}
+    told = "; ".join(f"{i.cause} in {i.module!r} at {i.op}, rank {i.rank}, {i.action}" for i in incidents) or "nothing"
+    if {incident.cause for incident in incidents} != {fault.cause}:
+        findings["wrong cause"] = told
+    if {incident.module for incident in incidents} != {fault.module}:
+        findings["wrong module"] = told
+        mention = repr(fault.module) if fault.module else "own code"
+        if not incidents or not all(i.module == fault.module or mention in i.message for i in incidents):
+            findings["module not listed"] = told
+    on_all_ranks = fault.cause == "state" and not fault.form.endswith(("weight", "bias", "_l0"))
+    if not on_all_ranks and any(incident.rank != fault.rank for incident in incidents):
+        findings["wrong rank"] = told
+    if len(incidents) > (1 if _is_pinned(fault) else len(fault.batches)):
+        findings["wrong handling"] = f"too many incidents: {told}"
+    for rank, result in enumerate(results):
+        if result.stopped != (fault.cause in ("state", "optimizer")):
+            findings["wrong handling"] = f"rank {rank} {'stopped' if result.stopped else 'did not stop'}"
+        if result.pins.keys() != ({fault.module} if _is_pinned(fault) else set()):
+            findings["wrong handling"] = f"rank {rank} pinned {result.pins}"
+    return findings
+
+
+class Campaign:
+    """Judges draws. ``timeout`` is the number of seconds after which a run counts as hung."""
+
+    def __init__(self, seed: int, timeout: float) -> None:
+        self._seed = seed
+        self._workers = {size: Workers(size, timeout) for size in (1, 2)}
+        self._places = functools.cache(self._survey)
+        self._train = functools.lru_cache(maxsize=8)(self._train_now)
+
+    @property
+    def cpu_seconds(self) -> float:
+        return sum(workers.cpu_seconds for workers in self._workers.values())
+
+    def close(self) -> None:
+        for workers in self._workers.values():
+            workers.close()
+
+    def judge(self, number: int) -> list[Judgement]:
+        """The draw without its fault, and with it."""
+        setup, fault = draw(self._seed, number, self._places)
+        judgements = [Judgement(number, setup, None, HEALTHY), Judgement(number, setup, fault, _row(fault))]
+        for judgement in judgements:
+            try:
+                self._judge_faulty(judgement) if judgement.fault else self._judge_healthy(judgement)
+            except Hang as hang:
+                judgement.findings["hang"] = str(hang)
+            except Crash as crash:
+                judgement.findings["crash"] = str(crash)
+        return judgements
+
+    def _judge_healthy(self, judgement: Judgement) -> None:
+        job = Job(judgement.setup, guarded=True)
+        results = self._train(job)
+        judgement.findings = differences(results, self._train(_stock(job, results))) | _check_scale(job.setup, results)
+        if incidents := [incident for result in results for incident in result.incidents]:
+            judgement.findings["false incident"] = incidents[0].message
+
+    def _judge_faulty(self, judgement: Judgement) -> None:
+        fault = judgement.fault
+        assert fault is not None
+        job = Job(judgement.setup, fault, guarded=True, strikes=True)
+        results = self._train(job)
+        if fault.batches[0] not in results[fault.rank].struck:
+            raise Crash("the fault never struck")
+        passes = self._passes_that_show(job)
+        if passes == {None} and fault.cause in ("kernel", "transient"):
+            unguarded = self._train(_stock(job, results))
+            if not differences(unguarded, self._train(replace(_stock(job, results), strikes=False))):
+                judgement.row = HARMLESS
+                if not results[0].incidents:
+                    judgement.findings = differences(results, unguarded)
+                    return
+        if None in passes and judgement.row != HARMLESS:
+            judgement.row = SWALLOWED
+        elif fault.cause == "transient" and fault.phase == "forward" and "backward" in passes:
+            judgement.row = SHOWS_LATE
+        if judgement.row in (SHOWS_LATE, IN_BACKWARD) and _overflows_beside(
+            job, self._train(Job(job.setup, guarded=True))
+        ):
+            judgement.row = BESIDE_OVERFLOW
+        for reference in _same_but_for_rounding(_reference_for(job, results), fault):
+            if not (found := differences(results, self._train(reference))):
+                break
+        judgement.findings = found | _check_incidents(fault, results) | _check_scale(job.setup, results)
+
+    def _passes_that_show(self, job: Job) -> set[str | None]:
+        """For each strike alone, the pass in which stock Lightning meets a non-finite value; None if it meets none."""
+        fault = job.fault
+        assert fault is not None
+        if not (fault.cause in ("kernel", "transient") or (fault.cause in ("state", "data") and fault.value == "inf")):
+            return set()
+        struck = fault.batches[:1] if _is_pinned(fault) else fault.batches
+        setup = replace(job.setup, loss_scale=SAFE_SCALE)
+        alone = {batch: Job(setup, replace(fault, batches=(batch,)), strikes=True) for batch in struck}
+        return {self._train(each)[fault.rank].shows_in.get(batch) for batch, each in alone.items()}
+
+    def _survey(self, architecture: str, precision: str) -> Places:
+        return self._workers[1].call(survey, architecture, precision)[0]
+
+    def _train_now(self, job: Job) -> list[Result]:
+        return self._workers[job.setup.ranks].call(train, job)
