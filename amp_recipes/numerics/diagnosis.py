@@ -11,9 +11,10 @@ from amp_recipes.numerics.hidden_overflow import judge_hidden_overflow
 from amp_recipes.numerics.incident import Cause
 from amp_recipes.numerics.inspection import MASKED_RESULTS
 from amp_recipes.numerics.loss_scale import LossScale
+from amp_recipes.numerics.messages import listing
 from amp_recipes.numerics.meter import FP16_MAX
 from amp_recipes.numerics.origin import Birth, Origin, Site
-from amp_recipes.numerics.outcome import Outcome, Trial
+from amp_recipes.numerics.outcome import Outcome, Sighting, Trial
 from amp_recipes.numerics.pin_search import WHOLE_MODEL, PinSearch
 from amp_recipes.numerics.scale_search import fitting_scale, weigh_scale_below_one
 from amp_recipes.numerics.step import Step
@@ -134,22 +135,25 @@ class Diagnostician:
         """The verdict on a failure that an unchanged replay does not have."""
         if failure.error and not failure.error_beside_nan:
             return Verdict(failure)
-        if (seen := traced.sighting) is None:
+        seen, rank = traced.sighting, traced.rank
+        if (witnessed := failure.origin) is not None and witnessed.birth is Birth.COMPUTED:  # it struck in an audit
+            seen, rank = Sighting(witnessed.site, witnessed.value), failure.rank
+            failure = replace(failure, failed_ranks=(rank,))
+        if seen is None:
             module = failure.spoilt[0].rpartition(".")[0] if failure.spoilt else (None, *failure.bad_gradients)[-1]
             origin = Origin(
                 Birth.COMPUTED, Site(module), value=failure.bad_result or "NaN", backward=failure.forward_ok
             )
             return Verdict(failure, Cause.TRANSIENT, origin, (failure.rank,))
-        origin, module = Origin(Birth.COMPUTED, seen.site, value=seen.value), seen.site.module or ""
-        origin = replace(origin, backward=failure.forward_ok)
+        backward = witnessed.backward if witnessed else failure.forward_ok
+        origin, module = Origin(Birth.COMPUTED, seen.site, value=seen.value, backward=backward), seen.site.module or ""
         if seen.value != "NaN" and module in traced.half_modules:
             self._vanished_overflows[seen.site] += 1
             borderline = FP16_MAX / 2 < traced.peaks.get(module, 0.0) <= FP16_MAX
             if borderline or self._vanished_overflows[seen.site] >= _RECURRING:
                 remark = "It comes and goes between attempts, as an overflow near the limit does."
-                return Verdict(failure, Cause.PRECISION, origin, (traced.rank,), {module: "own"}, remark=remark)
-        remark = f"It struck {seen.extent}." if seen.extent else ""
-        return Verdict(failure, Cause.TRANSIENT, origin, (traced.rank,), remark=remark)
+                return Verdict(failure, Cause.PRECISION, origin, (rank,), {module: "own"}, remark=remark)
+        return Verdict(failure, Cause.TRANSIENT, origin, (rank,), remark=_doubts(failure, seen))
 
 
 def guess(step: Step, failure: Outcome, scale: LossScale | None, remark: str) -> Verdict:
@@ -167,6 +171,17 @@ def guess(step: Step, failure: Outcome, scale: LossScale | None, remark: str) ->
         origin = Origin(Birth.STATE, Site(names[0].rpartition(".")[0]), name=names[0])
         return Verdict(failure, Cause.STATE, origin, failure.failed_ranks, remark=remark)
     return Verdict(failure, Cause.UNKNOWN, None, failure.failed_ranks, remark=remark)
+
+
+def _doubts(failure: Outcome, seen: Sighting) -> str:
+    """What is known of a fault that does not repeat, and what cannot be."""
+    sentences = [f"It struck {seen.extent}."] if seen.extent else []
+    if seen.others:
+        places = listing([repr(path) if path else "the model's own code" for path in seen.others])
+        sentences.append(f"A fault in {'any of ' * (len(seen.others) > 1)}{places} would have left the same traces.")
+    if failure.forward_ok and len(failure.failed_ranks) > 1:
+        sentences.append("The ranks had shared their gradients, so it may have happened on any of them.")
+    return " ".join(sentences)
 
 
 def _more_telling(traced: Outcome, reference: Outcome) -> Outcome:

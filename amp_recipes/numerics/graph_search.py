@@ -84,7 +84,7 @@ def find_suspects(results: Sequence[Tensor]) -> tuple[Suspect, ...]:
     return tuple(found[node] for node in keys if node in found)
 
 
-def first_cleared(suspects: Sequence[Suspect], results: Sequence[Tensor]) -> tuple[Suspect, Node] | None:
+def _first_cleared(suspects: Sequence[Suspect], results: Sequence[Tensor]) -> tuple[Suspect, Node] | None:
     """The first of ``suspects`` that is finite in a healthy replay with these ``results``, and its node there."""
     innocent = {(suspect.key, suspect.value, suspect.extent) for suspect in find_suspects(results)}
     nodes = {key: node for node, key in _nodes(results).items()}
@@ -105,7 +105,7 @@ def locate(
     """
     keys = _nodes(results)
     if suspects:
-        cleared = first_cleared(suspects, results)
+        cleared = _first_cleared(suspects, results)
         return cleared and (cleared[0], _back_to_kept_results(cleared[1], keys))
     if bad_weights and (nodes := _leading_to(bad_weights, keys)):
         return Suspect(keys[nodes[0]], "NaN", "", list(keys).index(nodes[0])), nodes
@@ -132,7 +132,9 @@ def _leading_to(weights: Collection[int], keys: Iterable[Node]) -> list[Node]:
     fitting: list[tuple[int, bool, Node]] = []
     for node in keys:  # in the order of the forward pass, so parents come first
         by_gradient = [
-            bits.setdefault(id(parent.variable), 1 << len(bits)) if hasattr(parent, "variable") else reached.get(parent, 0)
+            bits.setdefault(id(parent.variable), 1 << len(bits))
+            if hasattr(parent, "variable")
+            else reached.get(parent, 0)
             for parent, _ in node.next_functions
         ]
         reached[node] = functools.reduce(operator.or_, by_gradient, 0)
