@@ -1,0 +1,1 @@
+"""Ten pretrained models, fine-tuned in half precision with and without the guard, against fp32."""

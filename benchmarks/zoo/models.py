@@ -1,0 +1,166 @@
+"""The ten models, each with a few batches and its usual fine-tuning loss."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from benchmarks.zoo.inputs import SAMPLE_RATE, SENTENCES, Sentence, crop, hum
+
+Batch = dict[str, Any]
+_IGNORED = -100  # the label that cross entropy and transformers' CTC leave out
+_BATCHES = 4
+
+
+def _own_loss(model: nn.Module, batch: Batch) -> Tensor:
+    return model(**batch).loss
+
+
+class Task(NamedTuple):
+    model: nn.Module
+    batches: list[Batch]
+    loss: Callable[[nn.Module, Batch], Tensor] = _own_loss
+
+
+def _sentences(size: int) -> list[list[Sentence]]:
+    return [SENTENCES[start : start + size] for start in range(0, size * _BATCHES, size)]
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> Batch:
+    encoded = tokenizer(texts, padding=True, return_tensors="pt", return_attention_mask=True)
+    return {"input_ids": encoded.input_ids, "attention_mask": encoded.attention_mask}
+
+
+def _labels(encoded: Batch) -> Tensor:
+    return encoded["input_ids"].masked_fill(encoded["attention_mask"] == 0, _IGNORED)
+
+
+def _photographs(size: int, side: int) -> list[Batch]:
+    generator = torch.Generator().manual_seed(0)
+    labels = [index % 2 for index in range(size)]
+    return [
+        {
+            "pixel_values": torch.stack([crop(label, side, generator) for label in labels]),
+            "labels": torch.tensor(labels),
+        }
+        for _ in range(_BATCHES)
+    ]
+
+
+def translation(hub_name: str) -> Task:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub_name)
+    batches = [
+        {
+            **_encode(tokenizer, [f"translate English to German: {sentence.english}" for sentence in group]),
+            "labels": _labels(_encode(tokenizer, [sentence.german for sentence in group])),
+        }
+        for group in _sentences(4)
+    ]
+    return Task(transformers.AutoModelForSeq2SeqLM.from_pretrained(hub_name, dtype=torch.float32), batches)
+
+
+def next_token(hub_name: str) -> Task:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub_name)
+    tokenizer.pad_token = tokenizer.eos_token
+    encoded = [_encode(tokenizer, [sentence.english for sentence in group]) for group in _sentences(4)]
+    model = transformers.AutoModelForCausalLM.from_pretrained(hub_name, dtype=torch.float32)
+    return Task(model, [{**batch, "labels": _labels(batch)} for batch in encoded])
+
+
+def question_or_statement(hub_name: str) -> Task:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub_name)
+    batches = [
+        {
+            **_encode(tokenizer, [sentence.english for sentence in group]),
+            "labels": torch.tensor([int(sentence.is_question) for sentence in group]),
+        }
+        for group in _sentences(4)
+    ]
+    return Task(transformers.AutoModelForSequenceClassification.from_pretrained(hub_name, dtype=torch.float32), batches)
+
+
+def transcription(hub_name: str) -> Task:
+    """One clip a batch, since Whisper pads each to 30 seconds."""
+    processor, generator = transformers.AutoProcessor.from_pretrained(hub_name), torch.Generator().manual_seed(0)
+    batches = [
+        {
+            **processor.feature_extractor(hum(2, generator).numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt"),
+            # The model puts the first token back.
+            "labels": _labels(_encode(processor.tokenizer, [sentence.english]))[:, 1:],
+        }
+        for (sentence,) in _sentences(1)
+    ]
+    return Task(transformers.AutoModelForSpeechSeq2Seq.from_pretrained(hub_name, dtype=torch.float32), batches)
+
+
+def ctc(hub_name: str) -> Task:
+    processor, generator = transformers.AutoProcessor.from_pretrained(hub_name), torch.Generator().manual_seed(0)
+    batches = []
+    for group in _sentences(2):
+        sounds = [hum(1, generator).numpy() for _ in group]
+        words = [" ".join(sentence.english.upper().split()[:3]) for sentence in group]
+        features = processor.feature_extractor(sounds, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        batches.append({**features, "labels": _labels(_encode(processor.tokenizer, words))})
+    model = transformers.AutoModelForCTC.from_pretrained(hub_name, dtype=torch.float32)
+    model.freeze_feature_encoder()  # as is usual in fine-tuning it
+    return Task(model, batches)
+
+
+def detection(hub_name: str) -> Task:
+    """Find a crop of the flower that is pasted on a crop of the temple."""
+    model = transformers.AutoModelForObjectDetection.from_pretrained(hub_name, dtype=torch.float32)
+    generator, side, patch = torch.Generator().manual_seed(0), 160, 64
+
+    def sample() -> tuple[Tensor, Batch]:
+        image = crop(0, side, generator)
+        top, left = torch.randint(side - patch, (2,), generator=generator).tolist()
+        image[:, top : top + patch, left : left + patch] = crop(1, patch, generator)
+        box = torch.tensor([[left + patch / 2, top + patch / 2, patch, patch]]) / side
+        return image, {"class_labels": torch.tensor([model.config.label2id["potted plant"]]), "boxes": box}
+
+    pairs = [zip(sample(), sample(), strict=True) for _ in range(_BATCHES)]
+    return Task(model, [{"pixel_values": torch.stack(images), "labels": list(labels)} for images, labels in pairs])
+
+
+def temple_or_flower(hub_name: str) -> Task:
+    model = transformers.AutoModelForImageClassification.from_pretrained(hub_name, dtype=torch.float32, num_labels=2)
+    return Task(model, _photographs(4, 112))
+
+
+def temple_or_flower_in_timm(hub_name: str) -> Task:
+    import timm  # which the text models, and so the tests, do without
+
+    def loss(model: nn.Module, batch: Batch) -> Tensor:
+        return nn.functional.cross_entropy(model(batch["pixel_values"]), batch["labels"])
+
+    return Task(timm.create_model(f"hf_hub:{hub_name}", pretrained=True, num_classes=2), _photographs(8, 96), loss)
+
+
+class Entry(NamedTuple):
+    hub_name: str
+    build: Callable[[str], Task]
+    steps: int = 6
+
+    def load(self) -> Task:
+        """In fp32, with dropout, layer drop and input masking off. Batch norms train."""
+        torch.manual_seed(0)  # for a new head
+        task = self.build(self.hub_name)
+        for module in task.model.modules():
+            module.training = isinstance(module, nn.BatchNorm2d)
+        return task
+
+
+ZOO = {
+    "flan-t5-small": Entry("google/flan-t5-small", translation, steps=20),
+    "flan-t5-base": Entry("google/flan-t5-base", translation),
+    "t5-small": Entry("google-t5/t5-small", translation, steps=20),
+    "distilgpt2": Entry("distilbert/distilgpt2", next_token, steps=20),
+    "distilbert-base-uncased": Entry("distilbert/distilbert-base-uncased", question_or_statement),
+    "whisper-tiny": Entry("openai/whisper-tiny", transcription),
+    "wav2vec2-base-960h": Entry("facebook/wav2vec2-base-960h", ctc),
+    "detr-resnet-50": Entry("facebook/detr-resnet-50", detection),
+    "dinov2-small": Entry("facebook/dinov2-small", temple_or_flower),
+    "resnet50": Entry("timm/resnet50.a1_in1k", temple_or_flower_in_timm),
+}
