@@ -12,7 +12,7 @@ from amp_recipes.numerics import torch_private
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _REAL_DTYPES = frozenset({*HALF_DTYPES, torch.float32, torch.float64})
-_SUMMABLE_DTYPES = frozenset({torch.float32, torch.float64})
+_SMALL = 2**14  # up to this many elements, copying tensors together costs less than a call for each
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
 
 
@@ -43,19 +43,29 @@ def witnesses(tensors: Iterable[Tensor]) -> list[Tensor]:
     Values near fp32's limit can raise a false alarm, so confirm with :func:`is_finite`.
     """
     found: list[Tensor] = []
+    small: list[Tensor] = []
     accelerated: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for tensor in tensors:
-        values = real_values(tensor)
-        if values is None:
-            continue
-        if not values.is_cpu:
-            accelerated.setdefault((values.device, values.dtype), []).append(values)
-        elif values.dtype in _SUMMABLE_DTYPES:
-            found.append(values.sum())  # on a CPU a sum takes a tenth of the time of the largest magnitude
-        else:
-            found.extend(torch.aminmax(values))
-    for group in accelerated.values():
-        found.append(torch.stack(list(torch_private.largest_magnitudes(group))).float().sum())
+    with torch.no_grad():
+        for tensor in tensors:
+            usual = type(tensor) in _ORDINARY_TYPES and tensor.dtype is torch.float32 and tensor.is_cpu
+            values = (
+                tensor if usual and tensor.layout is torch.strided and not tensor.is_nested else real_values(tensor)
+            )
+            if values is None:
+                continue
+            if not values.is_cpu:
+                accelerated.setdefault((values.device, values.dtype), []).append(values)
+            elif values.numel() <= _SMALL:
+                small.append(values)
+            elif values.dtype in HALF_DTYPES:
+                found.extend(torch.aminmax(values))  # their sum would overflow
+            else:
+                found.append(values.sum())  # on a CPU a sum takes a tenth of the time of the largest magnitude
+        if small:
+            joined = torch_private.flatten_all(small)
+            found.append(joined.sum(dtype=torch.float32) if joined.dtype in HALF_DTYPES else joined.sum())
+        for group in accelerated.values():
+            found.append(torch.stack(list(torch_private.largest_magnitudes(group))).float().sum())
     return found
 
 

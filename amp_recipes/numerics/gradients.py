@@ -13,7 +13,8 @@ from amp_recipes.numerics.finite import HALF_DTYPES
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    return list({id(p): p for opt in optimizers for group in opt.param_groups for p in group["params"]}.values())
+    groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
+    return list(groups[0]) if len(groups) == 1 else list({id(p): p for group in groups for p in group}.values())
 
 
 def attach_gradient(weight: Tensor, gradient: Tensor | None) -> None:
@@ -31,7 +32,8 @@ def multiply_gradients(weights: Iterable[Tensor], factor: float) -> None:
     if factor != 1.0:
         for weight in weights:
             if weight.grad is not None:
-                weight.grad.data.mul_(factor)
+                # A sparse tensor gets new values from mul_, which a shallow copy such as .data would keep to itself.
+                (weight.grad if weight.grad.is_sparse else weight.grad.data).mul_(factor)
 
 
 class Gradients:

@@ -23,7 +23,7 @@ from amp_recipes.numerics.torch_private import BACKWARD_ENTRY
 from amp_recipes.numerics.tracer import Tracer
 
 MASKED_RESULTS = "-inf in the results"  # exempt once they are known to hold a mask
-_NOTHING = Outcome()
+_NOTHING, _UNTRACED = Outcome(), nullcontext()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -70,7 +70,7 @@ class Inspection:
 
     def unobserved(self) -> AbstractContextManager[Any]:
         """For work that is not the model's."""
-        return nullcontext() if self.tracer is None else self.tracer.paused()
+        return _UNTRACED if self.tracer is None else self.tracer.paused()
 
     @contextmanager
     def watching_outputs(self) -> Iterator[None]:
@@ -86,7 +86,10 @@ class Inspection:
 
     def witnesses(self, results: Sequence[Tensor]) -> list[Tensor]:
         """The cheap check of what :meth:`forward` looks at."""
-        found = finite.witnesses([*self._without_masks(results), *self._snapshot.checked(metrics=self._evaluating)])
+        checked = [*self._without_masks(results), *self._snapshot.checked(metrics=self._evaluating)]
+        found = finite.witnesses(checked) if checked else []
+        if not self._outputs:
+            return found
         by_device: dict[torch.device, list[Tensor]] = {}
         for _, highest in self._outputs:
             by_device.setdefault(highest.device, []).append(highest)

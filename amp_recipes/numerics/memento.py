@@ -72,10 +72,13 @@ class Memento:
         self._undo.append((_refill_dict, mapping, dict(mapping)))
 
     def seal(self) -> None:
-        """Copy the tensors that were kept, with one fused call for each device and dtype."""
+        """Copy the tensors that were kept, with one fused call for each accelerator and dtype."""
         groups: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
         for tensor in self._unsealed:
             source = tensor.detach() if tensor.requires_grad else tensor
+            if source.is_cpu:
+                self.keep_value(tensor, source.clone())
+                continue
             copies, sources = groups.setdefault((source.device, source.dtype), ([], []))
             copies.append(torch.empty_like(source))
             sources.append(source)
@@ -109,6 +112,9 @@ class Memento:
     def _keep_shell(self, value: Any, reach: Reach) -> Iterable[Any]:
         """Keep ``value`` itself, and return the parts that may change in their turn."""
         kind: type = type(value)
+        if kind is list and len(value) <= reach.items:  # the usual batch
+            self._undo.append((_refill, value, value.copy()))
+            return value
         if isinstance(value, tuple):
             return value if len(value) <= reach.items else ()
         if isinstance(value, list | dict | set | deque):
@@ -171,6 +177,6 @@ def _restore_values(tensor: Tensor, value: Tensor) -> None:
     current = tensor.data
     if current.shape != value.shape:
         tensor.data = value.clone()
-    # Write only what has changed: a tensor may be expanded, or lie on a read-only file.
-    elif ((current != value) & ~(current.isnan() & value.isnan())).any():
+    # Write only what has changed: a tensor may be expanded, lie on a read-only file, or have been widened by a pin.
+    elif ((current.to(value.dtype) != value) & ~(current.isnan() & value.isnan())).any():
         current.copy_(value)

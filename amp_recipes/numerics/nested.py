@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
+ATOMS = frozenset(
+    {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, FunctionType, MethodType}
+)
 MAX_DEPTH = 6
 _OPAQUE = (nn.Module, Dataset, DataLoader, type, Enum, FunctionType, MethodType, ModuleType, Tensor, np.ndarray)
 

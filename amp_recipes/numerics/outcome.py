@@ -66,7 +66,7 @@ class Outcome:
         half_modules: Under the tracer, the modules that computed in half precision.
         gradient_sample: Some of the unscaled gradient values.
         faintest_gradient: The largest unscaled gradient value of the weight matrix for which that is smallest.
-        failed_ranks: After :func:`agree`, every rank whose attempt failed.
+        failed_ranks: After :func:`agree`, every rank whose attempt failed, beginning with ``rank``.
     """
 
     rank: int = 0
@@ -118,5 +118,5 @@ def agree(outcomes: Sequence[Outcome]) -> Outcome:
         loss=sum(outcome.loss for outcome in outcomes),
         gradient_sample=torch.cat(samples) if samples else None,
         faintest_gradient=min(outcome.faintest_gradient for outcome in outcomes),
-        failed_ranks=tuple(outcome.rank for outcome in outcomes if not outcome.ok),
+        failed_ranks=tuple(outcome.rank for outcome in sorted(outcomes, key=urgency) if not outcome.ok),
     )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -61,6 +63,11 @@ def is_composite(op: Any) -> bool:
 def largest_magnitudes(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """One fused pass on an accelerator. Only this norm cannot overflow on finite input."""
     return torch._foreach_norm(list(tensors), float("inf"))
+
+
+def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
+    """``torch.cat`` of the flattened tensors, in one call."""
+    return torch._C._nn.flatten_dense_tensors(list(tensors))
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -162,13 +169,31 @@ def without_compile_wrappers(path: str) -> str:
 
 def compiled_callables(module: nn.Module) -> list[Any]:
     """What of ``module`` itself is compiled: by ``torch.compile(module)``, ``module.compile()`` or as a method."""
-    attributes = vars(module)
-    candidates = [attributes.get("_compiled_call_impl"), attributes.get("forward"), attributes.get("training_step")]
-    return [c for c in (*candidates, type(module).forward) if hasattr(c, "_torchdynamo_orig_callable")]
+    functions = (value for value in vars(module).values() if type(value) is FunctionType)
+    return [*filter(_is_compiled, functions), *_compiled_methods(type(module))]  # type: ignore[arg-type]
+
+
+@functools.cache
+def _compiled_methods(kind: type) -> list[Any]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return [member for member in members if type(member) is FunctionType and _is_compiled(member)]
+
+
+def _is_compiled(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable")
+
+
+def _backend_name(function: Any) -> str | None:
+    backend = inspect.getclosurevars(function).nonlocals.get("callback")
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return getattr(backend, "compiler_name", None)
 
 
 def uses_cuda_graphs(module: nn.Module) -> bool:
     if "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", ""):
+        return True
+    if "cudagraphs" in map(_backend_name, compiled_callables(module)):
         return True
     configs: Iterator[Any] = (getattr(c, "get_compiler_config", dict)() or {} for c in compiled_callables(module))
     return any(config.get("triton.cudagraphs") for config in configs)

@@ -88,6 +88,7 @@ def test_tensor_helpers():
     x, copy = torch.tensor([1.0, -3e38]), torch.empty(2)
     torch_private.copy_all([copy], [x])
     assert torch.equal(copy, x)
+    assert torch_private.flatten_all([x[:1], torch.eye(2).half()]).tolist() == [1, 1, 0, 0, 1]
     assert torch_private.largest_magnitudes([x])[0] == -x[1]
     assert torch.equal(torch_private.sparse_values(x.to_sparse()), x)
     assert (torch_private.is_view(x[0]), torch_private.is_view(x)) == (True, False)
@@ -112,7 +113,8 @@ def test_compiled_modules_are_recognised():
     assert torch_private.compiled_original(wrapped) is plain
     assert [torch_private.without_compile_wrappers(path) for path, _ in wrapped.named_modules()] == ["", ""]
     assert [bool(torch_private.compiled_callables(m)) for m in (plain, wrapped, in_place)] == [False, True, True]
-    assert [torch_private.uses_cuda_graphs(module) for module in (wrapped, graphed)] == [False, True]
+    by_backend = torch.compile(nn.Linear(1, 1), backend="cudagraphs")
+    assert [torch_private.uses_cuda_graphs(module) for module in (wrapped, graphed, by_backend)] == [False, True, True]
 
 
 def test_collectives_are_seen_and_counted(process_group):

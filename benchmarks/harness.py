@@ -1,0 +1,161 @@
+"""What the speed, memory and diagnosis benchmarks share: a quiet Trainer, a clock, and a count of live bytes."""
+
+import logging
+import platform
+import tempfile
+import time
+import warnings
+import weakref
+from contextlib import nullcontext
+
+import lightning as L
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
+
+from amp_recipes import CpuFp16
+from amp_recipes.numerics.half_kernels import fast_half_kernels
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def announce():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    name = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{platform.machine()} CPU"
+    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, Lightning {L.__version__}\n")
+
+
+def now():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    # With one thread, CPU time is the same measure, and other processes disturb it less.
+    return time.thread_time() if DEVICE == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
+
+
+def fit(model, batches, precision, callbacks=(), **options):
+    """One pass over ``batches``. On a CPU, fp16 is real and has fast kernels."""
+    on_cpu = DEVICE == "cpu"
+    options |= {"plugins": [CpuFp16()]} if on_cpu and precision == "16-mixed" else {"precision": precision}
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    with tempfile.TemporaryDirectory() as root, fast_half_kernels() if on_cpu and "16" in precision else nullcontext():
+        trainer = L.Trainer(
+            accelerator=DEVICE,
+            devices=1,
+            max_epochs=1,
+            callbacks=list(callbacks),
+            default_root_dir=root,
+            **quiet,
+            **options,
+        )
+        trainer.fit(model, DataLoader(batches, batch_size=None))
+
+
+def print_row(*cells, header=False):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if header:
+        print_row(*["---"] * len(cells))
+
+
+class Timed(L.LightningModule):
+    """Times each whole step, and the part of it that is the model's: forward, backward and the optimizer's arithmetic.
+
+    The rest is Lightning's, the scaler's and, if there is one, the guard's.
+    """
+
+    def __init__(self, net, loss, optimizer=torch.optim.AdamW, **settings):
+        super().__init__()
+        self.net, self.loss_of = net, loss
+        self.make_optimizer = lambda: optimizer(self.parameters(), **settings)
+        clock = Clock()
+        self.configure_callbacks = lambda: [clock]  # as an attribute, the guard would roll it back with the model
+
+    @property
+    def clock(self):
+        return self.configure_callbacks()[0]
+
+    def training_step(self, batch):
+        self.clock.start()
+        loss = self.loss_of(self.net, batch)
+        self.clock.stop()
+        self.clock.forwards[-1] += 1
+        return loss
+
+    def backward(self, loss):
+        self.clock.start()
+        loss.backward()
+        self.clock.stop()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.clock.start()
+
+    def configure_optimizers(self):
+        optimizer = self.make_optimizer()
+        # With a scaler the optimizer begins later than the hook above; without one, it calls that hook itself.
+        optimizer.register_step_pre_hook(lambda *_: self.clock.start())
+        optimizer.register_step_post_hook(lambda *_: self.clock.stop())
+        return optimizer
+
+
+class Clock(L.Callback):
+    """Holds, for each step, its seconds, the model's seconds in it, and its forward passes."""
+
+    def __init__(self):
+        self.steps, self.in_model, self.forwards = [], [], []
+        self._step_began = self._part_began = None
+
+    def on_train_batch_start(self, *_):
+        self.on_train_epoch_end()
+        self.in_model.append(0.0)
+        self.forwards.append(0)
+
+    def on_train_epoch_end(self, *_):
+        moment = now()
+        if self._step_began is not None:
+            self.steps.append(moment - self._step_began)
+        self._step_began = moment
+
+    def start(self):
+        self._part_began = now()
+
+    def stop(self):
+        self.in_model[-1] += now() - self._part_began
+
+
+class LiveBytes(TorchDispatchMode):
+    """The bytes of all live tensors that an op has made or read, and their peak, on any device."""
+
+    def __init__(self):
+        super().__init__()
+        self.live = self.peak = 0
+        self._known = weakref.WeakSet()
+
+    def add(self, tensors):
+        for storage in (t.untyped_storage() for t in tensors if isinstance(t, torch.Tensor)):
+            if storage not in self._known:
+                self._known.add(storage)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+
+    def _free(self, size):
+        self.live -= size
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.add(tree_leaves((args, result)))
+        return result
+
+
+class StepPeaks(L.Callback):
+    """The peak of a :class:`LiveBytes` in each step."""
+
+    def __init__(self, live):
+        self.live, self.peaks = live, []
+
+    def on_train_batch_start(self, *_):
+        self.live.peak = self.live.live
+
+    def on_train_batch_end(self, *_):
+        self.peaks.append(self.live.peak)
