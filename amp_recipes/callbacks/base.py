@@ -14,6 +14,7 @@ from amp_recipes.callbacks import checkpoint, options
 from amp_recipes.callbacks.engine import Engine
 from amp_recipes.callbacks.lightning_private import send_to_main_process
 from amp_recipes.callbacks.record import Record
+from amp_recipes.callbacks.support import UnsupportedSetup
 from amp_recipes.numerics.incident import Incident, Status
 from amp_recipes.numerics.module_tree import Scope
 
@@ -66,7 +67,8 @@ class GuardCallback(Callback):
         for guard in guards:
             guard._record = self._record
         self._engine = Engine(trainer, options.merged(guard._options for guard in guards), self._record, self)
-        send_to_main_process(trainer, checkpoint.KEY, lambda: _Parcel([g._token for g in guards], self._record))
+        record, tokens = self._record, [guard._token for guard in guards]
+        send_to_main_process(trainer, checkpoint.KEY, _Parcel(tokens, record), record.masters.fill_state)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -75,6 +77,22 @@ class GuardCallback(Callback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not any(guard._engine for guard in _guards_of(trainer)):
+            raise UnsupportedSetup(
+                f"{type(self).__name__} was added after the Trainer was set up, and would guard nothing. "
+                "Pass it in Trainer(callbacks=...), or return it from the model's configure_callbacks."
+            )
+
+    on_test_start = on_predict_start = on_train_start
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_train_start(trainer, pl_module)
+        if self._engine is not None and self._engine.run is not None:
+            self._engine.run.updates.check.force()  # a collective, which a rank without batches would miss
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -96,7 +114,7 @@ class GuardCallback(Callback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, saved: dict[str, Any]) -> None:
-        if self._engine is None and _guards_of(trainer)[0] is self:
+        if (self._engine is None or self._engine.closed) and _guards_of(trainer)[0] is self:
             checkpoint.write_after_run(self._record, pl_module, saved)
 
     def __getstate__(self) -> dict[str, Any]:

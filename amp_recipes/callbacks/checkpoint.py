@@ -37,10 +37,18 @@ def read(record: Record, checkpoint: Mapping[str, Any], *, resuming: bool) -> No
                 f"The checkpoint's {KEY!r} entry has format version {version!r}, and this amp-recipes reads version "
                 f"{FORMAT_VERSION}. Upgrade amp-recipes, or delete that entry to load the weights without their pins."
             )
+        stored = Record()
+        try:
+            stored.load_state_dict(state)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"The checkpoint's {KEY!r} entry is damaged ({type(error).__name__}: {error}). "
+                "Delete that entry to load the weights without their pins."
+            ) from error
         if resuming:
             record.load_state_dict(state)
         else:
-            record.fp32_modules = merge_pins(record.fp32_modules, state["fp32_modules"])
+            record.fp32_modules = merge_pins(record.fp32_modules, stored.fp32_modules)
     elif resuming:
         # Lightning files a scaler under its plugin's class name, and the plugin may be another one now.
         scalers = (v for v in checkpoint.values() if isinstance(v, dict) and {"scale", "growth_factor"} <= v.keys())

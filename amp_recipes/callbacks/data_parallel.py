@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from amp_recipes.callbacks.lightning_private import rebuild_ddp
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.gradients import parameters_of
+from amp_recipes.numerics.memento import Memento
 from amp_recipes.numerics.pins import Pins
 from amp_recipes.numerics.ranks import Ranks
 
@@ -38,6 +39,17 @@ class DataParallel:
     @property
     def worn_out(self) -> bool:
         return self._wrapper is not None and (self._retired or self._retyped != self._pins.retyped)
+
+    @property
+    def shares_buffers(self) -> bool:
+        """Whether DDP will give every rank the buffers of rank zero when the next step begins."""
+        return self._wrapper is not None and self._wrapper.will_sync_module_buffers()
+
+    def share_buffers(self, memento: Memento) -> None:
+        """Do the same to the copies in ``memento``."""
+        assert self._wrapper is not None
+        copies = map(memento.value_of, self._wrapper.modules_buffers)
+        self._ranks.broadcast(copy for copy in copies if copy is not None)
 
     @contextmanager
     def bypassed(self, *, backward: bool, abandoned: bool = False) -> Iterator[None]:

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from amp_recipes.callbacks import checkpoint, lightning_private, support
-from amp_recipes.callbacks.averaging import feed_averaged_models
+from amp_recipes.callbacks.averaging import feed_averaged_models, widen_averaged_models
 from amp_recipes.callbacks.journal import Journal
 from amp_recipes.callbacks.options import Options
 from amp_recipes.callbacks.patching import patch
@@ -39,12 +39,14 @@ class Engine:
         self._fitting = trainer.state.fn == "fit"
         self._precision: RunPrecision | None = None
         self.run: Run | None = None
+        self.closed = False
         record.model, record.ruined_by, record.skipped_in_a_row = weakref.ref(self._module), None, {}
         self._journal = Journal(trainer, record, callback, save_batches=options.save_batches)
         self._patches, self._step_patches = ExitStack(), ExitStack()
         self._patches.callback(self._journal.close)
         self._patches.callback(self._stop_run)
         patch(self._patches, trainer.precision_plugin, "convert_module", self._convert_module)
+        patch(self._patches, trainer.strategy, "on_exception", self._on_exception)
         patch(self._patches, trainer.strategy, "setup", self._set_up_strategy)
         patch(self._patches, trainer.strategy, "load_model_state_dict", self._load_model)
         patch(self._patches, trainer.strategy, "load_optimizer_state_dict", self._load_optimizers)
@@ -52,6 +54,7 @@ class Engine:
         patch(self._patches, trainer.strategy, "save_checkpoint", self._save_checkpoint)
 
     def close(self) -> None:
+        self.closed = True
         self._patches.close()
 
     def follow_model(self) -> None:
@@ -62,6 +65,10 @@ class Engine:
             self._stop_run()
             self._precision = RunPrecision(self._trainer, ModuleTree(self._module), self._options, self._record)
             self._start_run()
+
+    def _on_exception(self, original: Callable[[BaseException], None], exception: BaseException) -> None:
+        self.close()  # the callback is not told while the Tuner has put it aside
+        original(exception)
 
     # Set-up
 
@@ -129,6 +136,7 @@ class Engine:
             self.run.updates.check.take_pending()
         original(loaded, *args, **kwargs)
         if self._options.master_weights:
+            widen_averaged_models(self._trainer)  # their state is loaded next
             weights = checkpoint.trained_weights(loaded) if self._fitting else loaded["state_dict"]
             self._record.masters.offer_state(self._module, weights, copy=True)
 

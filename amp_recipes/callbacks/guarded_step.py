@@ -48,6 +48,7 @@ class GuardedStep(Step):
         self.failed = self.abandoned = self.recovering = False
         self.error: Exception | None = None
         self.inspection: Inspection
+        self._shares_buffers = run.ddp.shares_buffers
         if self._iterator:
             self.batch = self._iterator.batches
 
@@ -63,6 +64,9 @@ class GuardedStep(Step):
         """What the failed attempt showed, on any rank."""
         self.first = self.inspection
         outcome = self.inspection.outcome()
+        if self._shares_buffers:  # DDP did so after the snapshot, and replays go round DDP
+            self._shares_buffers = False
+            self.run.ddp.share_buffers(self.snapshot.memento)
         if self.run.policy.replay or not self.evaluating:
             self.roll_back()
         return self.agreed(replace(outcome, bad_fields=self.bad_fields()))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.utilities.data import extract_batch_size
@@ -93,19 +94,43 @@ def averaged_model(callback: Callback) -> nn.Module | None:
     return getattr(callback, "_average_model", None)
 
 
+def guard_average_transfers(stack: ExitStack, callback: WeightAveraging, transfer: Callable[..., None]) -> None:
+    """Have ``transfer(original, model)`` take the place of each call that writes the average into the model."""
+    for name in ("_swap_models", "_copy_average_to_current"):
+        patch(stack, callback, name, transfer)
+
+
 def rebuild_ddp(trainer: Trainer) -> DistributedDataParallel:
     strategy: Any = trainer.strategy
     strategy.model = strategy.lightning_module
+    strategy._pl_static_graph_delay_done = False  # it belongs to the old reducer
     strategy.configure_ddp()
     return strategy.model
 
 
-def send_to_main_process(trainer: Trainer, name: str, make: Callable[[], Any]) -> None:
-    """In a spawned worker, add ``make()`` to what rank zero hands back when it ends."""
-    launcher: Any = trainer.strategy.launcher
+def send_to_main_process(
+    trainer: Trainer, name: str, parcel: Any, amend: Callable[[nn.Module, dict[str, Any]], None]
+) -> None:
+    """In a spawned worker, add ``parcel`` to what rank zero hands back, and let ``amend`` change the weights in it.
+
+    That happens after the run, so the patch stays; it ends with the worker's process.
+    """
+    launcher, module = trainer.strategy.launcher, trainer.lightning_module
+
+    def amended_state(original: Callable[..., dict[str, Any]], **options: Any) -> dict[str, Any]:
+        state = original(**options)
+        if not options:
+            amend(module, state)
+        return state
+
+    def collect(original: Callable[..., Any], *args: Any) -> Any:
+        with ExitStack() as stack:
+            patch(stack, module, "state_dict", amended_state)
+            patch(stack, launcher, "get_extra_results", lambda extras, trainer: {**extras(trainer), name: parcel})
+            return original(*args)
+
     if hasattr(launcher, "get_extra_results"):
-        original = launcher.get_extra_results
-        launcher.get_extra_results = lambda trainer: {**original(trainer), name: make()}
+        patch(ExitStack(), launcher, "_collect_rank_zero_results", collect)
 
 
 # Logged values

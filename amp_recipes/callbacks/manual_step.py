@@ -17,6 +17,7 @@ from typing_extensions import override
 from amp_recipes.callbacks.lightning_private import manual_step_count
 from amp_recipes.callbacks.run import Run
 from amp_recipes.callbacks.training_step import TrainingStep
+from amp_recipes.numerics import finite
 from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
 from amp_recipes.numerics.inspection import Inspection
 from amp_recipes.numerics.memento import BATCH, Memento
@@ -37,6 +38,7 @@ class ManualStep(TrainingStep):
         self.output: Any = {"loss": torch.tensor(math.nan)}
         self.landed: Counter[int] = Counter()  # updates, by the id of their optimizer
         self._requested: Counter[int] = Counter()
+        self._left_out_an_update = False
         self.replays_exactly = not run.ddp.compresses
         self.gradients.mark()
         trainer = run.trainer
@@ -53,6 +55,8 @@ class ManualStep(TrainingStep):
         self._requested[id(optimizer)] += 1
         if self.trial is not None or self.failed or self._requested[id(optimizer)] <= self.landed[id(optimizer)]:
             return False
+        if len(self.skipping) == self.ranks.size and not self._has_gradients(optimizer):
+            return False
         self.landed[id(optimizer)] += 1
         self.has_updated, self.replays_exactly = True, False
         self.gradients.release(parameters_of([optimizer]))
@@ -63,6 +67,7 @@ class ManualStep(TrainingStep):
         output = self._method(self._arguments)
         self.output = {key: value.detach() if isinstance(value, Tensor) else value for key, value in output.items()}
         self._count_after = manual_step_count(self.run.trainer).state_dict()
+        self._left_out_an_update = self._requested != self.landed
         self.check_loss(None)
         if not self.failed:
             self.output = output
@@ -89,6 +94,8 @@ class ManualStep(TrainingStep):
 
     @override
     def give_up(self) -> None:
+        if self._left_out_an_update and self._update_from_earlier_batches():
+            return
         super().give_up()
         manual_step_count(self.run.trainer).load_state_dict(self._count_after)  # as after a step that a scaler skips
 
@@ -106,3 +113,24 @@ class ManualStep(TrainingStep):
         if self.abandoned:
             with suppress(ValueError):  # left running if the exception came from an optimizer's closure
                 self.run.trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]
+
+    def _update_from_earlier_batches(self) -> bool:
+        """With accumulation by hand, the skipped batch may be the one that steps for all the others.
+
+        Only the step knows whether the gradients so far are a sum or are stale, so it runs once more, adding nothing.
+        """
+        self.roll_back()
+        if not self.run.policy.replay or self.abandoned or not any(self.ranks.gather(bool(self.gradients.present()))):
+            return False
+        landed, self.inspection, self.failed = self.landed.total(), self.inspect(), False
+        self.run.logs.hold()
+        try:
+            self._method(self._arguments)
+        finally:
+            self.run.logs.drop()
+        self.snapshot.restore()
+        return self.landed.total() > landed
+
+    def _has_gradients(self, optimizer: Optimizer) -> bool:
+        gradients = [weight.grad for weight in parameters_of([optimizer]) if weight.grad is not None]
+        return any(self.ranks.gather(any(finite.peak(gradient) > 0 for gradient in gradients)))

@@ -13,7 +13,7 @@ from torch import nn
 from amp_recipes.numerics.incident import Cause, Incident, Status
 from amp_recipes.numerics.loss_trend import LossTrend
 from amp_recipes.numerics.masters import Masters
-from amp_recipes.numerics.module_tree import Scope
+from amp_recipes.numerics.module_tree import Scope, as_scopes
 
 FORMAT_VERSION = 1
 _MOST_STORED_INCIDENTS = 1000  # incidents.jsonl has them all
@@ -26,6 +26,7 @@ class Record:
     Attributes:
         skipped_in_a_row: By rank; a rank's count goes back to zero when a batch of its own counts.
         loss_scale: The scale's state, as of the last change, save or load.
+        until_audit: The training batches before the next audit.
         ruined_by: Set when the optimizer has spoilt the weights, until the next run begins.
         replaying: Whether the step that is running has run before.
     """
@@ -39,6 +40,7 @@ class Record:
     skipped_in_a_row: dict[int, int] = field(default_factory=dict)
     loss_scale: dict[str, Any] | None = None
     scale_history: list[tuple[int, float]] = field(default_factory=list)
+    until_audit: int = 0
     trend: LossTrend = field(default_factory=LossTrend)
     masters: Masters = field(default_factory=Masters)
     ruined_by: Incident | None = None
@@ -67,17 +69,19 @@ class Record:
             "skipped_in_a_row": dict(self.skipped_in_a_row),
             "loss_scale": self.loss_scale and dict(self.loss_scale),
             "scale_history": list(self.scale_history),
+            "until_audit": self.until_audit,
             "losses": asdict(self.trend),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.fp32_modules = dict(state["fp32_modules"])
+        self.fp32_modules = as_scopes(state["fp32_modules"])
         self.incidents[:] = [Incident.from_dict(fields) for fields in state["incidents"]]
         self.causes = Counter({Cause(name): count for name, count in state["causes"].items()})
         self.skipped_batches, self.retried_steps = state["skipped_batches"], state["retried_steps"]
         self.skipped_in_a_row = dict(state["skipped_in_a_row"])
         self.loss_scale = state["loss_scale"] and dict(state["loss_scale"])
         self.scale_history = list(state["scale_history"])
+        self.until_audit = state["until_audit"]
         self.trend = LossTrend(**state["losses"])
 
     def __getstate__(self) -> dict[str, Any]:

@@ -28,7 +28,6 @@ class Run:
     Attributes:
         ranks: All the processes; ``alone`` is this one by itself.
         diagnosticians: By whether a step evaluates, and by how many ranks take it: those must remember the same.
-        until_audit: The training batches before the next audit; None if there is none.
     """
 
     def __init__(self, trainer: Trainer, options: Options, precision: RunPrecision, journal: Journal) -> None:
@@ -44,7 +43,16 @@ class Run:
         self.has_trained = False
         by_default = torch.float16 in precision.dtypes and not self.state.tree.compiled
         self.audit_every = DEFAULT_AUDIT_EVERY * by_default if options.audit_every is None else options.audit_every
-        self.until_audit = 0 if options.audits and self.audit_every else None
+        self._audits = options.audits and self.audit_every > 0
+
+    @property
+    def until_audit(self) -> int | None:
+        """The training batches before the next audit; None if there is none."""
+        return min(self.record.until_audit, self.audit_every) if self._audits else None
+
+    @until_audit.setter
+    def until_audit(self, batches: int) -> None:
+        self.record.until_audit = batches  # a resumed run must audit the same batches, since an audit may pin
 
     def share_evaluation(self) -> None:
         """Ranks evaluate unequal numbers of batches, so each cures its own; at the end they pool what they found."""

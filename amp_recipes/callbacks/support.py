@@ -37,13 +37,13 @@ def check_trainer(trainer: Trainer) -> None:
             f"amp-recipes works with lightning.pytorch, not with {type(trainer).__module__.partition('.')[0]}. "
             "Import Trainer and LightningModule from `lightning`."
         )
-    strategy, plugin = trainer.strategy, trainer.precision_plugin
+    strategy = trainer.strategy
     if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, _FOREIGN_STRATEGIES):
         raise UnsupportedSetup(
             f"amp-recipes does not support {type(strategy).__name__}: it cannot roll back a step whose weights are "
             f"sharded or whose graph runs elsewhere. Use one device or strategy='ddp', {_WITHOUT_GUARD}."
         )
-    if isinstance(plugin, _FOREIGN_PRECISIONS):
+    if isinstance(plugin := trainer.precision_plugin, _FOREIGN_PRECISIONS):
         raise UnsupportedSetup(
             f"amp-recipes does not support {type(plugin).__name__}: it cannot move that plugin's layers to fp32. "
             f"Use precision '16-mixed', 'bf16-mixed', '16-true', 'bf16-true' or '32-true', {_WITHOUT_GUARD}."

@@ -33,8 +33,8 @@ def cast(value: Any, sources: tuple[torch.dtype, ...] = HALF_DTYPES, target: tor
         items = [cast(item, sources, target) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
-        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)  # type: ignore[attr-defined]
-    if isinstance(value, list | dict):
+        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, (list, dict)):  # torch.compile cannot trace a union of types
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if (new := cast(item, sources, target)) is not item:
                 value[key] = new

@@ -31,7 +31,7 @@ def role_of(module: nn.Module) -> Role | None:
 
 def set_role(module: nn.Module, role: Role | None) -> None:
     if role != role_of(module) and not isinstance(module, torch.jit.ScriptModule):
-        plain = getattr(type(module), "_plain_class", type(module))
+        plain: type = getattr(type(module), "_plain_class", type(module))
         object.__setattr__(module, "__class__", plain if role is None else _wrapped_class(plain, role))
 
 
