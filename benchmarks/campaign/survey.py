@@ -30,7 +30,7 @@ class OpCall(NamedTuple):
 
 @dataclass
 class Places:
-    """The ops that run, the dtype that each module returns, and the names of the tensors that the loss depends on."""
+    """The ops that run, the dtype in which each module's code ends, and the names of the tensors that the loss depends on."""
 
     calls: list[OpCall] = field(default_factory=list)
     outputs: dict[str, torch.dtype] = field(default_factory=dict)
@@ -77,5 +77,9 @@ class _Surveyor(Callback):
 
 def survey(architecture: str, precision: str, rank: int) -> Places:
     setup, surveyor = Setup(architecture, precision, batches=1), _Surveyor()
-    make_trainer(setup, guarded=False, callbacks=[surveyor]).fit(ReferenceTask(Job(setup)), make_batches(setup, rank))
+    task = ReferenceTask(Job(setup))
+    make_trainer(setup, guarded=False, callbacks=[surveyor]).fit(task, make_batches(setup, rank))
+    for path, module in task.named_modules():
+        if setup.half_weights and isinstance(module, torch.nn.LayerNorm):  # all its code runs in fp32
+            surveyor.places.outputs[path] = torch.float32
     return surveyor.places
