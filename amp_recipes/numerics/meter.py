@@ -14,6 +14,9 @@ from amp_recipes.numerics.origin import Site
 
 FP16_MAX = torch.finfo(torch.float16).max
 _ROUNDING = frozenset({"mm", "bmm", "mul", "div", "_to_copy", "convolution_backward"})  # where gradients shrink
+_WRITING = frozenset({"masked_fill", "where", "fill", "full", "full_like", "new_full", "scalar_tensor", "lift_fresh"})
+_SMALLEST_MASK = 9e3  # -1e4 is the mildest in common use
+_MASK_SPREAD = 0.02  # a mask is added to scores, which are small beside it
 
 
 class Meter:
@@ -29,6 +32,7 @@ class Meter:
         self.half_modules: set[str] = set()
         self._headroom: dict[str, float] = {}
         self._overflowed: set[str] = set()
+        self._mask_levels: set[float] = set()
         self._counts_underflow = underflow
         self._lost = self._gradients = 0
 
@@ -38,6 +42,8 @@ class Meter:
         path, limit = site.module or "", torch.finfo(output.dtype).max
         # Masks and clamps are filled with the dtype's limit on purpose.
         peak = max(high if high < limit else 0.0, -low if low > -0.9 * limit else 0.0, 0.0)
+        if peak >= _SMALLEST_MASK and not backward:
+            peak = self._beside_masks((site.op or "").rstrip("_"), output, peak)
         self.peaks[path] = max(self.peaks.get(path, 0.0), peak)
         if output.dtype not in finite.HALF_DTYPES:
             return
@@ -62,3 +68,19 @@ class Meter:
         """A module that overflowed is left out: the audit judges it by its effect on the result."""
         headroom = {path: room for path, room in self._headroom.items() if path not in self._overflowed}
         return AuditReport(headroom, self._lost / self._gradients if self._gradients else None)
+
+    def _beside_masks(self, op: str, output: Tensor, peak: float) -> float:
+        """The peak without the large constants that the model's author chose, such as -5e4 for a hidden position."""
+        if op in _WRITING or (op == "mul" and _is_zero_or(output, peak)):
+            self._mask_levels.add(peak)
+        for level in sorted(self._mask_levels, reverse=True):
+            if abs(peak - level) <= _MASK_SPREAD * level:
+                sizes = output.detach().float().abs()
+                peak = finite.peak(sizes.where(sizes < (1 - _MASK_SPREAD) * level, 0.0))
+        return peak
+
+
+def _is_zero_or(tensor: Tensor, size: float) -> bool:
+    """Whether ``tensor`` holds zeros and values of that size, and nothing else."""
+    zero = tensor == 0
+    return bool(zero.any() & (zero | (tensor.abs() == size)).all())
