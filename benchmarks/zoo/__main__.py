@@ -16,7 +16,8 @@ import torch
 try:
     import transformers
 
-    from benchmarks.zoo.fine_tuning import MODES, Result, fine_tune, untrained
+    from benchmarks.zoo.controls import rounded_weights, untrained
+    from benchmarks.zoo.fine_tuning import MODES, Result, fine_tune
     from benchmarks.zoo.models import ZOO
 except ModuleNotFoundError as error:
     sys.exit(f'The zoo needs {error.name}. Install it with: pip install -e ".[zoo]"')
@@ -43,8 +44,9 @@ def parse_arguments() -> argparse.Namespace:
 def describe(result: Result, reference: Result) -> str:
     if result.error:
         return f"raises at step {len(result.losses)}"
-    bad = [step for step, loss in enumerate(result.losses) if not math.isfinite(loss)]
-    text = f"{result.losses[bad[0]]} at step {bad[0]}" if bad else f"{result.distance(reference):.2%}"
+    if not math.isfinite(result.losses[-1]):
+        return f"{result.losses[-1]} at step {len(result.losses) - 1}"
+    text = f"{result.distance(reference):.2%}"
     lost = reference.updates - result.updates
     return f"{text}, {lost} of {reference.updates} updates lost" if lost else text
 
@@ -73,12 +75,15 @@ def compare(name: str, arguments: argparse.Namespace) -> list[float]:
         return result
 
     reference, distances = run(), []
-    control = f"{untrained(task, steps, device).distance(reference):.0%}"
+    control = f"{untrained(task, steps, device).distance(reference):.1%}"
     for mode in arguments.modes:
         stock, guarded = run(mode), run(mode, guarded=True)
-        losses = describe(stock, reference), describe(guarded, reference)
-        print_row(name, steps, control, mode, *losses, *describe_guard(guarded))
         distances.append(guarded.distance(reference))
+        verdict = describe(guarded, reference)
+        if distances[-1] > TOLERANCE:
+            rounded = rounded_weights(task, steps, device, halved=mode == "half")
+            verdict = f"**{verdict}** (rounded weights alone: {rounded.distance(reference):.2%})"
+        print_row(name, steps, control, mode, describe(stock, reference), verdict, *describe_guard(guarded))
     return distances
 
 

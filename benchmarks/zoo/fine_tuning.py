@@ -34,7 +34,7 @@ class Result:
     """What a run showed.
 
     Attributes:
-        losses: One for each step that ended.
+        losses: One for each step that ended. A run ends at the first that is not finite.
         updates: How often the optimizer stepped. A GradScaler leaves out the steps whose gradients are not finite.
         error: The exception that ended the run, as text.
     """
@@ -63,6 +63,7 @@ class FineTuning(LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         self._result.losses.append(float(outputs["loss"]))
+        self.trainer.should_stop = not math.isfinite(self._result.losses[-1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         optimizer = torch.optim.AdamW([weight for weight in self.parameters() if weight.requires_grad], LEARNING_RATE)
@@ -101,12 +102,3 @@ def fine_tune(task: Task, steps: int, mode: str | None = None, *, guarded: bool 
         result.error = f"{type(error).__name__}: {error}"
     result.incidents, result.pins, result.fp32_share = guard.incidents, guard.fp32_modules, guard.status.fp32_share
     return result
-
-
-def untrained(task: Task, steps: int, device: str = "cpu") -> Result:
-    """The fp32 losses of a model that never learns: what a run must beat for its distance to mean anything."""
-    model = copy.deepcopy(task.model).to(device)
-    batches = apply_to_collection(task.batches, Tensor, lambda tensor: tensor.to(device))
-    with torch.no_grad():
-        losses = [float(task.loss(model, batch)) for batch in batches]
-    return Result([losses[step % len(losses)] for step in range(steps)])

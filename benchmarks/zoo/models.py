@@ -37,16 +37,14 @@ def _labels(encoded: Batch) -> Tensor:
     return encoded["input_ids"].masked_fill(encoded["attention_mask"] == 0, _IGNORED)
 
 
-def _photographs(size: int, side: int) -> list[Batch]:
-    generator = torch.Generator().manual_seed(0)
-    labels = [index % 2 for index in range(size)]
-    return [
-        {
-            "pixel_values": torch.stack([crop(label, side, generator) for label in labels]),
-            "labels": torch.tensor(labels),
-        }
-        for _ in range(_BATCHES)
-    ]
+def _turned_photographs(size: int, side: int) -> list[Batch]:
+    """Labelled with their quarter turns. Telling the two photographs apart would take a loss to 0 in three steps."""
+    generator, batches = torch.Generator().manual_seed(0), []
+    for _ in range(_BATCHES):
+        turns = torch.randint(4, (size,), generator=generator)
+        images = [crop(index % 2, side, generator).rot90(int(turn), (1, 2)) for index, turn in enumerate(turns)]
+        batches.append({"pixel_values": torch.stack(images), "labels": turns})
+    return batches
 
 
 def translation(hub_name: str) -> Task:
@@ -124,18 +122,20 @@ def detection(hub_name: str) -> Task:
     return Task(model, [{"pixel_values": torch.stack(images), "labels": list(labels)} for images, labels in pairs])
 
 
-def temple_or_flower(hub_name: str) -> Task:
-    model = transformers.AutoModelForImageClassification.from_pretrained(hub_name, dtype=torch.float32, num_labels=2)
-    return Task(model, _photographs(4, 112))
+def rotation(hub_name: str) -> Task:
+    model = transformers.AutoModelForImageClassification.from_pretrained(hub_name, dtype=torch.float32, num_labels=4)
+    return Task(model, _turned_photographs(4, 112))
 
 
-def temple_or_flower_in_timm(hub_name: str) -> Task:
+def rotation_in_timm(hub_name: str) -> Task:
     import timm  # which the text models, and so the tests, do without
 
     def loss(model: nn.Module, batch: Batch) -> Tensor:
         return nn.functional.cross_entropy(model(batch["pixel_values"]), batch["labels"])
 
-    return Task(timm.create_model(f"hf_hub:{hub_name}", pretrained=True, num_classes=2), _photographs(8, 96), loss)
+    return Task(
+        timm.create_model(f"hf_hub:{hub_name}", pretrained=True, num_classes=4), _turned_photographs(8, 96), loss
+    )
 
 
 class Entry(NamedTuple):
@@ -161,6 +161,6 @@ ZOO = {
     "whisper-tiny": Entry("openai/whisper-tiny", transcription),
     "wav2vec2-base-960h": Entry("facebook/wav2vec2-base-960h", ctc),
     "detr-resnet-50": Entry("facebook/detr-resnet-50", detection),
-    "dinov2-small": Entry("facebook/dinov2-small", temple_or_flower),
-    "resnet50": Entry("timm/resnet50.a1_in1k", temple_or_flower_in_timm),
+    "dinov2-small": Entry("facebook/dinov2-small", rotation),
+    "resnet50": Entry("timm/resnet50.a1_in1k", rotation_in_timm),
 }
