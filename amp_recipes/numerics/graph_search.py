@@ -114,11 +114,16 @@ def locate(
 
 def _back_to_kept_results(node: Node, keys: Collection[Node]) -> list[Node]:
     """``node``, and those before it whose result autograd does not keep, so that nobody can vouch for it."""
-    visited = {_maker(tensor.grad_fn) for _, tensor in _saved(keys) if tensor.grad_fn in keys}
+    visited = {_maker(tensor.grad_fn) for _, tensor in _saved(keys) if tensor.grad_fn is not None}
     found = [node]
     for reader in found:
         for parent, _ in reader.next_functions:
-            if parent in keys and (maker := _maker(parent)) not in visited and not _only_rearranges(maker):
+            if (
+                parent is not None
+                and parent in keys
+                and (maker := _maker(parent)) not in visited
+                and not _only_rearranges(maker)
+            ):
                 visited.add(maker)
                 found.append(maker)
     return found
@@ -131,12 +136,10 @@ def _leading_to(weights: Collection[int], keys: Iterable[Node]) -> list[Node]:
     reached: dict[Node | None, int] = {}
     fitting: list[tuple[int, bool, Node]] = []
     for node in keys:  # in the order of the forward pass, so parents come first
-        by_gradient = [
-            bits.setdefault(id(parent.variable), 1 << len(bits))
-            if hasattr(parent, "variable")
-            else reached.get(parent, 0)
-            for parent, _ in node.next_functions
-        ]
+        for parent, _ in node.next_functions:
+            if (weight := getattr(parent, "variable", None)) is not None:
+                reached[parent] = bits.setdefault(id(weight), 1 << len(bits))
+        by_gradient = [reached.get(parent, 0) for parent, _ in node.next_functions]
         reached[node] = functools.reduce(operator.or_, by_gradient, 0)
         covering = [found.bit_count() for found in by_gradient if found & wanted == wanted]
         if reached[node] & wanted == wanted and not _only_rearranges(node):

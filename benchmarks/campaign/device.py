@@ -59,7 +59,7 @@ class _Whereabouts:
 
     def _claim(self, values: Any) -> None:
         """The nodes behind ``values`` that no module has claimed yet are the running module's."""
-        pending = [tensor.grad_fn for tensor in _tensors(values)]
+        pending: list[Any] = [tensor.grad_fn for tensor in _tensors(values)]
         while pending:
             node = pending.pop()
             if node is not None and not hasattr(node, "variable") and "claimed" not in node.metadata:

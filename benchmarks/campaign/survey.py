@@ -30,7 +30,7 @@ class OpCall(NamedTuple):
 
 @dataclass
 class Places:
-    """The ops that run, the dtype in which each module's code ends, and the names of the tensors that the loss depends on."""
+    """The ops that run, the dtype in which each module's code ends, and the tensors that the loss depends on."""
 
     calls: list[OpCall] = field(default_factory=list)
     outputs: dict[str, torch.dtype] = field(default_factory=dict)

@@ -1,0 +1,82 @@
+"""Kinds of fault that the campaign once showed to be misjudged. The device faults here are simulated."""
+
+import pytest
+import torch
+from torch import nn
+
+from amp_recipes import AmpGuard
+from benchmarks.campaign.injection import SimulatedFault
+from benchmarks.campaign.plan import Fault
+from tests.toys import Toy, fit, mlp, overflowing_mlp, regression, summary
+
+
+def transient_incident(net, phase, module, op, *, call=0, batch=2, precision="32-true"):
+    model, guard = Toy(net, regression(3)), AmpGuard()
+    dtype = torch.float32 if precision == "32-true" else torch.float16
+    fault = Fault("transient", phase, module, op, (batch,), dtype=dtype, call=call)
+    fit(model, SimulatedFault(fault, model), guard, precision=precision)
+    (incident,) = guard.incidents
+    assert (incident.cause, incident.phase, incident.action) == ("transient", phase, "retried")
+    return incident
+
+
+def tanh_mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
+def test_a_python_float_in_the_loss_does_not_keep_a_pin_from_being_found():
+    model = Toy(overflowing_mlp(), regression(2), loss=lambda toy, batch: toy.net(batch[0]).float().mean() / 1000.0)
+    fit(model, guard := AmpGuard())
+    assert summary(guard) == [(0, "precision", "net.0", "pinned")]
+
+
+@pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
+def test_bad_data_is_blamed_on_the_module_that_reads_it_and_not_on_a_cast_of_the_guard(precision):
+    fit(Toy(mlp(), regression(3, nan_in=[1])), guard := AmpGuard(), precision=precision)
+    assert summary(guard) == [(1, "data", "net.0", "skipped")]
+    assert guard.incidents[0].op == "addmm"
+
+
+def test_a_diagnosis_keeps_the_masters_of_weights_that_a_module_also_holds_in_a_list():
+    def trained(batches):
+        optimizer = lambda toy: torch.optim.SGD(toy.parameters(), lr=0.1)  # noqa: E731
+        model = Toy(mlp(), batches, optimizer=optimizer)
+        model.decayed = list(model.net.parameters())
+        fit(model, AmpGuard(), precision="bf16-true")
+        return model.state_dict()
+
+    dirty = regression(6, nan_in=[1])
+    torch.testing.assert_close(trained(dirty), trained(dirty[:1] + dirty[2:]), rtol=0, atol=0)
+
+
+def test_a_transient_fault_in_a_kept_result_is_named_without_doubt():
+    incident = transient_incident(mlp(nn.LayerNorm(16)), "forward", "net.0", "addmm")
+    assert incident.module == "net.0"
+    assert "same traces" not in incident.message
+
+
+def test_a_transient_fault_in_a_result_that_is_not_kept_is_among_the_places_listed():
+    incident = transient_incident(tanh_mlp(), "forward", "net.2", "addmm")
+    assert incident.module == "net.3"
+    assert "A fault in 'net.2' would have left the same traces." in incident.message
+
+
+def test_a_transient_fault_in_one_weight_gradient_is_named_exactly():
+    incident = transient_incident(tanh_mlp(), "backward", "net.2", "mm", call=1)
+    assert (incident.module, incident.op) == ("net.2", "addmm")
+    assert "same traces" not in incident.message
+
+
+def test_a_transient_fault_that_flows_back_is_not_blamed_on_the_weights_that_it_reaches():
+    incident = transient_incident(tanh_mlp(), "backward", "net.3", "tanh_backward")
+    assert (incident.module, incident.op) == ("net.3", "tanh")
+    assert "'net.4'" in incident.message
+    assert "'net.0'" not in incident.message
+
+
+@pytest.mark.parametrize(("phase", "op"), [("forward", "addmm"), ("backward", "mm")])
+def test_a_transient_fault_that_an_audit_witnessed_is_named_exactly(phase, op):
+    incident = transient_incident(tanh_mlp(), phase, "net.2", op, batch=0, precision="16-mixed")
+    assert incident.module == "net.2"
+    assert "same traces" not in incident.message
