@@ -93,7 +93,7 @@ class Pins:
     def apply(self, mapping: Mapping[str, Scope]) -> None:
         """Make ``mapping`` the pins, beside those that the model came with."""
         self.mapping = dict(mapping)
-        own: dict[str, Scope] = {path: r.kind for path, r in self._found.items() if r.kind in ("own", "all")}  # type: ignore[misc]
+        own: dict[str, Scope] = {path: r.kind for path, r in self._found.items() if r.kind in ("own", "all")}
         pins = merge_pins(own, mapping)
         in_fp32 = self._covered(pins)
         roles = {path: Role("half") for pin, scope in pins.items() if scope == "own" for path in self.tree.subtree(pin)}
