@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -48,10 +49,14 @@ class Sites:
             self._sites.append(site)
         return site
 
+    @functools.cached_property
+    def _owners(self) -> dict[int, str]:
+        """The module of each weight, by ``id``; the first one if it is tied."""
+        return {id(tensor): path for path, _, tensor in reversed(list(self._tree.named_state()))}
+
     def of_node(self, node: Node) -> Site:
         if (weight := getattr(node, "variable", None)) is not None:
-            owner = next((path for path, _, tensor in self._tree.named_state() if tensor is weight), "")
-            return Site(owner, "accumulate_grad")
+            return Site(self._owners.get(id(weight), ""), "accumulate_grad")
         index = bisect.bisect_right(self._numbers, torch_private.sequence_number(node)) - 1
         return self._sites[index] if index >= 0 else Site("", node.name())
 
