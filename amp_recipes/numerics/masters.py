@@ -28,7 +28,7 @@ class Masters:
 
     def offer(self, tensor: Tensor, exact: Tensor) -> None:
         """Make ``exact`` the master of ``tensor``. That of a frozen weight or a buffer waits in the host's memory."""
-        if exact.dtype == torch.float32 and exact.shape == tensor.shape and is_dense(exact):
+        if is_dense(exact) and is_dense(tensor) and exact.dtype == torch.float32 and exact.shape == tensor.shape:
             self._master(tensor).data = exact.detach() if tensor.requires_grad else exact.detach().cpu()
 
     def offer_state(self, model: nn.Module, state: Mapping[str, Any], *, copy: bool) -> None:

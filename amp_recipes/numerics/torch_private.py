@@ -89,11 +89,16 @@ def inside_function_transform() -> bool:
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+    return _as_dict(module._parameters)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+    return _as_dict(module._buffers)
+
+
+def _as_dict(held: Any) -> dict[str, Any]:
+    """The module's own dict; of a TorchScript module, which has none, a copy."""
+    return held if isinstance(held, dict) else dict(held.items())
 
 
 def metric_state_names(module: nn.Module) -> Sequence[str]:

@@ -162,3 +162,15 @@ def test_a_healthy_micro_batch_reads_from_the_device_twice(precision, accumulate
             accumulate_grad_batches=accumulate,
         )
     assert set(np.diff(counts[2:])) == {2}
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+@pytest.mark.parametrize(
+    "layer",
+    [lambda: torch.jit.script(nn.BatchNorm1d(16)), lambda: nn.Sequential(nn.LazyLinear(16), nn.LazyBatchNorm1d())],
+)
+def test_scripted_and_lazy_layers_are_guarded_like_any_other(precision, layer):
+    guard, model = AmpGuard(), Toy(mlp(layer()), regression(nan_in=[2]))
+    fit(model, guard, precision=precision)
+    assert summary(guard) == [(2, "data", "net.0", "skipped")]
+    assert [int(count) for name, count in model.named_buffers() if name.endswith("tracked")] == [5]
