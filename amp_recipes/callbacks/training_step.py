@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,9 @@ from amp_recipes.callbacks.guarded_step import GuardedStep
 from amp_recipes.callbacks.run import Run
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.gradients import Gradients, parameters_of
+from amp_recipes.numerics.incident import AuditReport
 from amp_recipes.numerics.inspection import Inspection
+from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.outcome import Outcome, Trial
 from amp_recipes.numerics.step import tracing
 
@@ -45,6 +47,7 @@ class TrainingStep(GuardedStep):
         self.averages = averages and run.ranks.size > 1
         self.loss = math.nan
         self._in_backward = False
+        self._audited: tuple[AuditReport, Mapping[str, Scope]] | None = None
 
     @abstractmethod
     def run_for_real(self) -> None:
@@ -75,6 +78,8 @@ class TrainingStep(GuardedStep):
         if self.failed:
             return False
         self._end_audit(self.inspection)
+        if self._audited is not None and self._audited[1] == self.pins.mapping:  # a new pin outdates the figures
+            self.run.journal.audit(self.number, self._audited[0])
         if self.ranks.rank in self.skipping:
             self.snapshot.memento.restore(parameters=False)  # the ranks' weights must stay the same
         elif self.ranks.rank in self.tolerated:
@@ -193,4 +198,4 @@ class TrainingStep(GuardedStep):
         if self.auditing:
             self.auditing, self.run.until_audit = False, self.run.audit_every
             if inspection.tracer is not None:
-                self.run.journal.audit(self.number, inspection.tracer.meter.report())
+                self._audited = (inspection.tracer.meter.report(), self.pins.mapping)
