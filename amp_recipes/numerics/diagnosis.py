@@ -77,7 +77,8 @@ class Diagnostician:
             again = step.replay(trial)
             if again.ok:
                 return self._vanished(step, failure, traced)
-            traced = replace(again, peaks=traced.peaks, half_modules=traced.half_modules)  # only compiled code fails
+            # Only compiled code fails, or a kernel that torch does not use under a dispatch mode.
+            traced = replace(again, peaks=traced.peaks, half_modules=traced.half_modules, sighting=traced.sighting)
         else:
             trial = replace(trial, eager=True)  # so that the search compiles nothing
         origin = traced.origin
@@ -108,7 +109,7 @@ class Diagnostician:
         if traced.error and failure.error:
             return Verdict(failure)
         if origin is None:
-            return Verdict(failure, Cause.UNKNOWN, None, ranks, remark="It repeats, but the tracer cannot see it.")
+            return _unseen_by_tracer(step, failure, traced)
         by_design = origin.innocent and origin.birth is Birth.LITERAL
         if not traced.bad_gradients and not traced.error:
             if not traced.bad_result and not traced.decided and (by_design or not traced.spoilt):
@@ -171,6 +172,17 @@ def guess(step: Step, failure: Outcome, scale: LossScale | None, remark: str) ->
         origin = Origin(Birth.STATE, Site(names[0].rpartition(".")[0]), name=names[0])
         return Verdict(failure, Cause.STATE, origin, failure.failed_ranks, remark=remark)
     return Verdict(failure, Cause.UNKNOWN, None, failure.failed_ranks, remark=remark)
+
+
+def _unseen_by_tracer(step: Step, failure: Outcome, traced: Outcome) -> Verdict:
+    """The verdict on a failure that repeats, and of which the tracer found no origin."""
+    seen, ranks = traced.sighting, (traced.rank,)
+    if seen is None or step.state.tree.compiled or (peak := traced.peaks.get(seen.site.module or "")) is None:
+        return Verdict(failure, Cause.UNKNOWN, None, ranks, remark="It repeats, but the tracer cannot see it.")
+    origin = Origin(Birth.COMPUTED, seen.site, value=seen.value, dtype="a result", true_peak=peak, inputs=("unknown",))
+    origin = replace(origin, backward=failure.forward_ok, device=str(step.state.device))
+    remark = "Under the tracer torch takes other kernels, which are sound, so this is only where it was first seen."
+    return Verdict(failure, Cause.KERNEL, origin, ranks, remark=f"{remark} {_doubts(failure, seen)}".strip())
 
 
 def _doubts(failure: Outcome, seen: Sighting) -> str:

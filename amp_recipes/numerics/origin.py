@@ -66,7 +66,9 @@ class Origin:
     def pinnable(self) -> bool:
         """Whether fp32 in its module is worth a try."""
         made_here = self.in_half and self.birth in (Birth.COMPUTED, Birth.LITERAL) and not self.innocent
-        return made_here or self.birth is Birth.RAISED
+        # A kernel for half-precision inputs may have fp32 results, as a norm's backward pass does.
+        half_kernel = self.miscomputed and any(shape.startswith(("fp16", "bf16")) for shape in self.inputs)
+        return made_here or half_kernel or self.birth is Birth.RAISED
 
 
 def blame(origins: Iterable[Origin]) -> Origin | None:
