@@ -221,3 +221,14 @@ def detach_reducer(ddp: DistributedDataParallel) -> None:
 def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
     """The ``(hook, state)`` pairs that were registered on ``ddp``."""
     return list(ddp._comm_hooks)
+
+
+# Kernels
+
+
+def is_decomposed_only_for_export(op: Any) -> bool:
+    """Whether a composite ``op`` runs as one kernel after all, as ``native_batch_norm`` does in eager code."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and not torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    )

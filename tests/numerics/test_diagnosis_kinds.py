@@ -6,7 +6,8 @@ from torch import nn
 
 from amp_recipes import AmpGuard
 from benchmarks.campaign.injection import SimulatedFault
-from benchmarks.campaign.plan import Fault
+from benchmarks.campaign.plan import Fault, Job, Setup
+from benchmarks.campaign.training import train
 from tests.toys import Toy, fit, mlp, overflowing_mlp, regression, summary
 
 
@@ -80,3 +81,27 @@ def test_a_transient_fault_that_an_audit_witnessed_is_named_exactly(phase, op):
     incident = transient_incident(tanh_mlp(), phase, "net.2", op, batch=0, precision="16-mixed")
     assert incident.module == "net.2"
     assert "same traces" not in incident.message
+
+
+def kernel_run(architecture, precision, phase, module, op, dtype, spot=0):
+    fault = Fault("kernel", phase, module, op, (1,), dtype=dtype, spot=spot)
+    result = train(Job(Setup(architecture, precision, batches=2), fault, guarded=True, strikes=True), 0)
+    return [(incident.cause, incident.module, incident.action) for incident in result.incidents], result.pins
+
+
+def test_a_faulty_batch_norm_is_not_taken_for_an_overflow_inside_it():
+    incidents, _ = kernel_run("convolutional", "16-mixed", "forward", "net.2.norm", "native_batch_norm", torch.float16)
+    assert incidents == [("kernel", "net.2.norm", "pinned")]
+
+
+def test_a_half_precision_kernel_with_a_wrong_fp32_result_pins_its_own_module():
+    norm, weight_gradient = "net.layer.norm1", 1000  # the spot that picks the op's second result
+    op = "native_layer_norm_backward"
+    incidents, pins = kernel_run("transformer", "bf16-mixed", "backward", norm, op, torch.bfloat16, weight_gradient)
+    assert (incidents, pins) == ([("kernel", norm, "pinned")], {norm: "all"})
+
+
+def test_a_faulty_kernel_that_torch_avoids_under_the_tracer_is_still_located():
+    """Attention adds its mask in place, except under a dispatch mode."""
+    incidents, _ = kernel_run("transformer", "32-true", "forward", "net.layer.self_attn", "add_.Tensor", torch.float32)
+    assert incidents == [("kernel", "net.layer.self_attn", "skipped")]

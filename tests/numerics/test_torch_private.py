@@ -136,3 +136,8 @@ def test_a_detached_reducer_ignores_backward_passes(process_group):
     torch_private.detach_reducer(ddp)
     loss.backward()
     assert ddp.module.bias.grad == 1
+
+
+def test_a_decomposition_in_python_is_told_from_a_composite_kernel():
+    assert torch_private.is_decomposed_only_for_export(torch.ops.aten.native_batch_norm.default)
+    assert not torch_private.is_decomposed_only_for_export(torch.ops.aten.linear.default)
