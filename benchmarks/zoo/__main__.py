@@ -94,7 +94,7 @@ def main() -> int:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", message=".*in eval mode")  # which is how dropout is off
     warnings.filterwarnings("ignore", message=".*LeafSpec")  # Lightning gives it in every run
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # TF32 would round the reference as fp16 does
+    torch.backends.cudnn.allow_tf32 = False  # TF32 would round the reference as fp16 does
     hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU"
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {hardware}\n")
     print_row(*COLUMNS)
