@@ -11,6 +11,8 @@ from contextlib import contextmanager
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_recipes.callbacks.lightning_private import rebuild_ddp
@@ -50,6 +52,12 @@ class DataParallel:
         assert self._wrapper is not None
         copies = map(memento.value_of, self._wrapper.modules_buffers)
         self._ranks.broadcast(copy for copy in copies if copy is not None)
+
+    def finish_backward(self, loss: Tensor) -> None:
+        """With a static graph, Lightning averages the first manual gradients late, when they may have become fp32."""
+        strategy = self._trainer.strategy
+        if self._wrapper is not None and self._wrapper.static_graph and isinstance(strategy, DDPStrategy):
+            DDPStrategy.post_backward(strategy, loss)
 
     @contextmanager
     def bypassed(self, *, backward: bool, abandoned: bool = False) -> Iterator[None]:

@@ -104,6 +104,8 @@ class Engine:
         if isinstance(plugin, HalfPrecision) and plugin.precision == "16-true":
             patch(stack, plugin, "convert_input", precision.convert_input)
         Stepping(run).install(stack, training=self._fitting)
+        if run.ranks.size > 1:
+            lightning_private.after_empty_evaluations(stack, trainer, run.join_evaluation)
         if not self._fitting:
             return
         support.check_optimizers(trainer, masters=precision.masters is not None)

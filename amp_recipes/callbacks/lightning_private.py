@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,6 +88,19 @@ def guard_manual_steps(stack: ExitStack, trainer: Trainer, run: Callable[..., An
 def guard_schedulers(stack: ExitStack, trainer: Trainer, update: Callable[..., Any]) -> None:
     """Have ``update(original, interval, ...)`` take the place of each update of the learning-rate schedulers."""
     patch(stack, trainer.fit_loop.epoch_loop, "update_lr_schedulers", update)
+
+
+def after_empty_evaluations(stack: ExitStack, trainer: Trainer, call: Callable[[], None]) -> None:
+    """Have ``call`` follow each evaluation that has no batches on this rank, for which Lightning calls no hook."""
+
+    def run(loop: Any, original: Callable[[], Any]) -> Any:
+        result = original()
+        if loop.skip:
+            call()
+        return result
+
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        patch(stack, loop, "run", partial(run, loop))
 
 
 def averaged_model(callback: Callback) -> nn.Module | None:

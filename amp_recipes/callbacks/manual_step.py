@@ -80,6 +80,14 @@ class ManualStep(TrainingStep):
             inspection.forward([])
 
     @override
+    def differentiate(self, original: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        def averaging(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+            original(loss, *args, **kwargs)
+            self.run.ddp.finish_backward(loss)
+
+        super().differentiate(averaging, loss, *args, **kwargs)
+
+    @override
     def never_undone(self) -> list[Tensor]:
         return self.gradients.weights
 

@@ -54,6 +54,12 @@ class Run:
     def until_audit(self, batches: int) -> None:
         self.record.until_audit = batches  # a resumed run must audit the same batches, since an audit may pin
 
+    def join_evaluation(self) -> None:
+        """What a rank without any batches owes the others."""
+        if not self.journal.tuning:
+            self.updates.check.force()
+            self.share_evaluation()
+
     def share_evaluation(self) -> None:
         """Ranks evaluate unequal numbers of batches, so each cures its own; at the end they pool what they found."""
         if self.ranks.size == 1:

@@ -105,6 +105,15 @@ def test_the_schedulers_step_only_through_the_guarded_call(stack):
     assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 0
 
 
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+@pytest.mark.parametrize("count", [0, 1])
+def test_an_evaluation_without_batches_is_noticed(stack, stage, count):
+    trainer, calls = trainer_with(), []
+    private.after_empty_evaluations(stack, trainer, lambda: calls.append(stage))
+    getattr(trainer, stage)(Net(), loader(make_batches(count=count)))
+    assert len(calls) == 1 - count
+
+
 @pytest.mark.parametrize("callback", [WeightAveraging(), StochasticWeightAveraging(0.1)], ids=["averaging", "swa"])
 def test_the_averaged_model_is_found(callback):
     callback.setup(trainer_with(), model := Net(), "fit")

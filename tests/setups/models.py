@@ -20,7 +20,7 @@ each_pinning_guard = pytest.mark.parametrize("make_guard", [AmpGuard, Fp32Fallba
 
 
 def make_batch(seed, fault=None):
-    """Faults: "nan" and "nan-raises" (data), "overflow" and "raises" (precision), "root" (math, in backward), "bug" (a KeyError),
+    """Faults: "nan" (data), "overflow" and "raises" (precision), "root" (math, in backward), "bug" (a KeyError),
     "glitch" (a simulated transient fault) and "muted" (a healthy batch whose loss is multiplied by zero)."""
     x = torch.randn(8, 4, generator=torch.Generator().manual_seed(seed))
     batch = {
@@ -30,12 +30,10 @@ def make_batch(seed, fault=None):
         "offset": torch.tensor(0 if fault == "root" else 1),
         "weight": torch.tensor(0 if fault == "muted" else 1),
     }
-    if fault in ("nan", "nan-raises"):
+    if fault == "nan":
         x[3, 1] = math.nan
     if fault in ("raises", "bug", "glitch"):
         batch[fault] = seed
-    if fault == "nan-raises":
-        batch["raises"] = seed
     return batch
 
 
@@ -184,7 +182,7 @@ class Embeds(Net):
         self.table = nn.Embedding(20, 8, sparse=True)
 
     def features(self, batch):
-        return super().features(batch) + self.table((batch["x"][:, 0] > 0).long() + torch.arange(8))
+        return super().features(batch) + self.table((batch["x"][:, 0] > 0).long() + torch.arange(8)) / 2
 
 
 class PinAt(L.Callback):

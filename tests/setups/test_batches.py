@@ -143,8 +143,3 @@ def test_an_overflow_in_the_second_validation_loader_is_cured():
     logged = make_trainer(AmpGuard()).validate(Net(), loaders, verbose=False)
     assert logged[0] == make_trainer().validate(Net(), loaders, verbose=False)[0]
     assert logged[1] == make_trainer().validate(keep_in_fp32(Net(), PIN), loaders, verbose=False)[1]
-
-
-def test_tmp_single():
-    fit(Net(), make_batches({1: "nan-raises"}), guard := AmpGuard())
-    assert story(guard) == [(1, "data", "skipped")]

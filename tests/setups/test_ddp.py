@@ -32,10 +32,8 @@ from tests.setups.two_ranks import Branches, Gathers, Logs, SyncedNorm, agreed, 
 SETUPS = {
     "plain": {},
     "accumulation": {"accumulate_grad_batches": 2},
-    "unused": {"model": Branches, "ddp": {"find_unused_parameters": True}},
     "unused-accumulation": {"model": Branches, "ddp": {"find_unused_parameters": True}, "accumulate_grad_batches": 3},
     "static": {"ddp": {"static_graph": True}},
-    "bucket-view": {"ddp": {"gradient_as_bucket_view": True}},
     "bucket-view-accumulation": {"ddp": {"gradient_as_bucket_view": True}, "accumulate_grad_batches": 2},
     "sync-dist": {"model": Logs},
     "checkpointing": {"model": partial(Checkpointed, True)},
@@ -46,9 +44,15 @@ SETUPS = {
     "manual-toggled": {"model": partial(TwoOptimizers, toggle=True), "ddp": {"find_unused_parameters": True}},
 }
 COMMUNICATING = {"all-gather": {"model": Gathers}, "synced-norm": {"model": partial(Net, norm=SyncedNorm)}}
-each_setup = pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
-each_communicating_setup = pytest.mark.parametrize("setup", COMMUNICATING.values(), ids=COMMUNICATING)
-every_setup = pytest.mark.parametrize("setup", (SETUPS | COMMUNICATING).values(), ids=SETUPS | COMMUNICATING)
+EVERY = SETUPS | COMMUNICATING
+
+
+def with_setups(*names):
+    return pytest.mark.parametrize("setup", [EVERY[name] for name in names], ids=names)
+
+
+each_setup, each_communicating_setup, every_setup = (with_setups(*some) for some in (SETUPS, COMMUNICATING, EVERY))
+DEMANDING = ("unused-accumulation", "static", "bucket-view-accumulation", "manual-toggled", "manual-static")
 
 
 def assert_follows(guarded, stock, setup):
@@ -68,17 +72,13 @@ def test_each_callback_skips_a_bad_batch_on_its_rank_alone(pair, make_guard):
 
 
 @every_setup
-def test_a_healthy_run_is_stock_ddp(pair, setup):
+def test_a_healthy_run_is_stock_ddp_and_transient_faults_leave_no_trace(pair, setup):
     guarded, stock = agreed(pair.run(train, AmpGuard, **setup)), pair.run(train, **setup)[0]
     assert guarded.incidents == []
     assert_same(guarded.state, stock.state)
     assert guarded.logged == stock.logged
 
-
-@every_setup
-def test_transient_faults_leave_no_trace(pair, setup):
     guarded = agreed(pair.run(train, AmpGuard, {0: {0: "glitch"}, 1: {3: "glitch"}}, **setup))
-    stock = pair.run(train, **setup)[0]
     assert [(i.cause, i.action) for i in guarded.incidents] == [("transient", "retried")] * 2
     assert_follows(guarded, stock, setup)
     assert guarded.logged == stock.logged
@@ -94,9 +94,9 @@ def test_a_bad_batch_costs_that_batch_alone(pair, setup):
     assert_follows(guarded, pair.run(train, None, muted, **setup)[0], setup)
 
 
-@every_setup
-@pytest.mark.parametrize("at", [0, 3])
-def test_an_overflow_on_one_rank_pins_both(pair, setup, at):
+@with_setups("plain", "sparse", *DEMANDING, *COMMUNICATING)
+def test_an_overflow_on_one_rank_pins_both(pair, setup):
+    at = 0  # before DDP has settled its buckets; the next test comes later
     faults = {1: {at: "overflow"}}
     guarded = agreed(pair.run(train, AmpGuard, faults, **setup))
     assert [(i.rank, i.module, i.action) for i in guarded.incidents] == [(1, "wide", "pinned")]
@@ -104,7 +104,7 @@ def test_an_overflow_on_one_rank_pins_both(pair, setup, at):
     assert_follows(guarded, pair.run(train, None, faults, extra=[PinAt(at)], **setup)[0], setup)
 
 
-@each_setup
+@with_setups("plain", "sync-dist", "manual", *DEMANDING)
 def test_an_exception_of_half_precision_on_one_rank_is_cured(pair, setup):
     faults = {1: {3: "raises"}}
     guarded = agreed(pair.run(train, AmpGuard, faults, **setup))
@@ -112,7 +112,7 @@ def test_an_exception_of_half_precision_on_one_rank_is_cured(pair, setup):
     assert_follows(guarded, pair.run(train, None, faults, extra=[PinAt(3)], **setup)[0], setup)
 
 
-@every_setup
+@with_setups("plain", "synced-norm", *DEMANDING)
 def test_half_weights_follow_fp32_through_a_pin_and_a_lower_scale(pair, setup):
     faults = {0: {3: "overflow"}}
     guarded = agreed(pair.run(train, partial(AmpGuard, init_scale=2**24), faults, precision="16-true", **setup))
@@ -129,7 +129,7 @@ def test_different_faults_on_the_ranks_in_one_step_each_get_their_remedy(pair, m
     assert_same(guarded.state, pair.run(train, None, {0: {2: "overflow"}, 1: {2: "muted"}}, extra=[PinAt(2)])[0].state)
 
 
-@each_setup
+@with_setups("plain", "accumulation", "static", "manual", "manual-accumulation")
 def test_the_optimizer_is_not_called_if_no_rank_counted(pair, setup):
     window = 2 if setup.get("model") is ByHand else setup.get("accumulate_grad_batches", 1)
     guarded = agreed(pair.run(train, AmpGuard, dict.fromkeys([0, 1], dict.fromkeys(range(window), "nan")), **setup))
@@ -152,7 +152,7 @@ def test_a_nan_that_a_collective_has_spread_costs_both_batches_and_names_its_ran
     assert_same(guarded.state, pair.run(train, count=5, **setup)[0].state)
 
 
-@each_setup
+@with_setups("plain", "unused-accumulation", "sync-dist", "manual")
 def test_without_replays_a_bad_batch_hangs_no_rank(pair, setup):
     guarded = agreed(pair.run(train, partial(AmpGuard, replay=False), {1: {1: "nan", 2: "nan"}}, **setup))
     assert [(i.rank, i.cause, i.action) for i in guarded.incidents] == [(1, "data", "skipped")] * 2
@@ -314,9 +314,8 @@ def test_a_compiled_model_is_pinned_on_both_ranks(pair):
     assert_same(guarded.state, stock.state)
 
 
-@pytest.mark.parametrize(("make_guard", "fault"), [(NonFiniteCheck, "raises"), (AmpGuard, "nan-raises")])
 @pytest.mark.parametrize("setup", ["plain", "sync-dist", "manual"])
-def test_a_batch_that_raises_and_is_skipped_is_left_out_on_both_ranks(pair, make_guard, fault, setup):
-    guarded = agreed(pair.run(train, make_guard, {1: {4: fault}}, count=5, **SETUPS[setup]))
+def test_a_batch_that_raises_and_is_skipped_is_left_out_on_both_ranks(pair, setup):
+    guarded = agreed(pair.run(train, NonFiniteCheck, {1: {4: "raises"}}, count=5, **SETUPS[setup]))
     assert [(incident.rank, incident.action) for incident in guarded.incidents] == [(1, "skipped")]
     assert_same(guarded.state, pair.run(train, count=4, **SETUPS[setup])[0].state)

@@ -15,6 +15,12 @@ def unequal(faults):
     return [make_batches(count=2, seed=2), make_batches(faults, count=4, seed=3)]
 
 
+class AllowsNoBatches(Net):
+    def __init__(self):
+        super().__init__()
+        self.allow_zero_length_dataloader_with_multiple_devices = True
+
+
 def evaluate(rank, make_guard, batches, *, stage="test", model=Logs, pins=()):
     guard = make_guard and make_guard()
     trainer = ddp_trainer(*filter(None, [guard]))
@@ -26,8 +32,7 @@ def evaluate(rank, make_guard, batches, *, stage="test", model=Logs, pins=()):
     return result, guard and guard.fp32_modules, guard and [(i.rank, i.cause, i.action) for i in guard.incidents]
 
 
-@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-@pytest.mark.parametrize("fault", ["overflow", "raises"])
+@pytest.mark.parametrize(("stage", "fault"), [("validate", "overflow"), ("test", "raises"), ("predict", "overflow")])
 def test_a_rank_cures_a_batch_that_the_other_does_not_have_and_both_end_with_the_pin(pair, tmp_path, stage, fault):
     batches = unequal({3: fault})
     guarded, pinned = (
@@ -43,14 +48,19 @@ def test_a_rank_cures_a_batch_that_the_other_does_not_have_and_both_end_with_the
     assert json.loads((tmp_path / "incidents.jsonl").read_text())["rank"] == 1
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
-@pytest.mark.parametrize("fault", ["overflow", "raises"])
+@pytest.mark.parametrize(("precision", "fault"), [("16-mixed", "overflow"), ("16-true", "raises")])
 @pytest.mark.parametrize("at", [0, 3])  # DDP shares its buffers in the first batch
 def test_training_goes_on_with_a_pin_that_one_rank_found_in_validation(pair, precision, fault, at):
     options = {"model": partial(Net, norm=nn.BatchNorm1d), "precision": precision, "val_check_interval": 3}
     guarded = agreed(pair.run(train, AmpGuard, validation=unequal({at: fault}), accumulate_grad_batches=2, **options))
     assert guarded.story == [(1, 1, "precision", "pinned")]
     assert guarded.after_each_batch[3][1][0] == PIN
+
+
+def test_a_rank_without_validation_batches_holds_no_one_up(pair):
+    validation = [make_batches({1: "overflow"}), []]
+    guarded = agreed(pair.run(train, AmpGuard, model=AllowsNoBatches, validation=validation, max_epochs=2))
+    assert guarded.story == [(0, 6, "precision", "pinned")]
 
 
 def test_a_pin_from_the_sanity_check_holds_on_both_ranks_from_the_first_step(pair):

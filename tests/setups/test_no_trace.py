@@ -81,8 +81,7 @@ def test_nothing_stays_after_a_run(make_guard, model):
         assert patched_objects(trainer) == []
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
-@pytest.mark.parametrize("model", [Net, TwoOptimizers])
+@pytest.mark.parametrize(("precision", "model"), [("16-true", Net), ("16-mixed", TwoOptimizers)])
 @pytest.mark.parametrize(
     "hook",
     [

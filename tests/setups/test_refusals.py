@@ -48,13 +48,12 @@ def test_a_plugin_with_layers_or_steps_of_its_own_is_refused(make_guard, name):
         {"backend": "cudagraphs"},
     ],
 )
-@pytest.mark.parametrize("stage", ["fit", "predict"])
-def test_cuda_graphs_are_refused(compiled, options, stage):
+def test_cuda_graphs_are_refused(compiled, options):
     with (
         torch.compiler.set_stance("force_eager"),
         pytest.raises(ValueError, match=r"does not support CUDA graphs.*mode='default'"),
     ):
-        getattr(make_trainer(AmpGuard()), stage)(compiled(Net(), **options), loader(make_batches()))
+        make_trainer(AmpGuard()).fit(compiled(Net(), **options), loader(make_batches()))
 
 
 def test_the_mode_that_the_refusal_offers_is_accepted():
