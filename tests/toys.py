@@ -1,5 +1,6 @@
 """Small real models, a quiet Trainer, and simulated faults, for the guard's tests."""
 
+import tempfile
 from collections import defaultdict
 
 import lightning as L
@@ -9,6 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
+
+_SCRATCH = tempfile.TemporaryDirectory()  # for incidents.jsonl
 
 
 class Toy(L.LightningModule):
@@ -76,6 +79,7 @@ def trainer(*callbacks, precision="16-mixed", scale=1024.0, **options):
         options["precision"] = precision
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0, **quiet}
+    defaults["default_root_dir"] = _SCRATCH.name
     return L.Trainer(callbacks=list(callbacks), **{**defaults, **options})
 
 

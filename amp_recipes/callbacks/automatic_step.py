@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from typing_extensions import override
@@ -16,6 +17,7 @@ from amp_recipes.callbacks.run import Run
 from amp_recipes.callbacks.training_step import TrainingStep
 from amp_recipes.numerics.inspection import Inspection
 from amp_recipes.numerics.outcome import Outcome, Trial
+from amp_recipes.numerics.torch_private import write_count
 
 
 class AutomaticStep(TrainingStep):
@@ -31,6 +33,7 @@ class AutomaticStep(TrainingStep):
         self._closure = closure
         self._marked_at = self.loss_scale()
         self._settled = False
+        self._writes: int | None = None
         self.replays_exactly = not run.ddp.compresses
         self.result: Any = None
         if closure.zero_grad is None:
@@ -38,7 +41,8 @@ class AutomaticStep(TrainingStep):
 
     @override
     def run_for_real(self) -> None:
-        self.result = self._closure.forward()
+        with self.learning_writes():
+            self.result = self._closure.forward()
         loss = self.result.closure_loss
         if loss is None:
             self._closure.warn_of_no_loss()
@@ -47,7 +51,8 @@ class AutomaticStep(TrainingStep):
             self.gradients.mark()
             self._marked_at = self.loss_scale()
         if loss is not None and self._closure.backward is not None:
-            return self._closure.backward(loss)
+            self._closure.backward(loss)
+            return self._warn_if_scaled_gradients_changed()
         self.check_loss(loss)
         if not self.failed:
             self._settle()
@@ -81,6 +86,8 @@ class AutomaticStep(TrainingStep):
             raise Abandon  # the hooks that follow must not see these gradients
         self.gradients.release(self.gradients.weights)
         self.gradients.after_backward(widen=self._accumulating)
+        if self.run.updates.hooked and self.scale is not None and self.scale.scaler is None:
+            self._writes = write_count(self.gradients.present())
         self._settle()
 
     @override
@@ -96,6 +103,14 @@ class AutomaticStep(TrainingStep):
     def roll_back(self, scale: float | None = None) -> None:
         super().roll_back()
         self.gradients.restore(self.loss_scale(scale) / self._marked_at)
+
+    def _warn_if_scaled_gradients_changed(self) -> None:
+        """Lightning gives fp16 weights no loss scale, so a hook that was written for them expects none."""
+        if self._writes is not None and self._writes != write_count(self.gradients.present()):
+            rank_zero_warn(
+                "on_after_backward changed gradients that carry the guard's loss scale, so a threshold there is off by "
+                "that factor. Move the code to on_before_optimizer_step, where the gradients are unscaled."
+            )
 
     def _settle(self) -> None:
         self._settled = True

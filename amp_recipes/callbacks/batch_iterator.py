@@ -1,62 +1,39 @@
-"""Let a step that takes `dataloader_iter` get the same batches again in a replay."""
+"""What a step that takes `dataloader_iter` gets in its place."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from typing_extensions import override
 
-from amp_recipes.numerics.memento import BATCH, Memento
-from amp_recipes.numerics.random_state import RandomState
+from amp_recipes.numerics.rewinding import RewindableIterator
 
 
-class RewindableIterator:
-    """Stands in for ``dataloader_iter`` during one step.
+class BatchIterator(RewindableIterator):
+    """In a replay it also tells the progress that it told the first time.
 
     Attributes:
-        batches: Those that the step has taken so far.
+        batches: Those that the step has taken so far, without their indices.
     """
 
     def __init__(self, source: Any, device: torch.device) -> None:
-        self._source, self._device = source, device
-        self._start = (source.done, source.fetched)
-        self._taken: list[tuple[Any, Memento, RandomState, tuple[bool, int]]] = []
-        self._position = 0
+        super().__init__(source, device)
+        self._progress = [(source.done, source.fetched)]
         self.batches: list[Any] = []
 
     @property
     def done(self) -> bool:
-        return self._progress()[0]
+        return self.source.done if self.position == len(self.items) else self._progress[self.position][0]
 
     @property
     def fetched(self) -> int:
-        return self._progress()[1]
+        return self._progress[self.position][1]
 
-    def rewind(self) -> None:
-        self._position = 0
-        for _, memento, _, _ in self._taken:
-            memento.restore()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
-
-    def __iter__(self) -> RewindableIterator:
-        return self
-
+    @override
     def __next__(self) -> Any:
-        if self._position == len(self._taken):
-            item, memento = next(self._source), Memento()
-            memento.keep(item, BATCH)
-            memento.seal()
-            self._taken.append((item, memento, RandomState(self._device), (self._source.done, self._source.fetched)))
+        item = super().__next__()
+        if self.position > len(self.batches):
             self.batches.append(item[0])
-        else:
-            item, _, random, _ = self._taken[self._position]
-            random.restore()  # loading the batch may have drawn random numbers
-        self._position += 1
+            self._progress.append((self.source.done, self.source.fetched))
         return item
-
-    def _progress(self) -> tuple[bool, int]:
-        if self._position == len(self._taken):
-            return self._source.done, self._source.fetched
-        return self._taken[self._position - 1][3] if self._position else self._start

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -48,6 +48,7 @@ class Engine:
         patch(self._patches, trainer.precision_plugin, "convert_module", self._convert_module)
         patch(self._patches, trainer.strategy, "on_exception", self._on_exception)
         patch(self._patches, trainer.strategy, "setup", self._set_up_strategy)
+        patch(self._patches, trainer.strategy, "setup_optimizers", self._set_up_optimizers)
         patch(self._patches, trainer.strategy, "load_model_state_dict", self._load_model)
         patch(self._patches, trainer.strategy, "load_optimizer_state_dict", self._load_optimizers)
         patch(self._patches, trainer.strategy, "lightning_module_state_dict", self._model_state)
@@ -92,6 +93,10 @@ class Engine:
                 "precision plugin's convert_module. Call super().setup(trainer) in it."
             )
         self._start_run()
+
+    def _set_up_optimizers(self, original: Callable[[Trainer], None], trainer: Trainer) -> None:
+        with nullcontext() if self._precision is None else self._precision.pins.plain_classes():
+            original(trainer)
 
     def _start_run(self) -> None:
         trainer, precision, stack = self._trainer, self._precision, self._step_patches

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import override
 
-from amp_recipes.callbacks.batch_iterator import RewindableIterator
+from amp_recipes.callbacks.batch_iterator import BatchIterator
 from amp_recipes.callbacks.lightning_private import is_batch_iterator
 from amp_recipes.callbacks.run import Run
 from amp_recipes.numerics.gradients import Gradients
@@ -41,7 +41,7 @@ class GuardedStep(Step):
     has_updated = False
 
     def __init__(self, run: Run, ranks: Ranks, argument: Any, gradients: Gradients) -> None:
-        self._iterator = RewindableIterator(argument, ranks.device) if is_batch_iterator(argument) else None
+        self._iterator = BatchIterator(argument, ranks.device) if is_batch_iterator(argument) else None
         super().__init__(run.state, run.precision.pins, ranks, None if self._iterator else argument, gradients)
         self.run, self.argument = run, self._iterator or argument
         self.number = run.trainer.global_step

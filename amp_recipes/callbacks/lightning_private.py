@@ -49,10 +49,15 @@ class ClosureParts:
 def guard_closures(stack: ExitStack, trainer: Trainer, run: Callable[[ClosureParts], ClosureResult]) -> None:
     """Have ``run`` take the place of each automatic training step, from its forward pass to its backward pass."""
 
+    def evaluate(parts: ClosureParts, *_: Any, **__: Any) -> ClosureResult:
+        if torch.is_grad_enabled():
+            return run(parts)
+        with torch.enable_grad():  # an optimizer calls its closure under no_grad
+            return run(parts)
+
     def make_closure(original: Callable[..., Any], arguments: dict[str, Any], *args: Any) -> Any:
         closure = original(arguments, *args)
-        parts = ClosureParts(closure, arguments)
-        closure.closure = torch.enable_grad()(lambda *_, **__: run(parts))
+        closure.closure = partial(evaluate, ClosureParts(closure, arguments))
         return closure
 
     patch(stack, trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make_closure)
@@ -191,6 +196,13 @@ class LogCall:
             self.value = torch.tensor(0.0 if adds else sum(others) / len(others), device=self.value.device)
         self._step_value = None
         self.send_without_weight()
+
+
+def forget_step_values(trainer: Trainer) -> None:
+    """After a skipped batch, Lightning would log the values of the batch before once more."""
+    for metric in trainer.fit_loop._results.values():
+        if metric.meta.fx == "training_step":
+            metric._forward_cache = None
 
 
 def divert_logs(stack: ExitStack, trainer: Trainer, receive: Callable[..., None]) -> None:

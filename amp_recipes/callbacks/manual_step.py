@@ -20,7 +20,6 @@ from amp_recipes.callbacks.training_step import TrainingStep
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
 from amp_recipes.numerics.inspection import Inspection
-from amp_recipes.numerics.memento import BATCH, Memento
 from amp_recipes.numerics.outcome import Trial
 
 
@@ -45,15 +44,15 @@ class ManualStep(TrainingStep):
         self._count = self._count_after = manual_step_count(trainer).state_dict()
         self._trainable = [weight.requires_grad for weight in self.gradients.weights]  # toggle_optimizer changes them
         self._schedulers = [(c.scheduler, c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
-        self._groups = Memento()
-        for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
-            self._groups.keep_entries(group)
-            self._groups.keep(group.get("lr"), BATCH)
-        self._groups.seal()
+
+    def is_due(self, optimizer: Optimizer) -> bool:
+        """Whether this attempt may count, and the next update of ``optimizer`` has not landed in an earlier one."""
+        return self.trial is None and not self.failed and self._requested[id(optimizer)] >= self.landed[id(optimizer)]
 
     def may_update(self, optimizer: Optimizer) -> bool:
+        due = self.is_due(optimizer)
         self._requested[id(optimizer)] += 1
-        if self.trial is not None or self.failed or self._requested[id(optimizer)] <= self.landed[id(optimizer)]:
+        if not due:
             return False
         if len(self.skipping) == self.ranks.size and not self._has_gradients(optimizer):
             return False
@@ -64,7 +63,8 @@ class ManualStep(TrainingStep):
 
     @override
     def run_for_real(self) -> None:
-        output = self._method(self._arguments)
+        with self.learning_writes(spared=self.gradients.weights):
+            output = self._method(self._arguments)
         self.output = {key: value.detach() if isinstance(value, Tensor) else value for key, value in output.items()}
         self._count_after = manual_step_count(self.run.trainer).state_dict()
         self._left_out_an_update = self._requested != self.landed
@@ -86,10 +86,6 @@ class ManualStep(TrainingStep):
             self.run.ddp.finish_backward(loss)
 
         super().differentiate(averaging, loss, *args, **kwargs)
-
-    @override
-    def never_undone(self) -> list[Tensor]:
-        return self.gradients.weights
 
     @override
     def before_backward(self, scale: float) -> None:
@@ -117,7 +113,6 @@ class ManualStep(TrainingStep):
             weight.requires_grad_(trainable)
         for scheduler, state in self._schedulers:
             scheduler.load_state_dict(deepcopy(state))
-        self._groups.restore()
         if self.abandoned:
             with suppress(ValueError):  # left running if the exception came from an optimizer's closure
                 self.run.trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]

@@ -60,9 +60,12 @@ class Recovery:
 
     def _choose(self, verdict: Verdict) -> tuple[Verdict, Remedy]:
         step, record = self._step, self._record
+        policy = self._run.policy
+        if verdict.failure.error and self._run.precision.masters is not None:
+            policy = replace(policy, may_pin=True)  # the masters' own autocast may be what the op refuses
         remedy = decide(
             verdict,
-            self._run.policy,
+            policy,
             training=self._training,
             share=step.pins.share(verdict.pins),
             lands=lambda: (

@@ -50,6 +50,7 @@ class Stepping:
                 Recovery(step).see_through()
         finally:
             self._run.logs.drop()
+            step.snapshot.release()
         return step.output
 
     def _automatic_step(self, closure: ClosureParts) -> Any:
@@ -86,11 +87,14 @@ class Stepping:
             raise
         finally:
             self._step = None
+            step.snapshot.release()
         if run.until_audit is not None:
             run.until_audit -= 1
         if counted and run.record.skipped_in_a_row:
             run.record.skipped_in_a_row = {r: n for r, n in run.record.skipped_in_a_row.items() if r in step.skipping}
         if step.recovering:
+            if not counted:
+                lightning_private.forget_step_values(run.trainer)
             run.logs.screen_batch_end()
             if run.ddp.worn_out:
                 run.ddp.rebuild()
@@ -118,10 +122,20 @@ class Stepping:
         self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         """The closure runs first, so that the optimizer is not called at all if nothing counted."""
-        result, step, updates = closure(), self._step, self._run.updates
-        allowed = step.may_update(optimizer) if isinstance(step, ManualStep) else updates.counted or not self._automatic
-        updates.skipped = not allowed
-        if not allowed:
+        step, updates = self._step, self._run.updates
+        manual = step if isinstance(step, ManualStep) else None
+
+        def may_update() -> bool:
+            return manual.may_update(optimizer) if manual else updates.counted or not self._automatic
+
+        def has_failed() -> bool:
+            return manual.failed if manual else self._automatic and not updates.counted
+
+        if updates.keeps_stock_order(optimizer) and (manual is None or manual.is_due(optimizer)):
+            return updates.step_in_stock_order(original, optimizer, closure, may_update, has_failed, **kwargs)
+        result = closure()
+        updates.skipped = not may_update()
+        if updates.skipped:
             return result
         with nullcontext() if step is None else step.inspection.unobserved():
             return updates.step(original, optimizer, closure, result, **kwargs)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from amp_recipes.numerics import finite
 from amp_recipes.numerics.gradients import Gradients, parameters_of
 from amp_recipes.numerics.incident import AuditReport
 from amp_recipes.numerics.inspection import Inspection
+from amp_recipes.numerics.memento import BATCH, Memento
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.outcome import Outcome, Trial
 from amp_recipes.numerics.step import tracing
@@ -41,6 +42,12 @@ class TrainingStep(GuardedStep):
         gradients = Gradients(parameters_of(run.trainer.optimizers), in_fp32=run.precision.masters is not None)
         super().__init__(run, run.ranks, argument, gradients)
         arguments[name] = self.argument
+        self._groups = Memento()  # a step may set the learning rate
+        for optimizer in run.trainer.optimizers:
+            for group in optimizer.param_groups:
+                self._groups.keep_entries(group)
+                self._groups.keep(group.get("lr"), BATCH)
+        self._groups.seal()
         self.scale = run.precision.scale
         self.trial: tuple[Trial, Inspection] | None = None
         self.auditing = run.until_audit is not None and run.until_audit <= 0
@@ -61,8 +68,12 @@ class TrainingStep(GuardedStep):
     def after_backward(self, scale: float) -> None:
         """Merge the new gradients with them."""
 
-    def never_undone(self) -> list[Tensor]:
-        return []
+    def learning_writes(self, spared: Sequence[Tensor] = ()) -> AbstractContextManager[None]:
+        """For the run's first step. Under a dispatch mode a few ops take another backward formula, so keep it short."""
+        if self.run.has_trained:
+            return nullcontext()
+        self.run.has_trained = True
+        return self.snapshot.learning_writes(spared)
 
     def can_recover(self) -> bool:
         """From an exception, that is. Once a rank is in a backward pass, the others cannot be told."""
@@ -101,6 +112,11 @@ class TrainingStep(GuardedStep):
                 outcome = replace(outcome, overflows=overflows)
             self._end_audit(self.latest)
         return outcome
+
+    @override
+    def roll_back(self, scale: float | None = None) -> None:
+        super().roll_back()
+        self._groups.restore()
 
     def loss_scale(self, on_trial: float | None = None) -> float:
         return on_trial or (self.scale.value if self.scale else 1.0)
@@ -172,13 +188,9 @@ class TrainingStep(GuardedStep):
 
     def _run_observed(self) -> None:
         self._in_backward = False
-        if self.run.has_trained and self.inspection.tracer is None:
+        if self.inspection.tracer is None:
             return self.run_for_real()
-        with ExitStack() as stack:
-            if not self.run.has_trained:
-                self.run.has_trained = True
-                stack.enter_context(self.snapshot.learning_writes(self.never_undone()))
-            stack.enter_context(tracing(self.inspection.tracer))
+        with tracing(self.inspection.tracer):
             self.run_for_real()
 
     def _backward_on_trial(self, trial: Trial, inspection: Inspection, loss: Tensor, *args: Any, **kwargs: Any) -> Any:

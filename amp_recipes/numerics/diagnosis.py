@@ -116,6 +116,9 @@ class Diagnostician:
                 return Verdict(failure, harmless=(*traced.bad_outputs, *traced.spoilt))
             if step.evaluating and by_design and traced.bad_result == "-inf" and math.isfinite(traced.loss):
                 return Verdict(failure, harmless=(MASKED_RESULTS,))
+            padded = origin.birth is Birth.LITERAL and any(word in (origin.site.op or "") for word in ("pad", "full"))
+            if step.evaluating and padded and math.isfinite(traced.loss) and not traced.spoilt:
+                return Verdict(failure, ranks=ranks)
         if traced.rank != failure.rank:
             failure = replace(traced, bad_gradients=traced.bad_gradients or failure.bad_gradients)
         if origin.birth is Birth.STATE:

@@ -23,7 +23,8 @@ def is_dense(tensor: Tensor) -> bool:
         nn.parameter.is_lazy(tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     ):
         return False
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or torch_private.is_implicit_zero(tensor)
+    return tensor.layout is torch.strided and not special
 
 
 def real_values(tensor: Tensor) -> Tensor | None:

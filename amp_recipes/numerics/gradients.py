@@ -24,7 +24,7 @@ def attach_gradient(weight: Tensor, gradient: Tensor | None) -> None:
     elif weight.dtype not in HALF_DTYPES:
         weight.grad = gradient.to(weight.dtype)
     else:  # the setter insists on the weight's dtype
-        weight.grad = holder = gradient.to(weight.dtype) if gradient.is_sparse else weight.detach()
+        weight.grad = holder = gradient.to(weight.dtype) if gradient.is_sparse else weight.data
         holder.data = gradient
 
 

@@ -80,13 +80,17 @@ class Masters:
             _substitute(optimizer, [(master, weight) for weight, master in pairs])
 
     @contextmanager
-    def updating(self, optimizer: Optimizer, tree: ModuleTree) -> Iterator[None]:
+    def updating(self, optimizer: Optimizer, tree: ModuleTree, *, keep_dtype: bool) -> Iterator[None]:
         """Let the masters stand in for the weights, in the model too, so that hooks and clipping work in fp32.
 
-        The half-precision weights are freed meanwhile: they and the fp32 gradients never exist together. The weights
-        remain the same objects with the same dtype, since DDP loses track of a parameter whose dtype changes.
+        The half-precision weights are freed meanwhile: they and the fp32 gradients never exist together.
+
+        Args:
+            keep_dtype: DDP loses track of a parameter whose dtype changes, so under it the weights are empty
+                meanwhile. Otherwise they show their masters, for code that holds references to them.
         """
         weights = [p for p in parameters_of([optimizer]) if p.dtype in HALF_DTYPES and p.grad is not None]
+        dtypes = [weight.dtype for weight in weights]
         with self.in_optimizer(optimizer, weights) as masters:
             slots = [
                 (holder, name, weight)
@@ -98,13 +102,13 @@ class Masters:
                 for holder, name, weight in slots:
                     holder[name] = masters[id(weight)]
                 for weight in weights:
-                    _hand_over(weight, masters[id(weight)])
+                    _hand_over(weight, masters[id(weight)], keep_dtype=keep_dtype)
                 yield
             finally:
                 for holder, name, weight in slots:
                     holder[name] = weight
-                for weight in weights:
-                    _hand_back(weight, masters[id(weight)])
+                for weight, dtype in zip(weights, dtypes, strict=True):
+                    _hand_back(weight, masters[id(weight)], dtype)
 
     def _master(self, tensor: Tensor) -> nn.Parameter:
         if id(tensor) not in self._masters:
@@ -115,6 +119,7 @@ class Masters:
         value = self.value(tensor)
         master = self._master(tensor)
         master.data = value
+        vars(master).update(vars(tensor))  # such as a factor for the learning rate
         return master
 
 
@@ -134,18 +139,20 @@ def _substitute(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:
             optimizer.state[new] = optimizer.state.pop(old)
 
 
-def _hand_over(weight: Tensor, master: Tensor) -> None:
+def _hand_over(weight: Tensor, master: Tensor, *, keep_dtype: bool) -> None:
     gradient, weight.grad = weight.grad, None
     if weight.untyped_storage().nbytes() == weight.nbytes:  # a slice of a larger block, as in cuDNN's RNNs, must stay
-        weight.data = weight.data.new_empty(0)
+        weight.data = weight.data.new_empty(0) if keep_dtype else master.data
     master.grad = None if gradient is None else gradient.float()
+    if weight.dtype == master.dtype:
+        weight.grad = master.grad
 
 
-def _hand_back(weight: Tensor, master: Tensor) -> None:
-    gradient = None if master.grad is None else master.grad.to(weight.dtype)
-    master.grad = None
-    if weight.shape == master.shape:
+def _hand_back(weight: Tensor, master: Tensor, dtype: torch.dtype) -> None:
+    gradient = None if master.grad is None else master.grad.to(dtype)
+    weight.grad = master.grad = None
+    if (weight.shape, weight.dtype) == (master.shape, dtype):
         weight.data.copy_(master.data)
     else:
-        weight.data = master.data.to(weight.dtype)
+        weight.data = master.data.to(dtype)
     attach_gradient(weight, gradient)

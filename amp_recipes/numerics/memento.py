@@ -29,10 +29,12 @@ class Reach:
     elements: float  # a larger tensor or array is not copied
     items: int  # the items of a longer container are not looked into
     library_objects: bool  # whether to look into objects whose class is not the user's own
+    weights: bool  # whether to copy parameters, whose rightful updates must not be undone
 
 
-BATCH = Reach(elements=float("inf"), items=4096, library_objects=True)
-MODULE = Reach(elements=2**18, items=16, library_objects=False)  # a module may hold a data set, a logger, a lock
+BATCH = Reach(elements=float("inf"), items=4096, library_objects=True, weights=True)
+# A module may hold a data set, a logger or a lock.
+MODULE = Reach(elements=2**18, items=16, library_objects=False, weights=False)
 _LONG = 4096  # of a longer container only the length is kept, which undoes appending
 
 
@@ -59,7 +61,8 @@ class Memento:
         if type(value) in nested.ATOMS or id(value) in self._visited or depth > nested.MAX_DEPTH:
             return
         if isinstance(value, Tensor):
-            if is_dense(value) and value.numel() <= reach.elements:
+            wanted = reach.weights or not isinstance(value, torch.nn.Parameter)
+            if wanted and is_dense(value) and value.numel() <= reach.elements:
                 self._visited.add(id(value))
                 self._unsealed.append(value)
             return
@@ -118,8 +121,9 @@ class Memento:
         if isinstance(value, tuple):
             return value if len(value) <= reach.items else ()
         if isinstance(value, list | dict | set | deque):
-            if len(value) > _LONG and isinstance(value, list | dict):
-                self._undo.append((_truncate, value, len(value)))
+            if len(value) > _LONG:
+                if not isinstance(value, set):
+                    self._undo.append((_truncate, value, len(value)))
             elif isinstance(value, dict):
                 self.keep_entries(value)
                 return value.values() if len(value) <= 4 * reach.items else ()

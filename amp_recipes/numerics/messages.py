@@ -110,7 +110,12 @@ def _reason(verdict: Verdict, origin: Origin) -> str:
     raised = f" The step then raised {failure.error}." if failure.error else ""
     if verdict.cause is Cause.PRECISION:
         if origin.birth is Birth.RAISED:
-            return f"{op} failed with {failure.error}. The same step runs in fp32."
+            what = (
+                op.replace(f"{origin.site.op} ", "The code ")
+                if (failure.error or "").startswith(f"{origin.site.op}:")
+                else op
+            )
+            return f"{what} failed with {(failure.error or '').rstrip('.')}. The same step runs in fp32."
         if origin.true_peak is not None and _overflowed(origin) and origin.in_half:
             reached = f"{origin.true_peak:.3g}".replace("e+0", "e").replace("e+", "e")
             limit = f"{origin.dtype} holds {_LIMITS[origin.dtype]} at most"

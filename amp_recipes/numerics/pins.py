@@ -111,6 +111,18 @@ class Pins:
         self._set(self._found, [])
 
     @contextmanager
+    def plain_classes(self) -> Iterator[None]:
+        """For code that sorts modules by their exact type, and does not run them."""
+        roles = [(module, role_of(module)) for module in self._wrapped]
+        try:
+            for module, _ in roles:
+                set_role(module, None)
+            yield
+        finally:
+            for module, role in roles:
+                set_role(module, role)
+
+    @contextmanager
     def trying(self, further: Mapping[str, Scope]) -> Iterator[None]:
         if not further:
             yield
@@ -142,7 +154,7 @@ class Pins:
         """
         with ExitStack() as stack:
             if self.weight_dtype is not None and (half_weights or self.any):
-                stack.enter_context(regions.half_weight_region(device, self.weight_dtype))
+                stack.enter_context(regions.half_weight_region(device, self.weight_dtype, pinned=self.any))
             if self.any:
                 # Autocast would narrow the pinned ops again in a backward pass that starts inside the step.
                 stack.enter_context(torch_private.around_backward(regions.without_autocast))

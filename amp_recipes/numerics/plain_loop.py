@@ -59,6 +59,7 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
     finally:
         plain.pins.remove()
         plain.roll_back()
+        plain.snapshot.release()
         for weight, gradient in gradients:
             attach_gradient(weight, gradient)
 

@@ -74,7 +74,7 @@ class Ranks:
 
 
 class CollectiveReached(BaseException):
-    """A step that ran on one rank alone came to a collective. Not an ``Exception``, so that the step cannot catch it."""
+    """A step that ran on one rank alone came to a collective. Not an ``Exception``: the step must not catch it."""
 
 
 class NoCollectives(torch_private.OpObserver):

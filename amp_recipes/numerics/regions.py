@@ -96,12 +96,14 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def half_weight_region(device: str, dtype: torch.dtype) -> Iterator[None]:
+def half_weight_region(device: str, dtype: torch.dtype, *, pinned: bool) -> Iterator[None]:
     """Let half-precision weights meet fp32 values, such as a pin's output or a loss, as autocast arranges it."""
     with ExitStack() as stack:
         if not torch.is_autocast_enabled(device):
             stack.enter_context(torch.autocast(device, dtype=dtype, cache_enabled=False))
-        if torch.get_default_dtype() in HALF_DTYPES:  # "16-true" sets it, and a pin's new tensors would be half
+        if (
+            pinned and torch.get_default_dtype() in HALF_DTYPES
+        ):  # "16-true" sets it, and a pin's new tensors would be half
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
         yield

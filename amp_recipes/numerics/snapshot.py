@@ -16,6 +16,7 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import ATOMS
 from amp_recipes.numerics.ops import written_tensors
 from amp_recipes.numerics.random_state import RandomState
+from amp_recipes.numerics.rewinding import RewindableIterator, is_plain_iterator
 
 _NOT_STATE = torch_private.MODULE_INTERNALS | torch_private.METRIC_INTERNALS
 
@@ -62,7 +63,7 @@ class ModelState:
         ]
 
     def snapshot(self, batch: Any) -> Snapshot:
-        memento, buffers = Memento(), []
+        memento, buffers, iterators = Memento(), [], []
         # A compiled kernel writes where no observer sees it, so there even large buffers are copied.
         buffer_reach = BATCH if self.tree.compiled else MODULE
         memento.keep(batch, BATCH)
@@ -77,27 +78,52 @@ class ModelState:
                 memento.keep(buffer, buffer_reach)
                 buffers.append(Slot(prefix + key, holder, key))
         for attributes in self._attributes:
-            memento.keep_entries(attributes)
             for key in attributes.keys() - self._not_state:
-                if type(value := attributes[key]) not in ATOMS:
-                    memento.keep(value, MODULE)
+                kind: type = type(attributes[key])
+                if kind in ATOMS:
+                    continue
+                if is_plain_iterator(kind):  # a second stream of batches
+                    attributes[key] = RewindableIterator(attributes[key], self.device)
+                    iterators.append((Slot(key, attributes, key), attributes[key]))
+                else:
+                    memento.keep(attributes[key], MODULE)
+            memento.keep_entries(attributes)
         memento.seal()
-        return Snapshot(self, memento, buffers, self._metrics)
+        return Snapshot(self, memento, buffers, self._metrics, iterators)
 
 
 class Snapshot:
     """The state before one step."""
 
-    def __init__(self, state: ModelState, memento: Memento, buffers: list[Slot], metrics: list[Slot]) -> None:
+    def __init__(
+        self,
+        state: ModelState,
+        memento: Memento,
+        buffers: list[Slot],
+        metrics: list[Slot],
+        iterators: list[tuple[Slot, RewindableIterator]],
+    ) -> None:
         self.memento = memento
         self.random = RandomState(state.device)
-        self._state = state
+        self._state, self._iterators = state, iterators
         self._buffers = [(slot, slot.holder[slot.key]) for slot in buffers]
         self._metrics = [(slot, slot.holder[slot.key]) for slot in metrics]
 
     def restore(self) -> None:
         self.memento.restore()
         self.random.restore()
+        for _, iterator in self._iterators:
+            iterator.rewind()
+
+    def release(self) -> None:
+        """Give the model its own iterators back, once the step is over."""
+        for slot, iterator in self._iterators:
+            if slot.holder.get(slot.key) is iterator:
+                slot.holder[slot.key] = iterator.source
+
+    def drawn(self) -> dict[str, Any]:
+        """What the step has taken from the model's iterators."""
+        return {f"next(self.{slot.key})": iterator.items for slot, iterator in self._iterators}
 
     def checked(self, *, metrics: bool) -> list[Tensor]:
         """The buffers, and perhaps the metrics' states, as they are now."""

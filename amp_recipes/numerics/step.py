@@ -6,7 +6,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -89,7 +89,8 @@ class Step(ABC):
         return inspection
 
     def fields(self) -> dict[str, Tensor]:
-        return dict(named_tensors(self.batch, "batch"))
+        inputs = {"batch": self.batch, **self.snapshot.drawn()}
+        return {name: tensor for root, value in inputs.items() for name, tensor in named_tensors(value, root)}
 
     def bad_fields(self) -> dict[str, tuple[int, ...]]:
         """The batch's non-finite fields, each with the samples in which it is. Roll back first."""
@@ -146,13 +147,14 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    cudnn: Any = torch.backends.cudnn
-    backends = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn] if torch.cuda.is_available() else []
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
+    # torch refuses a mix of these settings and the newer `fp32_precision`, so whoever uses that one keeps TF32.
+    with ExitStack() as stack:
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            if torch.cuda.is_available() and torch.backends.cudnn.allow_tf32:
+                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+                torch.backends.cudnn.allow_tf32 = False
         yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision

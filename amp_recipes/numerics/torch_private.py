@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any
@@ -77,6 +77,16 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 def sparse_values(tensor: Tensor) -> Tensor:
     """The stored values of a COO tensor, without the sort that ``coalesce`` needs."""
     return tensor._values()
+
+
+def write_count(tensors: Iterable[Tensor]) -> int:
+    """A number that changes when one of ``tensors`` is written to or given other memory, unless through ``.data``."""
+    return sum(tensor._version + tensor.data_ptr() for tensor in tensors)
+
+
+def is_implicit_zero(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is one of forward-mode AD's zeros, which have no memory."""
+    return tensor._is_zerotensor()
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -189,7 +199,7 @@ def _is_compiled(function: Any) -> bool:
 
 
 def _backend_name(function: Any) -> str | None:
-    backend = inspect.getclosurevars(function).nonlocals.get("callback")
+    backend: Any = inspect.getclosurevars(function).nonlocals.get("callback")
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     return getattr(backend, "compiler_name", None)

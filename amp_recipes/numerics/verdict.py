@@ -18,7 +18,7 @@ class Verdict:
 
     Attributes:
         failure: The attempt that failed.
-        cause: None if there is no incident: the loss scale was too high, the values are harmless, an exception has
+        cause: None if there is no incident: the loss scale was too high, the values are meant, an exception has
             nothing to do with precision, or the failure came from a rank that has had its incident.
         origin: The first harmful value, as far as it could be located.
         ranks: The ranks whose batch this is about.

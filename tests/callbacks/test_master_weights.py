@@ -90,13 +90,13 @@ def test_the_step_is_half_and_the_update_is_fp32():
         def on_before_optimizer_step(self, trainer, module, optimizer):
             weights = [*module.parameters(), *optimizer.param_groups[0]["params"]]
             seen["update"] = {tensor.dtype for weight in weights for tensor in (weight, weight.grad)}
-            seen["half bytes"] = half_weight.nbytes
+            seen["reference"] = (half_weight.dtype, half_weight.grad.dtype)
 
     model = smooth(loss=loss)
     half_weight = model.net[0].weight
     fitted = fit(model, MasterWeights(), Look(), precision="16-true")
     assert seen["step"] == (torch.float16, torch.float32, torch.float16, torch.float32)
-    assert (seen["update"], seen["half bytes"]) == ({torch.float32}, 0)
+    assert (seen["update"], seen["reference"]) == ({torch.float32}, (torch.float32, torch.float32))
     assert fitted.optimizers[0].state[half_weight]["exp_avg"].dtype == torch.float32
     assert {weight.dtype for weight in model.parameters()} == {torch.float16}
 

@@ -84,3 +84,14 @@ def test_a_shape_error_passes_through():
 def test_swapped_arguments_are_refused():
     with pytest.raises(TypeError, match="lambda: model"):
         diagnose(lambda: None, mlp())
+
+
+def test_the_fp32_reference_runs_without_tf32_and_the_setting_comes_back():
+    seen = set()
+    model = mlp(Apply(lambda x: seen.add(torch.get_float32_matmul_precision()) or x.log()))
+    torch.set_float32_matmul_precision("medium")
+    try:
+        diagnose(model, step_of(model))
+        assert (seen, torch.get_float32_matmul_precision()) == ({"medium", "highest"}, "medium")
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -92,6 +92,9 @@ def test_tensor_helpers():
     assert torch_private.largest_magnitudes([x])[0] == -x[1]
     assert torch.equal(torch_private.sparse_values(x.to_sparse()), x)
     assert (torch_private.is_view(x[0]), torch_private.is_view(x)) == (True, False)
+    before = torch_private.write_count([copy])
+    assert before == torch_private.write_count([copy]) != torch_private.write_count([copy.add_(1)])
+    assert [torch_private.is_implicit_zero(t) for t in (x, torch._efficientzerotensor(1))] == [False, True]
     assert not torch_private.inside_function_transform()
     assert torch.vmap(lambda row: row * torch_private.inside_function_transform())(x)[0] == 1
 
