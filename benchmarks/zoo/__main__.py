@@ -7,6 +7,7 @@ The exit status is 1 if a guarded run is further than 2% from fp32.
 import argparse
 import logging
 import math
+import shutil
 import sys
 import warnings
 from collections import Counter
@@ -18,7 +19,8 @@ try:
 
     from benchmarks.zoo.controls import rounded_weights, untrained
     from benchmarks.zoo.fine_tuning import MODES, Result, fine_tune
-    from benchmarks.zoo.models import ZOO
+    from benchmarks.zoo.inputs import SYNTHESISER
+    from benchmarks.zoo.models import MAX_NEW_BATCHES, ZOO
 except ModuleNotFoundError as error:
     sys.exit(f'The zoo needs {error.name}. Install it with: pip install -e ".[zoo]"')
 
@@ -31,11 +33,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=ZOO, default=list(ZOO), metavar="MODEL", help=", ".join(ZOO))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=["autocast", "half"])
     parser.add_argument("--steps", type=int, help="instead of each model's own number, which is 6 or 20")
+    parser.add_argument("--new-batches", action="store_true", help="a new batch at every step, instead of four in turn")
+    parser.add_argument("--no-stock", action="store_true", help="leave out the runs without a guard")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--verbose", action="store_true", help="also print every run's losses and pins")
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 1:
         parser.error(f"--steps must be at least 1, but got {arguments.steps}")
+    if arguments.new_batches and (arguments.steps or 0) > MAX_NEW_BATCHES:
+        parser.error(f"--new-batches has sentences for {MAX_NEW_BATCHES} steps, but --steps is {arguments.steps}")
+    listeners = [name for name in arguments.models if ZOO[name].listens]
+    if arguments.new_batches and listeners and not shutil.which(SYNTHESISER):
+        parser.error(
+            f"--new-batches synthesises speech for {' and '.join(listeners)} with {SYNTHESISER}, which is not on PATH. "
+            f"Install it (on Debian: apt install {SYNTHESISER}), or choose other --models"
+        )
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device; use --device cpu")
     return arguments
@@ -63,7 +75,8 @@ def print_row(*cells: object) -> None:
 
 def compare(name: str, arguments: argparse.Namespace) -> list[float]:
     """Print a model's rows, and return the distances of its guarded runs."""
-    task, steps, device = ZOO[name].load(), arguments.steps or ZOO[name].steps, arguments.device
+    steps, device = arguments.steps or ZOO[name].steps, arguments.device
+    task = ZOO[name].load(steps if arguments.new_batches else None)
 
     def run(mode: str | None = None, *, guarded: bool = False) -> Result:
         result = fine_tune(task, steps, mode, guarded=guarded, device=device)
@@ -77,13 +90,14 @@ def compare(name: str, arguments: argparse.Namespace) -> list[float]:
     reference, distances = run(), []
     control = f"{untrained(task, steps, device).distance(reference):.1%}"
     for mode in arguments.modes:
-        stock, guarded = run(mode), run(mode, guarded=True)
+        stock = "not run" if arguments.no_stock else describe(run(mode), reference)
+        guarded = run(mode, guarded=True)
         distances.append(guarded.distance(reference))
         verdict = describe(guarded, reference)
         if distances[-1] > TOLERANCE:
             rounded = rounded_weights(task, steps, device, halved=mode == "half")
             verdict = f"**{verdict}** (rounded weights alone: {rounded.distance(reference):.2%})"
-        print_row(name, steps, control, mode, describe(stock, reference), verdict, *describe_guard(guarded))
+        print_row(name, steps, control, mode, stock, verdict, *describe_guard(guarded))
     return distances
 
 

@@ -1,53 +1,41 @@
-"""The zoo's inputs: sentences written for it, crops of scikit-learn's two photographs, and synthetic sound."""
+"""The zoo's images and sound: scikit-learn's two photographs, a synthetic hum, and synthesised speech."""
 
-from typing import NamedTuple
+import io
+import subprocess
+import wave
 
 import torch
+from scipy.signal import resample_poly
 from sklearn.datasets import load_sample_images
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 SAMPLE_RATE = 16_000
-
-
-class Sentence(NamedTuple):
-    english: str
-    german: str
-
-    @property
-    def is_question(self) -> bool:
-        return self.english.endswith("?")
-
-
-# Of unequal lengths, so that every batch holds padding and needs a mask.
-SENTENCES = [
-    Sentence("The ferry leaves before the bakery opens.", "Die Fähre legt ab, bevor die Bäckerei öffnet."),
-    Sentence("Who fed the goats?", "Wer hat die Ziegen gefüttert?"),
-    Sentence("Our neighbour repairs old clocks in his kitchen.", "Unser Nachbar repariert in seiner Küche alte Uhren."),
-    Sentence("Is the soup still warm?", "Ist die Suppe noch warm?"),
-    Sentence("Snow blocked the road to the village for days.", "Schnee versperrte tagelang die Straße zum Dorf."),
-    Sentence("Where did you leave the ladder?", "Wo hast du die Leiter gelassen?"),
-    Sentence("She paints boats.", "Sie malt Boote."),
-    Sentence("Why does the library close so early on Fridays?", "Warum schließt die Bibliothek freitags so früh?"),
-    Sentence("The children built a bridge out of paper.", "Die Kinder bauten eine Brücke aus Papier."),
-    Sentence("May I borrow your umbrella?", "Darf ich deinen Schirm ausleihen?"),
-    Sentence("Nobody noticed that the lamp was broken.", "Niemand bemerkte, dass die Lampe kaputt war."),
-    Sentence("How deep is this lake?", "Wie tief ist dieser See?"),
-    Sentence("A fox sleeps under the shed.", "Ein Fuchs schläft unter dem Schuppen."),
-    Sentence("When will the plums in your garden be ripe?", "Wann werden die Pflaumen in deinem Garten reif?"),
-    Sentence("We missed the last train and walked home.", "Wir verpassten den letzten Zug und gingen zu Fuß heim."),
-    Sentence("Which key opens the cellar?", "Welcher Schlüssel öffnet den Keller?"),
-]
+SYNTHESISER = "espeak-ng"
 
 
 def crop(photograph: int, side: int, generator: torch.Generator) -> Tensor:
     """A random square of the temple (0) or the flower (1), with ImageNet's normalisation."""
-    pixels = torch.tensor(load_sample_images().images[photograph]).permute(2, 0, 1) / 255
+    pixels = _pixels(photograph)
     top, left = (int(torch.randint(extent - 256, (), generator=generator)) for extent in pixels.shape[1:])
-    square = interpolate(pixels[None, :, top : top + 256, left : left + 256], side, mode="bilinear", antialias=True)[0]
-    return (square - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(
-        3, 1, 1
-    )
+    return _prepare(pixels[:, top : top + 256, left : left + 256], side)
+
+
+def whole_flower(generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """A random square of 320 px that holds the whole bloom, and the bloom's box as DETR takes it."""
+    window, (left, top, right, bottom) = 400, (168, 84, 448, 362)  # the bloom in the photograph of 640 x 427 px
+    x = int(torch.randint(right - window, left + 1, (), generator=generator))
+    y = int(torch.randint(427 - window + 1, (), generator=generator))
+    box = torch.tensor([[(left + right) / 2 - x, (top + bottom) / 2 - y, right - left, bottom - top]]) / window
+    return _prepare(_pixels(1)[:, y : y + window, x : x + window], 320), box
+
+
+def speech(text: str) -> Tensor:
+    """The text in eSpeak NG's American voice."""
+    spoken = subprocess.run([SYNTHESISER, "-v", "en-us", "--stdout", text], stdout=subprocess.PIPE, check=True)
+    with wave.open(io.BytesIO(spoken.stdout)) as sound:
+        samples = torch.frombuffer(bytearray(sound.readframes(sound.getnframes())), dtype=torch.int16) / 2**15
+        return torch.from_numpy(resample_poly(samples.numpy(), SAMPLE_RATE, sound.getframerate()))
 
 
 def hum(seconds: float, generator: torch.Generator) -> Tensor:
@@ -58,3 +46,12 @@ def hum(seconds: float, generator: torch.Generator) -> Tensor:
     orders = torch.arange(1, 13)[:, None]
     voice = (torch.rand(12, 1, generator=generator) / orders * torch.sin(orders * phase)).sum(0)
     return 0.2 * voice * torch.sin(4 * torch.pi * time).square() + 0.005 * torch.randn(len(time), generator=generator)
+
+
+def _pixels(photograph: int) -> Tensor:
+    return torch.tensor(load_sample_images().images[photograph]).permute(2, 0, 1) / 255
+
+
+def _prepare(square: Tensor, side: int) -> Tensor:
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+    return (interpolate(square[None], side, mode="bilinear", antialias=True)[0] - mean) / deviation
