@@ -39,11 +39,12 @@ class TrainingStep(GuardedStep):
 
     def __init__(self, run: Run, arguments: dict[str, Any], *, averages: bool) -> None:
         name, argument = next(iter(arguments.items()))
-        gradients = Gradients(parameters_of(run.trainer.optimizers), in_fp32=run.precision.masters is not None)
+        optimizers = run.trainer.optimizers
+        gradients = Gradients(parameters_of(optimizers), in_fp32=run.precision.masters is not None)
         super().__init__(run, run.ranks, argument, gradients)
         arguments[name] = self.argument
         self._groups = Memento()  # a step may set the learning rate
-        for optimizer in run.trainer.optimizers:
+        for optimizer in optimizers:
             for group in optimizer.param_groups:
                 self._groups.keep_entries(group)
                 self._groups.keep(group.get("lr"), BATCH)

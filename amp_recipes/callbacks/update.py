@@ -97,7 +97,7 @@ class Updates:
     ) -> Any:
         """Update the weights from the gradients that ``closure`` has left. It returned ``result``."""
         scale, unused = self._precision.scale, [result]
-        with ExitStack() as stack, ExitStack() as prepared:
+        with ExitStack() as prepared:
 
             def evaluate() -> Any:
                 if unused and (untouched is None or untouched == torch_private.write_count(parameters_of([optimizer]))):
@@ -108,8 +108,6 @@ class Updates:
                 self._prepare(prepared, optimizer)
                 return again
 
-            if scale is not None and scale.scaler is not None and self._may_skip_reading(scale.scaler, optimizer):
-                patch(stack, scale.scaler, "step", lambda _, optimizer, **kwargs: optimizer.step(**kwargs))
             self._prepare(prepared, optimizer)
             untouched = None if _is_from_torch(optimizer) else torch_private.write_count(parameters_of([optimizer]))
             output = original(optimizer, closure=evaluate, **kwargs)
@@ -128,6 +126,8 @@ class Updates:
         if masters is not None:
             stack.enter_context(regions.without_autocast())  # a manual step calls the optimizer inside it
             stack.enter_context(masters.updating(optimizer, pins.tree, keep_dtype=self._under_ddp))
+        if scale is not None and scale.scaler is not None and self._may_skip_reading(scale.scaler, optimizer):
+            patch(stack, scale.scaler, "step", lambda _, optimizer, **kwargs: optimizer.step(**kwargs))
         # Automatic optimization leaves the gradients scaled and manual optimization unscaled; only a scaler unscales.
         if scale is not None and self._automatic == (scale.scaler is None):
             multiply_gradients(parameters_of([optimizer]), 1 / scale.value if self._automatic else scale.value)

@@ -76,6 +76,8 @@ class Memento:
 
     def seal(self) -> None:
         """Copy the tensors that were kept, with one fused call for each accelerator and dtype."""
+        if not self._unsealed:
+            return
         groups: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
         for tensor in self._unsealed:
             source = tensor.detach() if tensor.requires_grad else tensor
@@ -115,6 +117,9 @@ class Memento:
     def _keep_shell(self, value: Any, reach: Reach) -> Iterable[Any]:
         """Keep ``value`` itself, and return the parts that may change in their turn."""
         kind: type = type(value)
+        if kind is dict and not value:
+            self._undo.append((_truncate, value, 0))
+            return ()
         if kind is list and len(value) <= reach.items:  # the usual batch
             self._undo.append((_refill, value, value.copy()))
             return value

@@ -75,7 +75,7 @@ def may_overflow_inside(op: Any, inputs: list[Tensor], dtype: torch.dtype) -> bo
     name = torch_private.op_name(op)
     if any(word in name for word in _PRODUCTS):
         return False
-    if torch_private.is_composite(op) and not torch_private.is_decomposed_only_for_export(op):
+    if torch_private.is_composite(op):
         return True
     large = max(map(finite.peak, inputs), default=0.0) > torch.finfo(dtype).max ** 0.5 / 8
     return large and any(word in name for word in _MULTI_STEP)

@@ -26,10 +26,8 @@ class Ranks:
 
     def poll(self, *groups: Sequence[Tensor | float]) -> list[float]:
         """The sum of each group of scalars over all ranks. One small collective, and one read from the device."""
-        scalars = [s for group in groups for s in group if isinstance(s, Tensor)]
         if self.size == 1:
-            read = iter(self._stack(scalars).tolist() if scalars else ())
-            return [sum(next(read) if isinstance(s, Tensor) else s for s in group) for group in groups]
+            return self._sums(groups)
         totals = self._stack([self._total(group) for group in groups])
         dist.all_reduce(totals)
         return totals.tolist()
@@ -63,6 +61,22 @@ class Ranks:
             mean = gradient.to(max((dtype for _, dtype in present), key=lambda dtype: dtype.itemsize)) / self.size
             dist.all_reduce(mean)
             attach_gradient(weight, mean)
+
+    def _sums(self, groups: Sequence[Sequence[Tensor | float]]) -> list[float]:
+        sums, owners, scalars = [0.0] * len(groups), [], []
+        for index, group in enumerate(groups):
+            for scalar in group:
+                if isinstance(scalar, float):
+                    sums[index] += scalar
+                else:
+                    owners.append(index)
+                    scalars.append(scalar)
+        if len(scalars) == 1:
+            sums[owners[0]] += scalars[0].item()
+        elif scalars:
+            for index, value in zip(owners, self._stack(scalars).tolist(), strict=True):
+                sums[index] += value
+        return sums
 
     def _total(self, group: Sequence[Tensor | float]) -> Tensor:
         number = sum(s for s in group if not isinstance(s, Tensor))

@@ -52,9 +52,9 @@ def is_collective(op: Any) -> bool:
 
 def is_composite(op: Any) -> bool:
     """Whether ``op`` is made of other ops. A mode sees such an op whole only under ``inference_mode``."""
-    return isinstance(op, torch._ops.OpOverload) and op.has_kernel_for_dispatch_key(
-        torch._C.DispatchKey.CompositeImplicitAutograd
-    )
+    # The op's own has_kernel_for_dispatch_key also counts decompositions that only export uses.
+    known = isinstance(op, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(op.name())
+    return known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
 # Tensors and modules
@@ -234,11 +234,3 @@ def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
 
 
 # Kernels
-
-
-def is_decomposed_only_for_export(op: Any) -> bool:
-    """Whether a composite ``op`` runs as one kernel after all, as ``native_batch_norm`` does in eager code."""
-    name = op.name()
-    return torch._C._dispatch_has_kernel(name) and not torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, "CompositeImplicitAutograd"
-    )

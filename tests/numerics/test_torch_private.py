@@ -38,7 +38,7 @@ def test_operators_describe_themselves():
     assert torch_private.written_arguments(aten.view.default) == ()
     assert torch_private.op_name(aten.add_.Tensor) == "add_"
     assert torch_private.is_composite(aten.linear.default)
-    assert not torch_private.is_composite(aten.mm.default)
+    assert not torch_private.is_composite(aten.native_batch_norm.default)
 
 
 def test_a_backward_op_leads_to_its_forward_op():
@@ -139,8 +139,3 @@ def test_a_detached_reducer_ignores_backward_passes(process_group):
     torch_private.detach_reducer(ddp)
     loss.backward()
     assert ddp.module.bias.grad == 1
-
-
-def test_a_decomposition_in_python_is_told_from_a_composite_kernel():
-    assert torch_private.is_decomposed_only_for_export(torch.ops.aten.native_batch_norm.default)
-    assert not torch_private.is_decomposed_only_for_export(torch.ops.aten.linear.default)
