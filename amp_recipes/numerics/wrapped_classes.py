@@ -33,6 +33,9 @@ def set_role(module: nn.Module, role: Role | None) -> None:
     if role != role_of(module) and not isinstance(module, torch.jit.ScriptModule):
         plain: type = getattr(type(module), "_plain_class", type(module))
         object.__setattr__(module, "__class__", plain if role is None else _wrapped_class(plain, role))
+        # Compiled code may skip its check of a module's type while the module's dict is untouched, as in torch 2.11.
+        vars(module)["_precision_role"] = role
+        del vars(module)["_precision_role"]
 
 
 def _computing_methods(plain: type) -> dict[str, FunctionType]:

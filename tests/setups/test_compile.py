@@ -111,7 +111,7 @@ def test_an_overflow_in_compiled_evaluation_is_cured(compiled):
 def test_a_compiled_manual_step_steps_no_optimizer_for_a_bad_batch():
     state = fit(whole(TwoOptimizers(), backend="eager"), make_batches({2: "nan"}), guard := AmpGuard())
     assert story(guard) == [(4, "data", "skipped")]
-    assert_same(state, fit(TwoOptimizers(), make_batches(without=[2])))
+    assert_same(state, fit(whole(TwoOptimizers(), backend="eager"), make_batches(without=[2])))
 
 
 def test_a_pin_takes_effect_under_inductor():
