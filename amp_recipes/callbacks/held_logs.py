@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,19 +21,21 @@ class HeldLogs:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._calls: list[LogCall] = []
-        self._diversion = ExitStack()
+        self._end_diversion: Callable[[], object] | None = None
         self._receive = torch.compiler.disable(self._hold)  # one object for the run, or compiled steps would recompile
 
     def hold(self) -> None:
         """Begin an attempt, and forget what the one before logged."""
         self.drop()
-        divert_logs(self._diversion, self._trainer, self._receive)
+        self._end_diversion = divert_logs(self._trainer, self._receive)
 
     def values(self) -> list[Tensor]:
         return [call.value for call in self._calls if isinstance(call.value, Tensor)]
 
     def drop(self) -> list[LogCall]:
-        self._diversion.close()
+        if self._end_diversion is not None:
+            self._end_diversion()
+            self._end_diversion = None
         calls, self._calls = self._calls, []
         return calls
 
@@ -57,7 +59,7 @@ class HeldLogs:
     def screen_batch_end(self) -> None:
         """Until the next step: ``on_train_batch_end`` gets a non-finite loss, and may log it."""
         self.drop()
-        divert_logs(self._diversion, self._trainer, self._screen)
+        self._end_diversion = divert_logs(self._trainer, self._screen)
 
     def _hold(self, hook: str, name: str, value: Tensor | Metric, **options: Any) -> None:
         if isinstance(value, Tensor) and not options.get("enable_graph"):

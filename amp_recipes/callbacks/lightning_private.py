@@ -20,7 +20,9 @@ from torchmetrics import Metric
 from amp_recipes.callbacks.patching import patch
 
 # Attributes of a LightningModule that no step changes, or that must not be rolled back.
-MODULE_CONSTANTS = frozenset({"_trainer", "_hparams", "_hparams_initial", "_compiler_ctx", "_metric_attributes"})
+MODULE_CONSTANTS = frozenset(
+    {"_trainer", "_hparams", "_hparams_initial", "_compiler_ctx", "_metric_attributes", "_fabric_optimizers"}
+)
 
 
 # The training closure
@@ -205,8 +207,9 @@ def forget_step_values(trainer: Trainer) -> None:
             metric._forward_cache = None
 
 
-def divert_logs(stack: ExitStack, trainer: Trainer, receive: Callable[..., None]) -> None:
-    """Have ``self.log`` end in ``receive(hook, name, value, **options)``."""
-    if (results := trainer._results) is not None:
-        vars(results)["log"] = receive
-        stack.callback(vars(results).pop, "log")
+def divert_logs(trainer: Trainer, receive: Callable[..., None]) -> Callable[[], object] | None:
+    """Have ``self.log`` end in ``receive(hook, name, value, **options)``, until the returned function is called."""
+    if (results := trainer._results) is None:
+        return None
+    vars(results)["log"] = receive
+    return partial(vars(results).pop, "log")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -27,7 +28,13 @@ class _NoUpdate(BaseException):
 
 def _is_from_torch(optimizer: Optimizer) -> bool:
     """torch's own optimizers, and so their subclasses, call the closure before anything else."""
-    return any(base is not Optimizer and base.__module__.startswith("torch.") for base in type(optimizer).__mro__)
+    kind: type = type(optimizer)
+    return _has_base_in_torch(kind)
+
+
+@functools.cache
+def _has_base_in_torch(kind: type) -> bool:
+    return any(base is not Optimizer and base.__module__.startswith("torch.") for base in kind.__mro__)
 
 
 class Updates:

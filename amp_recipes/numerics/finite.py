@@ -46,27 +46,25 @@ def witnesses(tensors: Iterable[Tensor]) -> list[Tensor]:
     found: list[Tensor] = []
     small: list[Tensor] = []
     accelerated: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    with torch.no_grad():
-        for tensor in tensors:
-            usual = type(tensor) in _ORDINARY_TYPES and tensor.dtype is torch.float32 and tensor.is_cpu
-            values = (
-                tensor if usual and tensor.layout is torch.strided and not tensor.is_nested else real_values(tensor)
-            )
-            if values is None:
-                continue
-            if not values.is_cpu:
-                accelerated.setdefault((values.device, values.dtype), []).append(values)
-            elif values.numel() <= _SMALL:
-                small.append(values)
-            elif values.dtype in HALF_DTYPES:
-                found.extend(torch.aminmax(values))  # their sum would overflow
-            else:
-                found.append(values.sum())  # on a CPU a sum takes a tenth of the time of the largest magnitude
-        if small:
-            joined = torch_private.flatten_all(small)
-            found.append(joined.sum(dtype=torch.float32) if joined.dtype in HALF_DTYPES else joined.sum())
-        for group in accelerated.values():
-            found.append(torch.stack(list(torch_private.largest_magnitudes(group))).float().sum())
+    for tensor in tensors:
+        usual = type(tensor) in _ORDINARY_TYPES and tensor.dtype is torch.float32 and tensor.layout is torch.strided
+        if usual and tensor.is_cpu and not tensor.is_nested and tensor.numel() <= _SMALL:
+            small.append(tensor)
+        elif (values := real_values(tensor)) is None:
+            continue
+        elif not values.is_cpu:
+            accelerated.setdefault((values.device, values.dtype), []).append(values)
+        elif values.numel() <= _SMALL:
+            small.append(values)
+        elif values.dtype in HALF_DTYPES:
+            found.extend(torch.aminmax(values))  # their sum would overflow
+        else:
+            found.append(values.sum())  # on a CPU a sum takes a tenth of the time of the largest magnitude
+    if small:
+        joined = torch_private.flatten_all(small)
+        found.append(joined.sum(dtype=torch.float32) if joined.dtype in HALF_DTYPES else joined.sum())
+    for group in accelerated.values():
+        found.append(torch.stack(list(torch_private.largest_magnitudes(group))).float().sum())
     return found
 
 

@@ -18,12 +18,16 @@ class _NumpyState:
     def __init__(self) -> None:
         self._memory: bytes | None = None
         self._state: Any = None
+        self._generator: Any = None
+        self._view: Any = None  # of the generator's memory
 
     def get(self) -> Any:
         generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        memory = None
-        if type(generator) is np.random.MT19937:
-            memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+        if generator is not self._generator:
+            self._generator, self._view = generator, None
+            if type(generator) is np.random.MT19937:
+                self._view = (ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)
+        memory = None if self._view is None else self._view.raw
         # Drawing the spare normal number changes the state, but not the bit generator.
         if memory is None or memory != self._memory or self._state["has_gauss"]:
             self._memory, self._state = memory, np.random.get_state(legacy=False)

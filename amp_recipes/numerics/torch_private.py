@@ -66,8 +66,14 @@ def largest_magnitudes(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
-    """``torch.cat`` of the flattened tensors, in one call."""
-    return torch._C._nn.flatten_dense_tensors(list(tensors))
+    """``torch.cat`` of the flattened tensors, in one call and with no graph. ``no_grad`` would cost as much again."""
+    enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        joined = torch._C._nn.flatten_dense_tensors(list(tensors))
+        return joined.detach() if joined.requires_grad else joined  # a lone tensor comes back as a view
+    finally:
+        torch._C._set_grad_enabled(enabled)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -164,11 +164,11 @@ def logged_through(log, send):
 
     def on_batch(trainer, model, outputs, batch, batch_idx):
         calls = []
-        with ExitStack() as stack:
-            private.divert_logs(
-                stack, trainer, lambda *call, **options: calls.append(private.LogCall(trainer, *call, options))
-            )
-            log(model, batch, batch_idx)
+        end = private.divert_logs(
+            trainer, lambda *call, **options: calls.append(private.LogCall(trainer, *call, options))
+        )
+        log(model, batch, batch_idx)
+        end()
         for call in calls:
             send(call, batch_idx)
 

@@ -89,6 +89,7 @@ def test_tensor_helpers():
     torch_private.copy_all([copy], [x])
     assert torch.equal(copy, x)
     assert torch_private.flatten_all([x[:1], torch.eye(2).half()]).tolist() == [1, 1, 0, 0, 1]
+    assert not torch_private.flatten_all([torch.ones(2, requires_grad=True)]).requires_grad
     assert torch_private.largest_magnitudes([x])[0] == -x[1]
     assert torch.equal(torch_private.sparse_values(x.to_sparse()), x)
     assert (torch_private.is_view(x[0]), torch_private.is_view(x)) == (True, False)
