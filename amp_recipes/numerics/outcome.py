@@ -104,7 +104,8 @@ def agree(outcomes: Sequence[Outcome]) -> Outcome:
 
     def urgency(outcome: Outcome) -> tuple[object, ...]:
         received = outcome.origin is not None and outcome.origin.birth is Birth.RECEIVED
-        seen_at = outcome.sighting.position if outcome.sighting else float("inf")
+        # DDP spreads bad gradients to every rank, so a value seen in a forward pass, which has an extent, comes first.
+        seen_at = (not outcome.sighting.extent, outcome.sighting.position) if outcome.sighting else (True, float("inf"))
         return not outcome.error, outcome.forward_ok, outcome.ok, received, not outcome.overflows, seen_at
 
     peaks: dict[str, float] = {}
