@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import HalfPrecision
 from lightning.pytorch.utilities import rank_zero_warn
@@ -22,6 +21,7 @@ from amp_recipes.callbacks.precision import RunPrecision, held_half_dtypes
 from amp_recipes.callbacks.record import Record
 from amp_recipes.callbacks.run import Run
 from amp_recipes.callbacks.stepping import Stepping
+from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.gradients import parameters_of
 from amp_recipes.numerics.module_tree import ModuleTree
 
@@ -152,8 +152,8 @@ class Engine:
         masters = self._precision.masters if self._precision else None
         with ExitStack() as stack:
             for optimizer in self._trainer.optimizers if masters is not None else ():
-                half = [p for p in parameters_of([optimizer]) if p.dtype in (torch.float16, torch.bfloat16)]
-                stack.enter_context(self._record.masters.in_optimizer(optimizer, [p for p in half if p.requires_grad]))
+                half = [p for p in parameters_of([optimizer]) if p.dtype in HALF_DTYPES and p.requires_grad]
+                stack.enter_context(self._record.masters.in_optimizer(optimizer, half))
             original(loaded)
 
     def _model_state(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:

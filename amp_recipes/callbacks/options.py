@@ -40,24 +40,13 @@ _RULES: dict[str, _Rule] = {
 
 
 @dataclass(frozen=True)
-class Options:
-    """What the callbacks of one Trainer ask for. The last three are brought by a callback's class, not by a keyword."""
+class Options(Policy, ScaleSettings):
+    """What the callbacks of one Trainer ask for. ``may_pin`` and the last two come with a callback's class."""
 
-    patience: int = 10
-    stop_on_incident: bool = False
-    replay: bool = True
     save_batches: int = 0
     audit_every: int | None = None
     fp32_modules: Mapping[str, Scope] = field(default_factory=dict)
-    max_fp32_share: float = 1.0
     master_weights: bool = False
-    init_scale: float | None = None
-    growth_factor: float | None = None
-    backoff_factor: float | None = None
-    growth_interval: int | None = None
-    max_scale: float | None = None
-    min_scale: float | None = None
-    may_pin: bool = False
     audits: bool = False
     scales_half_weights: bool = False
 

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import (
 )
 
 from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.gradients import parameters_of
 from amp_recipes.numerics.module_tree import ModuleTree
 
 _WITHOUT_GUARD = "or remove the guard and use amp_recipes.diagnose and keep_in_fp32 on one device"
@@ -60,7 +61,7 @@ def check_model(tree: ModuleTree) -> None:
 
 
 def check_optimizers(trainer: Trainer, *, masters: bool) -> None:
-    weights = [p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]]
+    weights = parameters_of(trainer.optimizers)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     if not masters and scaler is not None and any(p.dtype == torch.float16 and p.requires_grad for p in weights):
         raise UnsupportedSetup(
