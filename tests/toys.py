@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import defaultdict
+from functools import partial
 
 import lightning as L
 import torch
@@ -11,6 +12,9 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
+from tests import simulated
+
+DEVICE = torch.device("sim:0" if simulated.is_loaded() else "cpu")
 _SCRATCH = tempfile.TemporaryDirectory()  # for incidents.jsonl
 
 
@@ -71,14 +75,20 @@ def regression(count=6, *, nan_in=(), seed=1):
     return batches
 
 
+def placed(options, precision, scale, cpu_plugin):
+    """A Trainer's ``options``, completed for ``DEVICE``. A caller who names an accelerator or strategy gets the CPU."""
+    if simulated.is_loaded() and not options.keys() & {"accelerator", "strategy"}:
+        return simulated.trainer_options(precision, scale) | options
+    if precision == "16-mixed":
+        return {"accelerator": "cpu", "plugins": [cpu_plugin(scaler=torch.amp.GradScaler("cpu", scale))], **options}
+    return {"accelerator": "cpu", "precision": precision, **options}
+
+
 def trainer(*callbacks, precision="16-mixed", scale=1024.0, **options):
     """``16-mixed`` is real fp16 here, and starts at a scale that the toys do not overflow."""
-    if precision == "16-mixed":
-        options.setdefault("plugins", [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", scale))])
-    else:
-        options["precision"] = precision
+    options = placed(options, precision, scale, partial(MixedPrecision, "16-mixed", "cpu"))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    defaults = {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0, **quiet}
+    defaults = {"devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0, **quiet}
     defaults["default_root_dir"] = _SCRATCH.name
     return L.Trainer(callbacks=list(callbacks), **{**defaults, **options})
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from amp_recipes import AmpGuard, CpuFp16, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck, keep_in_fp32
+from tests.toys import DEVICE, placed
 
 GUARDS = [AmpGuard, Fp32Fallback, NonFiniteCheck, LossScaling, MasterWeights]
 PIN = {"wide": "all"}
@@ -195,7 +196,7 @@ class PinAt(L.Callback):
         if batch_idx == self.batch_idx:
             keep_in_fp32(pl_module, PIN)
             # In a manual step the backward pass would run under autocast, and be narrowed again.
-            pl_module.backward = torch.autocast("cpu", enabled=False)(pl_module.backward)
+            pl_module.backward = torch.autocast(DEVICE.type, enabled=False)(pl_module.backward)
 
 
 class CountUpdates(L.Callback):
@@ -215,17 +216,14 @@ class CountUpdates(L.Callback):
 
 def make_trainer(*callbacks, precision="16-mixed", **options):
     """ "16-mixed" is real fp16, with a loss scale at which the healthy batches fit."""
-    if precision == "16-mixed":
-        options.setdefault("plugins", [CpuFp16(scaler=torch.amp.GradScaler("cpu", init_scale=1024.0))])
-    elif precision:
-        options["precision"] = precision
+    options = placed(options, precision, 1024.0, CpuFp16)
     quiet = {
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    short = {"accelerator": "cpu", "max_epochs": 1, "num_sanity_val_steps": 0}
+    short = {"max_epochs": 1, "num_sanity_val_steps": 0}
     return L.Trainer(callbacks=list(callbacks), **{**quiet, **short, **options})
 
 

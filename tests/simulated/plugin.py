@@ -1,0 +1,51 @@
+"""``pytest --simulated``: a second pass, since the device changes the whole process and cannot be unloaded."""
+
+import os
+
+import pytest
+
+from tests import simulated
+from tests.simulated.build import BuildError, NoCompilerError
+
+# Both passes run the tests under these paths, except those marked `cpu_only`.
+IN_BOTH_PASSES = ["tests/callbacks", "tests/setups"]
+
+_WHY_NOT_LOADED = pytest.StashKey[str]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated", action="store_true", help="run the pass on the simulated accelerator")
+
+
+def pytest_load_initial_conftests(early_config):
+    """The last hook before a conftest.py may import amp_recipes."""
+    if early_config.known_args_namespace.simulated:
+        try:
+            simulated.load()
+        except BuildError as error:
+            in_ci = os.environ.get("CI", "").lower() in ("true", "1")
+            if in_ci or not isinstance(error, NoCompilerError):
+                raise pytest.UsageError(str(error)) from None
+            early_config.stash[_WHY_NOT_LOADED] = str(error)
+
+
+def _is_in_this_pass(item):
+    on_device = item.config.getoption("simulated")
+    if item.get_closest_marker("simulated"):
+        return on_device
+    shared = any(item.path.is_relative_to(item.config.rootpath / path) for path in IN_BOTH_PASSES)
+    return not on_device or (shared and not item.get_closest_marker("cpu_only") and not item.get_closest_marker("cuda"))
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not _is_in_this_pass(item)])
+    items[:] = filter(_is_in_this_pass, items)
+    if reason := config.stash.get(_WHY_NOT_LOADED, None):
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown():
+    if simulated.is_loaded():
+        simulated.restore_device()
