@@ -1,0 +1,119 @@
+"""What each field of a stored record may hold."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from numbers import Integral, Real
+from typing import Any, get_args
+
+from amp_recipes.numerics.incident import Action, Cause, Phase
+from amp_recipes.numerics.module_tree import Scope
+
+_Check = Callable[[str, Any], None]  # takes a field's name and its value
+
+
+class DamagedRecord(ValueError):
+    """Names the field, what it holds and what it should hold."""
+
+
+def check_record(state: Any) -> None:
+    """Raise :class:`DamagedRecord` unless a run could have stored ``state``."""
+    _RECORD("", state)
+    if state["losses"]["latest"]:
+        _SIZE("losses.first", state["losses"]["first"])
+
+
+def _value(kind: Any, wanted: str, accepts: Callable[[Any], bool] = lambda _: True) -> _Check:
+    def check(name: str, value: Any) -> None:
+        if isinstance(value, bool) or not isinstance(value, kind) or not accepts(value):
+            raise DamagedRecord(f"{name or 'it'} must be {wanted}; got {reprlib.repr(value)}")
+
+    return check
+
+
+def _one_of(choices: Collection[str]) -> _Check:
+    return _value(str, f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def _or_none(check: _Check) -> _Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _list_of(item: _Check) -> _Check:
+    def check(name: str, values: Any) -> None:
+        _value(list | tuple, "a list")(name, values)
+        for index, value in enumerate(values):
+            item(f"{name}[{index}]", value)
+
+    return check
+
+
+def _dict_of(keys: _Check, values: _Check) -> _Check:
+    def check(name: str, entries: Any) -> None:
+        _DICT(name, entries)
+        for key, value in entries.items():
+            keys(f"a key of {name}", key)
+            values(f"{name}[{key!r}]", value)
+
+    return check
+
+
+def _fields(*, closed: bool = False, **fields: _Check) -> _Check:
+    def check(name: str, entries: Any) -> None:
+        _DICT(name, entries)
+        for key, field in fields.items():
+            path = f"{name}.{key}" if name else key
+            if key not in entries:
+                raise DamagedRecord(f"{path} is missing")
+            field(path, entries[key])
+        for key in entries if closed else ():
+            _one_of(fields)(f"a key of {name}", key)
+
+    return check
+
+
+def _scale_change(name: str, change: Any) -> None:
+    _value(list | tuple, "a step and a scale", lambda pair: len(pair) == 2)(name, change)
+    _COUNT(f"{name}[0]", change[0])
+    _SIZE(f"{name}[1]", change[1])
+
+
+_DICT, _TEXT = _value(Mapping, "a dict"), _value(str, "a string")
+_COUNT = _value(Integral, "a whole number, 0 or more", lambda n: n >= 0)
+_SIZE = _value(Real, "a finite number, 0 or more", lambda x: 0 <= x < math.inf)
+_CAUSE = _one_of(list(Cause))
+_INCIDENT = _fields(
+    closed=True,
+    step=_COUNT,
+    stage=_TEXT,
+    phase=_one_of(get_args(Phase)),
+    cause=_CAUSE,
+    module=_or_none(_TEXT),
+    op=_or_none(_TEXT),
+    source=_or_none(_TEXT),
+    action=_one_of(list(Action)),
+    message=_TEXT,
+    rank=_COUNT,
+)
+_SCALER = _fields(  # a subclass of GradScaler may store more, and factors of 1 make a static scale
+    scale=_SIZE,  # zero has collapsed, which a resume mends
+    growth_factor=_value(Real, "a finite number, 1 or more", lambda x: 1 <= x < math.inf),
+    backoff_factor=_value(Real, "a number above 0 and at most 1", lambda x: 0 < x <= 1),
+    growth_interval=_value(Integral, "a whole number, 1 or more", lambda n: n >= 1),
+    _growth_tracker=_COUNT,
+)
+_RECORD = _fields(
+    format_version=_COUNT,
+    fp32_modules=_dict_of(_TEXT, _one_of(get_args(Scope))),
+    incidents=_list_of(_INCIDENT),
+    causes=_dict_of(_CAUSE, _COUNT),
+    skipped_batches=_COUNT,
+    retried_steps=_COUNT,
+    skipped_in_a_row=_dict_of(_COUNT, _COUNT),
+    loss_scale=_or_none(_SCALER),
+    scale_history=_list_of(_scale_change),
+    until_audit=_value(Integral, "a whole number"),  # negative while skipped batches put an audit off
+    losses=_fields(closed=True, first=_or_none(_SIZE), latest=_list_of(_SIZE)),
+)
