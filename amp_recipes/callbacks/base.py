@@ -76,7 +76,7 @@ class GuardCallback(Callback):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
+        self._close(exception)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -120,10 +120,10 @@ class GuardCallback(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_engine": None}
 
-    def _close(self) -> None:
+    def _close(self, error: BaseException | None = None) -> None:
         engine, self._engine = self._engine, None
         if engine is not None:
-            engine.close()
+            engine.close(error)
 
 
 def _guards_of(trainer: Trainer) -> list[GuardCallback]:

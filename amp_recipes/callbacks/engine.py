@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -21,6 +21,7 @@ from amp_recipes.callbacks.precision import RunPrecision, held_half_dtypes
 from amp_recipes.callbacks.record import Record
 from amp_recipes.callbacks.run import Run
 from amp_recipes.callbacks.stepping import Stepping
+from amp_recipes.numerics import device_asserts
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.gradients import parameters_of
 from amp_recipes.numerics.module_tree import ModuleTree
@@ -43,8 +44,6 @@ class Engine:
         record.model, record.ruined_by, record.skipped_in_a_row = weakref.ref(self._module), None, {}
         self._journal = Journal(trainer, record, callback, save_batches=options.save_batches)
         self._patches, self._step_patches = ExitStack(), ExitStack()
-        self._patches.callback(self._journal.close)
-        self._patches.callback(self._stop_run)
         patch(self._patches, trainer.precision_plugin, "convert_module", self._convert_module)
         patch(self._patches, trainer.strategy, "on_exception", self._on_exception)
         patch(self._patches, trainer.strategy, "setup", self._set_up_strategy)
@@ -54,9 +53,14 @@ class Engine:
         patch(self._patches, trainer.strategy, "lightning_module_state_dict", self._model_state)
         patch(self._patches, trainer.strategy, "save_checkpoint", self._save_checkpoint)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """End the run, which ``error`` may have done."""
+        if self.closed:
+            return
         self.closed = True
-        self._patches.close()
+        with closing(self._journal), device_asserts.unless_lost(error):
+            self._patches.close()
+            self._stop_run(device_lost=error is not None and device_asserts.advise_if_lost(error))
 
     def follow_model(self) -> None:
         """A hook may have added modules, or halved the model, since it was set up."""
@@ -68,7 +72,7 @@ class Engine:
             self._start_run()
 
     def _on_exception(self, original: Callable[[BaseException], None], exception: BaseException) -> None:
-        self.close()  # the callback is not told while the Tuner has put it aside
+        self.close(exception)  # the callback is not told while the Tuner has put it aside
         original(exception)
 
     # Set-up
@@ -103,6 +107,7 @@ class Engine:
         assert precision is not None
         self.run = run = Run(trainer, self._options, precision, self._journal)
         stack.callback(run.logs.drop)
+        stack.enter_context(device_asserts.ordinary_errors(trainer.strategy.root_device))
         plugin = trainer.precision_plugin
         for stage in ("train", "val", "test", "predict"):
             patch(stack, plugin, f"{stage}_step_context", precision.step_context)
@@ -123,11 +128,13 @@ class Engine:
         if precision.held:
             feed_averaged_models(stack, trainer, precision.masters)
 
-    def _stop_run(self) -> None:
+    def _stop_run(self, *, device_lost: bool = False) -> None:
+        """The tensors of a lost device are left as they are. The record has the scale as of its last change."""
         self._step_patches.close()
-        self._note_scale()
-        if self._precision is not None:
-            self._precision.remove()
+        if not device_lost:
+            self._note_scale()
+            if self._precision is not None:
+                self._precision.remove()
         self.run = self._precision = None
 
     def _note_scale(self) -> None:

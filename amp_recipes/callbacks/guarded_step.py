@@ -106,7 +106,9 @@ class GuardedStep(Step):
             pass
         except Exception as error:
             explains = self.run.precision.dtypes or not self.inspection.found.ok
-            if not (explains and self.run.policy.replay and may_be_numerical(error) and can_recover()):
+            if not (
+                self.run.policy.replay and may_be_numerical(error) and can_recover() and (explains or self.bad_fields())
+            ):
                 raise
             with self.inspection.unobserved():
                 self.inspection.error(error)
@@ -142,7 +144,8 @@ class GuardedStep(Step):
         self.abandoned = True
         try:
             with self.recovery(), NoCollectives():
-                outcome = self.replay_here(Trial(WHOLE_MODEL, eager=True))
+                dirty = bool(self.bad_fields()) and self.replay_here(Trial(trace=True)).blames_data
+                outcome = self.replay_here(Trial(WHOLE_MODEL, eager=True, clean_batch=dirty))
         except CollectiveReached:
             return False
         finally:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 
 from amp_recipes.callbacks.record import Record
 from amp_recipes.callbacks.reporting import Reporter
 from amp_recipes.numerics.incident import Action, AuditReport, Incident, NumericsError
 from amp_recipes.numerics.loss_scale import LossScale
+from amp_recipes.numerics.underflow import underflow_warning
 
 _MOST_SCALE_CHANGES = 10_000
 
@@ -27,6 +29,7 @@ class Journal:
         self._reporter = Reporter(trainer, save_batches=save_batches)
         self._unshared: list[Incident] = []
         self._last_status: int | None = None
+        self._warned_of_underflow = False
 
     @property
     def tuning(self) -> bool:
@@ -61,6 +64,18 @@ class Journal:
             if incident.action is Action.STOPPED:
                 raise NumericsError(incident)
 
+    def begin_scale(self, scale: LossScale) -> None:
+        if collapse := scale.begin(self.record.scale_history):
+            rank_zero_warn(collapse)
+        self.record.loss_scale = scale.state_dict()
+        self.note_scale(scale)
+
+    def underflow(self, step: int) -> None:
+        """Warn, once in a run, that the gradients are lost."""
+        if not self.tuning and not self._warned_of_underflow:
+            self._warned_of_underflow = True
+            rank_zero_warn(underflow_warning(step, self.record.status().loss_scale))
+
     def note_scale(self, scale: LossScale) -> None:
         history = self.record.scale_history
         if not history or history[-1][1] != scale.value:
@@ -83,6 +98,8 @@ class Journal:
     def audit(self, step: int, report: AuditReport) -> None:
         if not self.tuning:
             self._reporter.audit(step, report)
+        if report.grad_underflow == 1:
+            self.underflow(step)
 
     def close(self) -> None:
         self._reporter.close()

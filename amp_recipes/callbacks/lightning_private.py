@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
-from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -63,6 +63,13 @@ def guard_closures(stack: ExitStack, trainer: Trainer, run: Callable[[ClosurePar
         return closure
 
     patch(stack, trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make_closure)
+
+
+def undoing_calls(closure: Callable[[], Any]) -> Callable[[], None]:
+    """A function after which Lightning takes ``closure`` for not having been called from now on."""
+    if not isinstance(closure, Closure):
+        return lambda: None
+    return partial(setattr, closure, "_result", closure._result)
 
 
 def result_without_graph(loss: Tensor, extra: dict[str, Any]) -> ClosureResult:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from amp_recipes.callbacks.explanations import what_was_done
 from amp_recipes.callbacks.guarded_step import GuardedStep
+from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.diagnosis import guess
 from amp_recipes.numerics.incident import Cause
 from amp_recipes.numerics.messages import write_incident
@@ -56,6 +57,8 @@ class Recovery:
         try:
             return self._diagnostician.explain(step, failure, self._scale)
         except Exception as error:
+            if is_lost(error):
+                raise
             return guess(step, failure, self._scale, f"The diagnosis itself failed: {type(error).__name__}: {error}.")
 
     def _choose(self, verdict: Verdict) -> tuple[Verdict, Remedy]:

@@ -18,6 +18,7 @@ from amp_recipes.callbacks.patching import patch
 from amp_recipes.callbacks.recovery import Recovery
 from amp_recipes.callbacks.run import Run
 from amp_recipes.callbacks.training_step import TrainingStep
+from amp_recipes.numerics.device_asserts import keeping_first_error
 from amp_recipes.numerics.gradients import Gradients, multiply_gradients, parameters_of
 
 
@@ -42,6 +43,7 @@ class Stepping:
             patch(stack, trainer.precision_plugin, "backward", self._differentiate)
             patch(stack, trainer.precision_plugin, "optimizer_step", self._optimizer_step)
 
+    @keeping_first_error
     def _evaluation_step(self, original: Callable[..., Any], *arguments: Any) -> Any:
         self._run.updates.check.force()
         step = EvaluationStep(self._run, original, arguments)
@@ -74,10 +76,10 @@ class Stepping:
         if not run.has_trained:
             run.updates.check.before_training()
             if run.precision.scale is not None:
-                run.precision.scale.synchronise()  # Lightning restores a scaler after the strategy is set up
-                run.journal.note_scale(run.precision.scale)
+                run.journal.begin_scale(run.precision.scale)  # Lightning restores a scaler after the strategy is set up
         run.journal.begin_step()
 
+    @keeping_first_error
     def _train(self, step: TrainingStep) -> bool:
         run, self._step = self._run, step
         try:
@@ -118,6 +120,7 @@ class Stepping:
         gradients.after_backward(widen=True)
         multiply_gradients(gradients.weights, 1 / scale)
 
+    @keeping_first_error
     def _optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
@@ -133,12 +136,13 @@ class Stepping:
 
         if updates.keeps_stock_order(optimizer) and (manual is None or manual.is_due(optimizer)):
             return updates.step_in_stock_order(original, optimizer, closure, may_update, has_failed, **kwargs)
+        uncall = lightning_private.undoing_calls(closure)
         result = closure()
         updates.skipped = not may_update()
         if updates.skipped:
             return result
         with nullcontext() if step is None else step.inspection.unobserved():
-            return updates.step(original, optimizer, closure, result, **kwargs)
+            return updates.step(original, optimizer, closure, result, uncall, **kwargs)
 
     def _update_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
         if interval != "step" or not self._run.updates.skipped:

@@ -158,7 +158,8 @@ class TrainingStep(GuardedStep):
                 loss = loss.float() * scale
             with self.inspection.unobserved():
                 self.before_backward(scale)
-            with self.gradients.discarding() if self.ranks.rank in self.skipping else nullcontext():
+            watched = self.run.updates.underflow.watching(loss) if self.inspection.tracer is None else nullcontext()
+            with watched, self.gradients.discarding() if self.ranks.rank in self.skipping else nullcontext():
                 original(loss, *args, **kwargs)
         with self.inspection.unobserved():
             self._check_gradients(scale)
@@ -179,8 +180,12 @@ class TrainingStep(GuardedStep):
 
     def _check_gradients(self, scale: float) -> None:
         """One read from the device."""
-        witnesses = finite.witnesses(self.gradients.present())
-        total, audits = self.ranks.poll(witnesses, [float(self.audit_wants_replay())])
+        gradients, underflow = self.gradients.present(), self.run.updates.underflow
+        total, audits, *zeros = self.ranks.poll(
+            finite.witnesses(gradients), [float(self.audit_wants_replay())], *underflow.witnesses(gradients)
+        )
+        if underflow.judge(total, *zeros):
+            self.run.journal.underflow(self.number)
         if not math.isfinite(total):
             self.inspection.gradients(self.gradients.weights)
             self.failed |= any(self.ranks.gather(bool(self.inspection.found.bad_gradients)))

@@ -20,6 +20,7 @@ from amp_recipes.callbacks.update_check import UpdateCheck
 from amp_recipes.numerics import regions, torch_private
 from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
 from amp_recipes.numerics.masters import match_optimizer_state
+from amp_recipes.numerics.underflow import UnderflowWatch
 
 
 class _NoUpdate(BaseException):
@@ -49,6 +50,7 @@ class Updates:
     def __init__(self, trainer: Trainer, precision: RunPrecision, journal: Journal) -> None:
         self._precision, self._journal = precision, journal
         self.check = UpdateCheck(trainer, precision, journal)
+        self.underflow = UnderflowWatch(enabled=torch.float16 in precision.dtypes)
         self.counted = self.skipped = False
         module = trainer.lightning_module
         self._automatic = module.automatic_optimization
@@ -100,9 +102,18 @@ class Updates:
         return output
 
     def step(
-        self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], result: Any, **kwargs: Any
+        self,
+        original: Callable[..., Any],
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+        result: Any,
+        uncall: Callable[[], None],
+        **kwargs: Any,
     ) -> Any:
-        """Update the weights from the gradients that ``closure`` has left. It returned ``result``."""
+        """Update the weights from the gradients that ``closure`` has left. It returned ``result``.
+
+        If the optimizer never asks for that result, ``uncall`` lets Lightning raise as it would without the guard.
+        """
         scale, unused = self._precision.scale, [result]
         with ExitStack() as prepared:
 
@@ -118,6 +129,8 @@ class Updates:
             self._prepare(prepared, optimizer)
             untouched = None if _is_from_torch(optimizer) else torch_private.write_count(parameters_of([optimizer]))
             output = original(optimizer, closure=evaluate, **kwargs)
+        if unused:
+            uncall()
         self.check.after_update(optimizer)
         if scale is not None and (result is not None or not self._automatic):
             before = scale.value

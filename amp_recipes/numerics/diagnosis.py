@@ -106,7 +106,7 @@ class Diagnostician:
 
     def _incurable(self, step: Step, failure: Outcome, traced: Outcome) -> Verdict:
         origin, ranks = traced.origin, (traced.rank,)
-        if traced.error and failure.error:
+        if traced.error and failure.error and not (traced.blames_data and step.replay(Trial(clean_batch=True)).ok):
             return Verdict(failure)
         if origin is None:
             return _unseen_by_tracer(step, failure, traced)

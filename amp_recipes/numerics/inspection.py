@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from amp_recipes.numerics import finite, graph_search
+from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.graph_search import Suspect
 from amp_recipes.numerics.incident import NumericsError
 from amp_recipes.numerics.origin import Birth, Origin, blame
@@ -32,7 +33,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def may_be_numerical(error: Exception) -> bool:
     """Whether a replay could tell anything about ``error``. After a device-side assert the device is lost."""
-    lost_device = isinstance(error, torch.AcceleratorError) or "device-side assert" in str(error)
+    lost_device = isinstance(error, torch.AcceleratorError) or is_lost(error)
     return not (lost_device or is_out_of_memory(error) or isinstance(error, StopIteration | NumericsError))
 
 
@@ -131,6 +132,8 @@ class Inspection:
                 self.found = replace(self.found, bad_gradients=tuple(dict.fromkeys(owners)) or ("",), origin=origin)
 
     def error(self, error: Exception) -> None:
+        if is_lost(error):
+            raise error
         if not self.found.ok:
             return  # what went wrong before explains it
         self.found = replace(
@@ -178,11 +181,14 @@ class Inspection:
             return None
         here = Origin(Birth.RAISED, self.tracer.sites.of_error(error))
         if self.tracer.raised is not None and self.tracer.raised[0] is error:
-            suspects = self.tracer.raised[1]
+            suspects, by_torch = self.tracer.raised[1], True
         else:  # the model's own check: it has most likely just looked at the value it objects to
-            suspects = self.tracer.last_seen
+            suspects, by_torch = self.tracer.last_seen, _raised_in_torch(error)
         self.tracer.raised = None  # its traceback holds the step's tensors
-        return blame(origin for origin in suspects if origin.pinnable) or here
+        # Whoever checks the batch in their own code means the run to end.
+        return (
+            blame(o for o in suspects if o.pinnable or (by_torch and o.birth is Birth.DATA and not o.innocent)) or here
+        )
 
     def _find_sighting(self, results: Sequence[Tensor]) -> None:
         if self.tracer is None or self._earlier is None or not self.locates or self.found.sighting is not None:
@@ -197,6 +203,12 @@ class Inspection:
             position, top = next((i, top) for i, (_, top) in enumerate(earlier._outputs) if not top < math.inf)
             sighting = Sighting(site, "NaN" if top.isnan() else "inf", position=position)
         self.found = replace(self.found, sighting=sighting)
+
+
+def _raised_in_torch(error: Exception) -> bool:
+    """As by the checks of ``torch.distributions``."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return modules[-1].startswith("torch.")
 
 
 def _traceback_holds_nan(error: Exception) -> bool:

@@ -95,6 +95,10 @@ class Outcome:
         return not (self.error or self.bad_result or self.spoilt or self.bad_outputs)
 
     @property
+    def blames_data(self) -> bool:
+        return self.origin is not None and self.origin.birth is Birth.DATA
+
+    @property
     def ok(self) -> bool:
         return self.forward_ok and not self.bad_gradients
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from typing_extensions import override
 
+from amp_recipes.numerics.device_asserts import keeping_first_error, ordinary_errors
 from amp_recipes.numerics.diagnosis import Diagnostician
 from amp_recipes.numerics.gradients import Gradients, attach_gradient
 from amp_recipes.numerics.incident import Action, Incident
@@ -27,6 +28,7 @@ from amp_recipes.numerics.step import Step
 _MOST_ROUNDS = 4
 
 
+@keeping_first_error
 def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
     """Explain why ``step`` gives a non-finite result, or return None if all is well.
 
@@ -55,7 +57,8 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
     plain = _PlainStep(ModuleTree(model), step)
     gradients = [(weight, weight.grad) for weight in plain.gradients.weights]
     try:
-        return _explain(plain)
+        with ordinary_errors(plain.state.device):
+            return _explain(plain)
     finally:
         plain.pins.remove()
         plain.roll_back()

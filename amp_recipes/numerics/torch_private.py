@@ -240,3 +240,13 @@ def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
 
 
 # Kernels
+
+
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    """Whether ``scaler`` has ever scaled a loss."""
+    return scaler._scale is not None
+
+
+def dispatch_key(device: torch.device) -> str:
+    """The dispatcher's name for the back end of ``device``, such as ``"CUDA"``."""
+    return torch._C._dispatch_key_for_device(device.type)

@@ -215,3 +215,12 @@ def test_the_batch_size_is_read_before_the_step_can_empty_the_batch():
             batch["x"] = batch["x"][:1]
 
     assert logged_through(log, lambda call, _: call.send())["index_epoch"] == 1.5
+
+
+def test_a_call_of_a_closure_can_be_undone():
+    closure = Closure(lambda: private.result_without_graph(torch.ones(()), {}))
+    undo = private.undoing_calls(closure)
+    closure()
+    undo()
+    with pytest.raises(Exception, match="hasn't been executed"):
+        closure.consume_result()

@@ -36,7 +36,7 @@ def one_weight(slopes):
     return Toy(
         net,
         [torch.tensor([float(slope)]) for slope in slopes],
-        loss=lambda module, slope: (module.net(torch.ones(1)).float() * slope).sum(),
+        loss=lambda module, slope: (module.net(torch.ones(1, device=module.device)).float() * slope).sum(),
         optimizer=lambda module: torch.optim.SGD(module.parameters(), lr=1.0),
     )
 

@@ -140,3 +140,14 @@ def test_a_detached_reducer_ignores_backward_passes(process_group):
     torch_private.detach_reducer(ddp)
     loss.backward()
     assert ddp.module.bias.grad == 1
+
+
+def test_a_scaler_shows_whether_it_has_been_used():
+    scaler = torch.amp.GradScaler("cpu")
+    assert not torch_private.has_scaled(scaler)
+    scaler.scale(torch.ones(()))
+    assert torch_private.has_scaled(scaler)
+
+
+def test_a_device_has_its_dispatch_key():
+    assert [torch_private.dispatch_key(torch.device(name)) for name in ("cpu", "cuda:1")] == ["CPU", "CUDA"]

@@ -319,3 +319,15 @@ def test_a_batch_that_raises_and_is_skipped_is_left_out_on_both_ranks(pair, setu
     guarded = agreed(pair.run(train, NonFiniteCheck, {1: {4: "raises"}}, count=5, **SETUPS[setup]))
     assert [(incident.rank, incident.action) for incident in guarded.incidents] == [(1, "skipped")]
     assert_same(guarded.state, pair.run(train, count=4, **SETUPS[setup])[0].state)
+
+
+class Samples(Net):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        torch.multinomial(loss.detach().float().expand(2).softmax(0), 1)
+        return loss
+
+
+def test_nan_data_that_an_op_refuses_on_one_rank_is_skipped_by_all(pair):
+    guarded = agreed(pair.run(train, AmpGuard, {1: {2: "nan"}}, model=Samples))
+    assert (guarded.story, guarded.error) == ([(1, 2, "data", "skipped")], None)
