@@ -22,6 +22,7 @@ from amp_recipes.numerics.nested import tensors_in
 from amp_recipes.numerics.outcome import Trial
 from amp_recipes.numerics.pins import Pins
 from amp_recipes.numerics.ranks import Ranks
+from amp_recipes.numerics.sharding import refuse_sharded
 from amp_recipes.numerics.snapshot import ModelState
 from amp_recipes.numerics.step import Step
 
@@ -48,12 +49,16 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
         model: The model that ``step`` calls.
         step: Runs the forward pass, with its own autocast, and returns the loss or the outputs. If it returns one
             number that requires a gradient, the backward pass is checked too. It must not change its batch.
+
+    Raises:
+        ValueError: The model's weights are sharded.
     """
     if not isinstance(model, nn.Module) or not callable(step) or isinstance(step, nn.Module):
         raise TypeError(
             "diagnose takes a torch.nn.Module and a function without arguments that runs it, as in "
             f"diagnose(model, lambda: model(batch)); got a {type(model).__name__} and a {type(step).__name__}."
         )
+    refuse_sharded(model, "diagnose")
     plain = _PlainStep(ModuleTree(model), step)
     gradients = [(weight, weight.grad) for weight in plain.gradients.weights]
     try:

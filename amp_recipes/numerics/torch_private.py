@@ -190,7 +190,9 @@ def without_compile_wrappers(path: str) -> str:
 
 def compiled_callables(module: nn.Module) -> list[Any]:
     """What of ``module`` itself is compiled: by ``torch.compile(module)``, ``module.compile()`` or as a method."""
-    functions = (value for value in vars(module).values() if type(value) is FunctionType)
+    # A pin or a hook may have wrapped it.
+    held = (vars(v).get("__wrapped__") if type(v) is functools.partial else v for v in vars(module).values())
+    functions = (value for value in held if type(value) is FunctionType)
     return [*filter(_is_compiled, functions), *_compiled_methods(type(module))]  # type: ignore[arg-type]
 
 
@@ -227,6 +229,11 @@ def collectives_so_far() -> int:
     """A count that rises with every collective of this process, in any group."""
     groups: Any = dist.distributed_c10d._world.pg_map
     return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """In either version of FSDP, and also while the module's weights are gathered."""
+    return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
 def detach_reducer(ddp: DistributedDataParallel) -> None:
