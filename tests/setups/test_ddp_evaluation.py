@@ -2,8 +2,10 @@
 
 import json
 from functools import partial
+from unittest import mock
 
 import pytest
+import torch
 from torch import nn
 
 from amp_recipes import AmpGuard, Fp32Fallback, NonFiniteCheck, NumericsError, keep_in_fp32
@@ -86,3 +88,43 @@ def test_a_retry_uses_the_batch_norm_statistics_that_ddp_has_shared(pair):
 def test_a_stop_on_one_rank_raises_on_both(pair, fault):
     for error, _, _ in pair.run(evaluate, partial(NonFiniteCheck, stop_on_incident=True), unequal({2: fault})):
         assert (error.incident.rank, error.incident.action) == (1, "stopped")
+
+
+class NeedsInferenceMode(Net):
+    def features(self, batch):
+        assert self.training or torch.is_inference_mode_enabled()
+        return super().features(batch)
+
+
+def as_with_nccl(rank, scenario, *args, **options):
+    """Simulated: Lightning evaluates under `no_grad` with gloo, and under `inference_mode` with any other back end."""
+    with mock.patch("lightning.pytorch.loops.utilities._distributed_is_initialized", return_value=False):
+        return scenario(rank, *args, **options)
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_evaluation_is_cured_under_inference_mode(pair, stage):
+    batches = unequal({3: "overflow"})
+    options = {"stage": stage, "model": NeedsInferenceMode}
+    guarded = pair.run(as_with_nccl, evaluate, AmpGuard, batches, **options)
+    pinned = pair.run(as_with_nccl, evaluate, None, batches, pins=PIN, **options)
+    for (result, pins, story), (expected, _, _) in zip(guarded, pinned, strict=True):
+        assert (pins, story) == (PIN, [(1, "precision", "pinned")])
+        if stage == "predict":
+            assert_same(result[3:], expected[3:])
+        else:
+            assert result[0] == pytest.approx(expected[0], rel=1e-3) and expected[0]
+
+
+def validate_then_train(rank):
+    model, trainer = NeedsInferenceMode(norm=nn.BatchNorm1d), ddp_trainer(guard := AmpGuard(), precision="16-true")
+    trainer.validate(model, loader(unequal({3: "overflow"})[rank]), verbose=False)
+    before = model.wide.weight.detach().clone()
+    trainer.fit(model, loader(make_batches(seed=rank)))
+    return guard.fp32_modules, before, model.wide.weight.detach()
+
+
+def test_weights_that_were_pinned_under_inference_mode_still_train(pair):
+    (pins, before, after), (other_pins, _, other_after) = pair.run(as_with_nccl, validate_then_train)
+    assert pins == other_pins == PIN
+    assert torch.equal(after, other_after) and not torch.equal(after, before)
