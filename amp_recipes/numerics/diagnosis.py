@@ -16,6 +16,7 @@ from amp_recipes.numerics.meter import FP16_MAX
 from amp_recipes.numerics.origin import Birth, Origin, Site
 from amp_recipes.numerics.outcome import Outcome, Sighting, Trial
 from amp_recipes.numerics.pin_search import WHOLE_MODEL, PinSearch
+from amp_recipes.numerics.random_state import has_hidden_random_state
 from amp_recipes.numerics.scale_search import fitting_scale, weigh_scale_below_one
 from amp_recipes.numerics.step import Step
 from amp_recipes.numerics.verdict import Verdict
@@ -43,7 +44,8 @@ class Diagnostician:
         if known and step.replay(replace(trial, clean_batch=True)).ok:
             return Verdict(failure, Cause.DATA, known, (failure.rank,))
         if failure.forward_ok and scale is not None:
-            if step.replays_exactly and step.replay(trial).ok:
+            redraws = has_hidden_random_state(step.state.tree.modules.values(), step.state.device)
+            if step.replays_exactly and not redraws and step.replay(trial).ok:
                 return self._vanished(step, failure, step.replay(Trial(trace=True)))
             if (lower := fitting_scale(step, [v for v in scale.lower_values() if v >= 1])) is not None:
                 return Verdict(failure, scale=lower)

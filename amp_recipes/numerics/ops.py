@@ -66,7 +66,7 @@ def run_wider(op: Any, args: Any, kwargs: dict[str, Any], stand_ins: dict[int, T
     except (RuntimeError, TypeError):
         return []  # a kernel that exists only in half precision proves nothing
     finally:
-        random.restore()
+        random.undo_draws()
     return list(dense_tensors([result])) or written_tensors(op, wide_args, wide_kwargs)
 
 

@@ -2,39 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import random
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import torch
-
-_MT19937_BYTES = 625 * 4  # its key and its position
-
-
-class _NumpyState:
-    """``np.random.get_state`` takes a tenth of a small model's step, so call it only when the state has moved."""
-
-    def __init__(self) -> None:
-        self._memory: bytes | None = None
-        self._state: Any = None
-        self._generator: Any = None
-        self._view: Any = None  # of the generator's memory
-
-    def get(self) -> Any:
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        if generator is not self._generator:
-            self._generator, self._view = generator, None
-            if type(generator) is np.random.MT19937:
-                self._view = (ctypes.c_char * _MT19937_BYTES).from_address(generator.ctypes.state_address)
-        memory = None if self._view is None else self._view.raw
-        # Drawing the spare normal number changes the state, but not the bit generator.
-        if memory is None or memory != self._memory or self._state["has_gauss"]:
-            self._memory, self._state = memory, np.random.get_state(legacy=False)
-        return self._state
-
-
-_numpy_state = _NumpyState()
+from torch import nn
 
 
 class RandomState:
@@ -43,13 +16,31 @@ class RandomState:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._python = random.getstate()
-        self._numpy = _numpy_state.get()
+        self._numpy = np.random.get_state(legacy=False)
         self._torch = torch.get_rng_state()
         self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
+        """For a replay. Setting a CUDA generator also reseeds cuDNN's RNN dropout from it, so all replays agree."""
+        self._restore_host()
+        if self._on_device is not None:
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+    def undo_draws(self) -> None:
+        """For a step that goes on, whose RNN dropout must not be reseeded: leave alone a device that drew nothing."""
+        on_device = self._on_device
+        if on_device is None or on_device.equal(torch.get_device_module(self._device).get_rng_state(self._device)):
+            self._restore_host()
+        else:
+            self.restore()
+
+    def _restore_host(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch)
-        if self._on_device is not None:
-            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+
+def has_hidden_random_state(modules: Iterable[nn.Module], device: torch.device) -> bool:
+    """Whether a replay has other masks than the first attempt: cuDNN's RNN dropout has a state that cannot be saved."""
+    recurrent = (module for module in modules if isinstance(module, nn.RNNBase))
+    return device.type != "cpu" and any(rnn.training and rnn.dropout > 0 and rnn.num_layers > 1 for rnn in recurrent)

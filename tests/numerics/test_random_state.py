@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+import torch
+
+from amp_recipes.numerics.random_state import RandomState
+
+
+@pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
+def test_numpy_is_restored_with_its_spare_normal_number(kind):
+    original = np.random.get_bit_generator()
+    np.random.set_bit_generator(kind(0))
+    try:
+        np.random.randn()  # makes two numbers, and keeps one
+        state = RandomState(torch.device("cpu"))
+        drawn = np.random.randn(3).tolist()
+        state.restore()
+        assert np.random.randn(3).tolist() == drawn
+    finally:
+        np.random.set_bit_generator(original)
