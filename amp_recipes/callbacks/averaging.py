@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 from amp_recipes.callbacks.lightning_private import averaged_model, guard_average_transfers
 from amp_recipes.callbacks.patching import patch
 from amp_recipes.numerics.finite import HALF_DTYPES
-from amp_recipes.numerics.masters import Masters
+from amp_recipes.numerics.masters import Masters, slots_in
 
 
 def widen_averaged_models(trainer: Trainer) -> None:
@@ -46,6 +46,7 @@ class _View:
 
     def __init__(self, average: nn.Module, masters: Masters | None, model: nn.Module) -> None:
         self._model, self._masters = model, masters
+        self._slots = {id(tensor): slot for slot, tensor in slots_in(model)}
         self._parameters = self._like(average.parameters(), model.parameters())
         self._buffers = self._like(average.buffers(), model.buffers())
 
@@ -61,12 +62,16 @@ class _View:
             if value is not tensor:
                 tensor.data.copy_(value)
                 if self._masters is not None:
-                    self._masters.offer(tensor, value)
+                    self._masters.offer(tensor, value, self._slots[id(tensor)])
 
     def _like(self, averaged: Iterable[Tensor], current: Iterable[Tensor]) -> list[Tensor]:
-        best = Tensor.detach if self._masters is None else self._masters.value
         pairs = zip(averaged, current, strict=True)
-        return [tensor if tensor.dtype == other.dtype else best(tensor).to(other.dtype) for other, tensor in pairs]
+        return [
+            tensor if tensor.dtype == other.dtype else self._best(tensor).to(other.dtype) for other, tensor in pairs
+        ]
+
+    def _best(self, tensor: Tensor) -> Tensor:
+        return tensor.detach() if self._masters is None else self._masters.value(tensor, self._slots[id(tensor)])
 
 
 def _read(view: Callable[[nn.Module], _View], original: Callable[..., None], *args: Any, position: int = 0) -> _View:

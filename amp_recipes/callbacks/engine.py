@@ -80,10 +80,8 @@ class Engine:
     def _convert_module(self, original: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
         """The model is now complete and restored, and neither DDP nor an optimizer has seen it."""
         narrows = self._options.master_weights and isinstance(self._trainer.precision_plugin, HalfPrecision)
-        exact = self._module.state_dict() if narrows else {}
-        module = original(module)
-        if exact:
-            self._record.masters.offer_state(self._module, exact, copy=False)
+        with self._record.masters.narrowing(self._module) if narrows else nullcontext():
+            module = original(module)
         tree = ModuleTree(self._module)
         support.check_model(tree)
         self._precision = RunPrecision(self._trainer, tree, self._options, self._record)
@@ -113,6 +111,7 @@ class Engine:
             patch(stack, plugin, f"{stage}_step_context", precision.step_context)
         if isinstance(plugin, HalfPrecision) and plugin.precision == "16-true":
             patch(stack, plugin, "convert_input", precision.convert_input)
+        patch(stack, plugin, "backward", precision.backward)
         Stepping(run).install(stack, training=self._fitting)
         if run.ranks.size > 1:
             lightning_private.after_empty_evaluations(stack, trainer, run.join_evaluation)
@@ -152,7 +151,7 @@ class Engine:
         if self._options.master_weights:
             widen_averaged_models(self._trainer)  # their state is loaded next
             weights = checkpoint.trained_weights(loaded) if self._fitting else loaded["state_dict"]
-            self._record.masters.offer_state(self._module, weights, copy=True)
+            self._record.masters.offer_state(self._module, weights)
 
     def _load_optimizers(self, original: Callable[[dict[str, Any]], None], loaded: dict[str, Any]) -> None:
         """An optimizer casts the state that it loads to its weights' dtype, so show it the masters."""

@@ -84,6 +84,11 @@ class RunPrecision:
             return original()
         return self._step_context(original)
 
+    def backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """In place of the plugin's ``backward``, which automatic optimization calls outside the step's context."""
+        with self.pins.true_fp32(self._device):
+            original(*args, **kwargs)
+
     def step_arguments(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return regions.cast(arguments) if "" in self.pins.mapping else arguments
 

@@ -15,50 +15,78 @@ from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
 from amp_recipes.numerics.gradients import attach_gradient, parameters_of
 from amp_recipes.numerics.module_tree import ModuleTree
 
+Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters or buffers
+
+
+def slots_in(model: nn.Module) -> Iterator[tuple[Slot, Tensor]]:
+    """Every parameter and buffer, also those that ``state_dict`` leaves out."""
+    for module in model.modules():
+        for name, tensor in (torch_private.own_parameters(module) | torch_private.own_buffers(module)).items():
+            if tensor is not None:
+                yield (module, name), tensor
+
 
 class Masters:
     """The exact values behind half-precision tensors.
 
     The model has the last word: where a weight is no longer its master rounded, someone has written to it (a clamp, a
     moving average, ``load_state_dict``), and the master follows.
+
+    A parameter is known by its identity. A buffer is known by its ``slot``, since ``Module.to`` replaces it.
     """
 
     def __init__(self) -> None:
-        self._masters: dict[int, tuple[Tensor, nn.Parameter]] = {}  # holding the tensor keeps its id from being reused
+        self._masters: dict[int | Slot, nn.Parameter] = {}
+        self._weights: dict[int | Slot, Tensor] = {}  # holding a parameter keeps its id from being reused
 
-    def offer(self, tensor: Tensor, exact: Tensor) -> None:
+    def offer(self, tensor: Tensor, exact: Tensor, slot: Slot | None = None) -> None:
         """Make ``exact`` the master of ``tensor``. That of a frozen weight or a buffer waits in the host's memory."""
         if is_dense(exact) and is_dense(tensor) and exact.dtype == torch.float32 and exact.shape == tensor.shape:
-            self._master(tensor).data = exact.detach() if tensor.requires_grad else exact.detach().cpu()
+            self._master(tensor, slot).data = exact.detach() if tensor.requires_grad else exact.detach().cpu()
 
-    def offer_state(self, model: nn.Module, state: Mapping[str, Any], *, copy: bool) -> None:
-        """Offer the fp32 entries of a ``state_dict`` to those tensors of ``model`` that are half."""
-        for name, tensor in model.state_dict(keep_vars=True).items():
+    @contextmanager
+    def narrowing(self, model: nn.Module) -> Iterator[None]:
+        """The fp32 values of whatever is cast to half precision meanwhile become its masters."""
+        before = {slot: tensor.detach() for slot, tensor in slots_in(model) if is_dense(tensor)}
+        yield
+        for slot, tensor in slots_in(model):
+            if tensor.dtype in HALF_DTYPES and slot in before:
+                self.offer(tensor, before[slot], slot)
+
+    def offer_state(self, model: nn.Module, state: Mapping[str, Any]) -> None:
+        """Offer copies of the fp32 entries of a ``state_dict`` to those tensors of ``model`` that are half."""
+        for name, tensor, slot in _entries(model):
             exact = state.get(name)
-            if isinstance(tensor, Tensor) and tensor.dtype in HALF_DTYPES and isinstance(exact, Tensor):
-                self.offer(tensor, exact.clone() if copy and exact.dtype == torch.float32 else exact)
+            if tensor.dtype in HALF_DTYPES and isinstance(exact, Tensor) and exact.dtype == torch.float32:
+                self.offer(tensor, exact.clone(), slot)
 
-    def value(self, tensor: Tensor) -> Tensor:
+    def value(self, tensor: Tensor, slot: Slot | None = None) -> Tensor:
         """The best fp32 value of ``tensor``."""
-        held = tensor.detach()
-        if id(tensor) not in self._masters or self._masters[id(tensor)][1].shape != held.shape:
+        held, master = tensor.detach(), self._masters.get(_key(tensor, slot))
+        if master is None or master.shape != held.shape:
             return held.float()
-        exact = self._masters[id(tensor)][1].detach().to(held.device)
+        exact = master.detach().to(held.device)
         return torch.where(exact.to(held.dtype) == held, exact, held)
 
-    def take(self, tensor: Tensor) -> Tensor:
+    def take(self, tensor: Tensor, slot: Slot | None = None) -> Tensor:
         """The best fp32 value of ``tensor``, which from now on holds that value itself."""
-        value = self.value(tensor)
-        self._masters.pop(id(tensor), None)
+        value = self.value(tensor, slot)
+        self._masters.pop(_key(tensor, slot), None)
+        self._weights.pop(_key(tensor, slot), None)
         return value
 
     def fill_state(self, model: nn.Module, state: dict[str, Any]) -> None:
-        """Put the masters in place of the half-precision entries of a ``state_dict`` of ``model``."""
+        """Put the masters in place of the half-precision entries of a ``state_dict`` of ``model``.
+
+        They go to the host, since the device may have no room for a second copy, and so the other entries do too.
+        """
+        entries = [(name, tensor, slot) for name, tensor, slot in _entries(model) if name in state]
+        filled = {id(t) for _, t, slot in entries if t.dtype in HALF_DTYPES and _key(t, slot) in self._masters}
         values: dict[int, Tensor] = {}  # so that tied weights stay tied
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            if id(tensor) in self._masters and tensor.dtype in HALF_DTYPES and name in state:
+        for name, tensor, slot in entries if filled else ():
+            if id(tensor) in filled or (is_dense(tensor) and not tensor.is_cpu):
                 if id(tensor) not in values:
-                    values[id(tensor)] = self.value(tensor).cpu()
+                    values[id(tensor)] = (self.value(tensor, slot) if id(tensor) in filled else state[name]).cpu()
                 state[name] = values[id(tensor)]
 
     def tensors(self, model: nn.Module) -> list[Tensor]:
@@ -66,7 +94,7 @@ class Masters:
         return [self._current(p).data for p in model.parameters() if p.dtype in HALF_DTYPES and p.requires_grad]
 
     def move_to_host(self) -> None:
-        for _, master in self._masters.values():
+        for master in self._masters.values():
             master.data = master.data.cpu()
 
     @contextmanager
@@ -110,10 +138,12 @@ class Masters:
                 for weight, dtype in zip(weights, dtypes, strict=True):
                     _hand_back(weight, masters[id(weight)], dtype)
 
-    def _master(self, tensor: Tensor) -> nn.Parameter:
-        if id(tensor) not in self._masters:
-            self._masters[id(tensor)] = (tensor, nn.Parameter(torch.empty(0, dtype=torch.float32, device="cpu")))
-        return self._masters[id(tensor)][1]
+    def _master(self, tensor: Tensor, slot: Slot | None = None) -> nn.Parameter:
+        if (key := _key(tensor, slot)) not in self._masters:
+            self._masters[key] = nn.Parameter(torch.empty(0, dtype=torch.float32, device="cpu"))
+            if key is not slot:
+                self._weights[key] = tensor
+        return self._masters[key]
 
     def _current(self, tensor: Tensor) -> nn.Parameter:
         value = self.value(tensor)
@@ -128,6 +158,17 @@ def match_optimizer_state(optimizer: Optimizer, *, with_masters: bool) -> None:
     for weight, state in optimizer.state.items():
         if isinstance(state, dict) and (with_masters or weight.dtype == torch.float32):
             state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF_DTYPES})
+
+
+def _key(tensor: Tensor, slot: Slot | None) -> int | Slot:
+    return id(tensor) if slot is None or isinstance(tensor, nn.Parameter) else slot
+
+
+def _entries(model: nn.Module) -> list[tuple[str, Tensor, Slot | None]]:
+    """The tensors of the model's ``state_dict``, with their keys and slots."""
+    slots = {id(tensor): slot for slot, tensor in slots_in(model)}
+    state = model.state_dict(keep_vars=True)
+    return [(name, tensor, slots.get(id(tensor))) for name, tensor in state.items() if isinstance(tensor, Tensor)]
 
 
 def _substitute(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:

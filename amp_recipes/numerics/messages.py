@@ -12,10 +12,12 @@ import torch
 from amp_recipes.numerics.incident import Action, Cause, Incident
 from amp_recipes.numerics.module_tree import ModuleTree, Scope
 from amp_recipes.numerics.origin import Birth, Origin, Site
+from amp_recipes.numerics.tf32 import allows_tf32
 from amp_recipes.numerics.verdict import Verdict
 
 _LIMITS = {"fp16": "65504", "bf16": "3.4e38"}
 _MOST_LISTED = 8
+_WITHOUT_TF32 = "That was with TF32 off, which rounds as fp16 does. Without the guard, turn it off yourself."
 _ADVICE = {
     Cause.TRANSIENT: "If it keeps happening, suspect the device, its memory or its driver.",
     Cause.DATA: "Repair or filter out those samples where the data is loaded.",
@@ -43,12 +45,14 @@ def write_incident(
     when = [f"step {step}" if stage != "diagnose" else "", "" if stage in ("train", "diagnose") else stage]
     when.append(f"rank {rank}" if several_ranks else "")
     headline = _headline(verdict, origin) + _place(site.module, tree, verdict.cause)
+    device = next((weight.device.type for weight in tree.root.parameters()), "cpu")
     lines = [
         f"{', '.join(filter(None, when))}: {headline}".removeprefix(": "),
         " ".join(filter(None, [_reason(verdict, origin), verdict.remark])),
         _bug_report(origin) if verdict.cause is Cause.KERNEL else "",
         done,
         advice or _advice(verdict, action),
+        _WITHOUT_TF32 if verdict.pins and not _overflowed(origin) and allows_tf32(device) else "",
     ]
     message = "\n  ".join(filter(None, lines))
     return Incident(step, stage, verdict.phase, verdict.cause, site.module, site.op, site.source, action, message, rank)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from amp_recipes.numerics import regions, torch_private
 from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
-from amp_recipes.numerics.masters import Masters
+from amp_recipes.numerics.masters import Masters, Slot
 from amp_recipes.numerics.module_tree import ModuleChoice, ModuleTree, Scope, ancestors
-from amp_recipes.numerics.wrapped_classes import Role, role_of, set_role
+from amp_recipes.numerics.tf32 import without_tf32
+from amp_recipes.numerics.wrapped_classes import Role, replaced_methods, role_of, set_role
 
 _UPCASTING_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -84,6 +85,7 @@ class Pins:
         self._promoted: dict[tuple[str, str], torch.dtype] = {}
         self._exact = masters if masters is not None else Masters()
         self._wrapped: list[nn.Module] = []
+        self._with_own_methods: list[nn.Module] = []
 
     @property
     def any(self) -> bool:
@@ -99,8 +101,9 @@ class Pins:
         roles = {path: Role("half") for pin, scope in pins.items() if scope == "own" for path in self.tree.subtree(pin)}
         if pins:
             roles.update({path: Role("half", dtype) for path, dtype in self._half.items()})
-        norms = [path for path, m in self.tree.modules.items() if isinstance(m, NORMS) and self._widens(m, bool(pins))]
-        norms = [path for path in norms if path in self._half]
+        norms = self._meeting_autocast(NORMS, bool(pins))
+        recurrent = self._meeting_autocast((nn.RNNBase,), bool(pins))
+        roles.update({path: Role("bf16") for path in recurrent if self._half[path] == torch.bfloat16})
         roles.update({path: Role("norm") for path in norms if isinstance(self.tree.modules[path], _UPCASTING_NORMS)})
         roles.update({path: Role(scope, self._half.get(path)) for path, scope in in_fp32.items()})
         self._set({**self._found, **roles}, [*norms, *in_fp32])
@@ -140,10 +143,14 @@ class Pins:
         pinned = {id(p): p.numel() for path in paths for p in _own(self.tree.modules[path])}
         if not pinned:
             return 0.0
-        return sum(pinned.values()) / sum(p.numel() for p in self.tree.root.parameters() if is_dense(p))
+        return sum(pinned.values()) / sum(p.numel() for p in self.tree.root.parameters() if _can_retype(p))
 
     def own_weights(self, path: str) -> int:
         return sum(p.numel() for p in _own(self.tree.modules[path]))
+
+    def true_fp32(self, device: str) -> AbstractContextManager[None]:
+        """Keep TF32 off while pins are applied or on trial. For a backward pass outside :meth:`step_region`."""
+        return without_tf32(device) if self.mapping else nullcontext()
 
     @contextmanager
     def step_region(self, device: str, *, half_weights: bool = False) -> Iterator[None]:
@@ -152,7 +159,9 @@ class Pins:
         Args:
             half_weights: Whether fp32 values meet the half-precision weights even without pins.
         """
-        with ExitStack() as stack:
+        for module in self._with_own_methods:  # a rollback restores them as they were before the pin
+            set_role(module, role_of(module))
+        with self.true_fp32(device), ExitStack() as stack:
             if self.weight_dtype is not None and (half_weights or self.any):
                 stack.enter_context(regions.half_weight_region(device, self.weight_dtype, pinned=self.any))
             if self.any:
@@ -170,9 +179,14 @@ class Pins:
                 covered.update(dict.fromkeys(self.tree.subtree(path), "all"))
         return covered
 
-    def _widens(self, norm: nn.Module, pinned: bool) -> bool:
-        trains = self.weight_dtype is not None or any(p.requires_grad for p in _own(norm))
-        return pinned or (self._masters is not None and trains)
+    def _meeting_autocast(self, kinds: tuple[type[nn.Module], ...], pinned: bool) -> list[str]:
+        """The half-precision modules of these kinds that meet the autocast which pins and masters bring."""
+
+        def trains(module: nn.Module) -> bool:
+            return self.weight_dtype is not None or any(p.requires_grad for p in _own(module))
+
+        found = {path: m for path, m in self.tree.modules.items() if isinstance(m, kinds) and path in self._half}
+        return [path for path, module in found.items() if pinned or (self._masters is not None and trains(module))]
 
     def _set(self, roles: Mapping[str, Role], in_fp32: Iterable[str]) -> None:
         modules = self.tree.modules
@@ -181,35 +195,47 @@ class Pins:
         for module in (*self._wrapped, *wrapped):
             set_role(module, wanted.get(id(module)))
         self._wrapped = wrapped
+        self._with_own_methods = [module for module in wrapped if replaced_methods(module)]
         slots = {(path, name): tensor for path in in_fp32 for name, tensor in _state(modules[path]).items()}
+        changed = set()
         # Tensors made under inference_mode could not be trained afterwards.
         with torch.inference_mode(False), torch.no_grad():
             for path, name in self._promoted.keys() - slots.keys():
                 dtype = self._promoted.pop((path, name))
                 if path in modules and (tensor := _state(modules[path]).get(name)) is not None:
-                    self._retype(tensor, dtype)
-            for slot, tensor in slots.items():
+                    self._retype((modules[path], name), tensor, dtype)
+                    changed.add(path)
+            for (path, name), tensor in slots.items():
                 if tensor.dtype in HALF_DTYPES:
-                    self._promoted[slot] = tensor.dtype
-                    self._retype(tensor, torch.float32)
+                    self._promoted[path, name] = tensor.dtype
+                    self._retype((modules[path], name), tensor, torch.float32)
+                    changed.add(path)
+            for path in changed:
+                if isinstance(recurrent := modules[path], nn.RNNBase):
+                    recurrent.flatten_parameters()  # cuDNN wants the weights in one block
 
-    def _retype(self, tensor: Tensor, dtype: torch.dtype) -> None:
+    def _retype(self, slot: Slot, tensor: Tensor, dtype: torch.dtype) -> None:
         if dtype == torch.float32:
-            tensor.data = self._exact.take(tensor)
+            tensor.data = self._exact.take(tensor, slot)
         else:
             if self._masters is not None:
-                self._masters.offer(tensor, tensor.data)
+                self._masters.offer(tensor, tensor.data, slot)
             tensor.data = tensor.data.to(dtype)
         self.retyped += isinstance(tensor, nn.Parameter)
 
 
+def _can_retype(tensor: Tensor) -> bool:
+    """An offloaded weight leaves a meta tensor in its place, in whose dtype accelerate loads it for each call."""
+    return is_dense(tensor) or (tensor.is_meta and type(tensor) in (Tensor, nn.Parameter))
+
+
 def _own(module: nn.Module) -> list[Tensor]:
-    return [p for p in torch_private.own_parameters(module).values() if p is not None and is_dense(p)]
+    return [p for p in torch_private.own_parameters(module).values() if p is not None and _can_retype(p)]
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:
     held = {**torch_private.own_parameters(module), **torch_private.own_buffers(module)}
-    return {name: tensor for name, tensor in held.items() if tensor is not None and is_dense(tensor)}
+    return {name: tensor for name, tensor in held.items() if tensor is not None and _can_retype(tensor)}
 
 
 def _common_half_dtype(tensors: Iterable[Tensor]) -> torch.dtype | None:

@@ -1,8 +1,9 @@
 """Regions of a forward pass that run in fp32, and the way back to half precision inside them.
 
-A region of scope "own" must tell the modules that it calls which dtype to resume. It says so through the dtype of the
-disabled autocast, which is otherwise unused. Unlike a variable of ours, activation checkpointing restores that state
-when it runs a forward pass again, and ``torch.compile`` follows it.
+A region of scope "own" must tell the modules that it calls which autocast to resume. It leaves a mark: the dtype of the
+CPU's disabled autocast, which is otherwise unused. Unlike a variable of ours, activation checkpointing restores that
+state when it runs a forward pass again, and ``torch.compile`` follows it. An accelerator's own dtype would not do: a
+bare ``autocast("cuda")`` inherits it unchecked, while the CPU's refuses a mark.
 """
 
 from __future__ import annotations
@@ -18,10 +19,11 @@ from torch import Tensor
 
 from amp_recipes.numerics.finite import HALF_DTYPES
 
-_MARK_FOR = {torch.float16: torch.float32, torch.bfloat16: torch.float64}
-_RESUMED_AFTER = {mark: dtype for dtype, mark in _MARK_FOR.items()}
 _accelerator = torch.accelerator.current_accelerator()
 _DEVICE_TYPES = ("cpu",) if _accelerator is None else (_accelerator.type, "cpu")
+_AUTOCASTS = [(device, dtype) for device in reversed(_DEVICE_TYPES) for dtype in HALF_DTYPES]
+_RESUMED_AFTER = dict(zip((torch.float32, torch.float64, torch.complex64, torch.complex128), _AUTOCASTS, strict=False))
+_MARK_FOR = {autocast: mark for mark, autocast in _RESUMED_AFTER.items()}
 _open = threading.local()  # .depth: how deeply autocast was nested where the innermost "own" region began
 
 
@@ -54,10 +56,22 @@ def active_autocast() -> tuple[str, torch.dtype] | None:
 
 
 def _suspended_autocast() -> tuple[str, torch.dtype] | None:
-    for device in _DEVICE_TYPES:
-        if not torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) in _RESUMED_AFTER:
-            return device, _RESUMED_AFTER[torch.get_autocast_dtype(device)]
-    return None
+    suspended = _RESUMED_AFTER.get(torch.get_autocast_dtype("cpu"))
+    return None if suspended is None or torch.is_autocast_enabled(suspended[0]) else suspended
+
+
+@contextmanager
+def _autocast(device: str, dtype: torch.dtype, *, enabled: bool, mark: torch.dtype | None = None) -> Iterator[None]:
+    """Switch the autocast of ``device``, and set the mark or clear it."""
+    if device != "cpu" and (mark is not None or torch.get_autocast_dtype("cpu") in _RESUMED_AFTER):
+        with (
+            torch.autocast("cpu", enabled=False, dtype=torch.bfloat16 if mark is None else mark),
+            torch.autocast(device, enabled=enabled, dtype=dtype),
+        ):
+            yield
+    else:
+        with torch.autocast(device, enabled=enabled, dtype=dtype if mark is None else mark):
+            yield
 
 
 def _autocast_depth() -> int:
@@ -76,15 +90,15 @@ def _device_type(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 def fp32_region(scope: str) -> Iterator[None]:
     """Switch autocast off: for good (``"all"``), or until a module wrapped by :func:`call_in_half` (``"own"``)."""
     state = active_autocast() or _suspended_autocast()
-    if state is None or state[1] not in _MARK_FOR:
+    if state is None or state[1] not in HALF_DTYPES:
         yield
         return
-    device, dtype = state
-    with torch.autocast(device, enabled=False, dtype=_MARK_FOR[dtype] if scope == "own" else dtype):
+    with _autocast(*state, enabled=False, mark=_MARK_FOR[state] if scope == "own" else None):
         if torch.compiler.is_compiling():
             yield
             return
-        outer, _open.depth = getattr(_open, "depth", None), _autocast_depth()
+        # Below "all" a mark can come only from a checkpoint's recomputation, to which no depth of ours applies.
+        outer, _open.depth = getattr(_open, "depth", None), _autocast_depth() if scope == "own" else None
         try:
             yield
         finally:
@@ -122,13 +136,20 @@ def call_norm(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     return cast(result, (torch.float32,), dtype) if dtype in HALF_DTYPES else result
 
 
+def call_in_bf16(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a recurrent layer with bf16 weights: CUDA's autocast would run it in fp16, whatever its own dtype."""
+    others = (torch.float32, torch.float16)
+    with without_autocast():
+        return method(*cast(args, others, torch.bfloat16), **cast(kwargs, others, torch.bfloat16))
+
+
 def call_in_half(
     weights: torch.dtype | None, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Resume autocast if an "own" region calls. A module with half-precision ``weights`` always gets autocast."""
     suspended = _suspended_autocast()
     if suspended is not None and not _user_disabled_autocast():
-        with torch.autocast(suspended[0], dtype=suspended[1]):
+        with _autocast(*suspended, enabled=True):
             return cast(method(*args, **kwargs))
     if weights is not None and active_autocast() is None:
         with torch.autocast(_device_type(args, kwargs), dtype=weights, cache_enabled=False):

@@ -6,7 +6,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -108,8 +108,6 @@ class Step(ABC):
             stack.enter_context(warnings.catch_warnings(action="ignore"))  # the first attempt has given them
             if trial.eager or trial.trace:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if trial.pins.get("") == "all":
-                stack.enter_context(_without_tf32())
             if trial.clean_batch:
                 stack.enter_context(self._clean_batch())
             stack.enter_context(tracing(inspection.tracer))
@@ -142,19 +140,4 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
         return
     # Sequence numbers count by thread, and on an accelerator backward has threads of its own.
     with torch.autograd.set_multithreading_enabled(False), tracer:
-        yield
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    # torch refuses a mix of these settings and the newer `fp32_precision`, so whoever uses that one keeps TF32.
-    with ExitStack() as stack:
-        with suppress(RuntimeError):
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                stack.callback(torch.set_float32_matmul_precision, precision)
-                torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            if torch.cuda.is_available() and torch.backends.cudnn.allow_tf32:
-                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
-                torch.backends.cudnn.allow_tf32 = False
         yield
