@@ -147,7 +147,9 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
     for name in _saved_names(type(node)):
         with suppress(RuntimeError):  # freed, or changed in place since
             raw = getattr(node, name)
-            if all(slot.unpack_hook is None for slot in (raw if isinstance(raw, tuple) else (raw,))):
+            slots = raw if isinstance(raw, tuple) else (raw,)
+            # A pre-release of torch 2.10 may lack `unpack_hook`, and then any slot may have a hook.
+            if all(hasattr(slot, "unpack_hook") and slot.unpack_hook is None for slot in slots):
                 saved = getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw"))
                 for tensor in saved if isinstance(saved, tuple) else (saved,):
                     # A Python number is saved as a tensor, which turns back into a number under a dispatch mode.

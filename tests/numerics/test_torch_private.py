@@ -69,6 +69,12 @@ def test_saved_tensors_are_found_but_not_recomputed():
     assert [[t.item() for t in torch_private.saved_tensors(r.grad_fn)] for r in results] == [[2], [2], [], []]
 
 
+def test_nothing_is_unpacked_where_torch_cannot_tell_whether_a_hook_holds_it(monkeypatch):
+    result = checkpoint(torch.relu, torch.ones(1, requires_grad=True), use_reentrant=False)
+    monkeypatch.delattr(type(result.grad_fn._raw_saved_result), "unpack_hook")
+    assert list(torch_private.saved_tensors(result.grad_fn)) == []
+
+
 def test_every_backward_pass_can_be_wrapped():
     entered = []
 
