@@ -2,6 +2,9 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
 ARGS ?=
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+# ARGS may select tests of one pass alone. pytest exits with 5 if it has none to run.
+MAY_BE_EMPTY = $(if $(ARGS),|| [ $$? = 5 ])
 
 .DEFAULT_GOAL := help
 .PHONY: help run test lint wheel-test
@@ -12,8 +15,9 @@ help: ## List the targets
 run: $(VENV)/.installed-recipes ## Train the vgg_frcnn recipe (ARGS=guard=none shows the failure)
 	$(BIN)/python train.py +recipe=vgg_frcnn $(ARGS)
 
-test: $(VENV)/.installed-dev ## Run the tests (ARGS goes to pytest)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+test: $(VENV)/.installed-dev ## Run the tests on the CPU, then on the simulated accelerator (ARGS goes to pytest)
+	$(PYTEST) $(ARGS) $(MAY_BE_EMPTY)
+	$(PYTEST) --simulated $(ARGS) $(MAY_BE_EMPTY)
 
 lint: $(VENV)/.installed-dev ## Check style and types
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
+from amp_recipes import CpuFp16
 from tests import simulated
 
 DEVICE = torch.device("sim:0" if simulated.is_loaded() else "cpu")
@@ -75,7 +76,14 @@ def regression(count=6, *, nan_in=(), seed=1):
     return batches
 
 
-def placed(options, precision, scale, cpu_plugin):
+def mixed_precision(scaler=None):
+    """The plugin that a user would have for fp16 with CUDA's autocast rules on ``DEVICE``."""
+    if simulated.is_loaded():
+        return MixedPrecision("16-mixed", DEVICE.type, scaler or torch.amp.GradScaler(DEVICE.type))
+    return CpuFp16(scaler=scaler)
+
+
+def placed(options, precision, scale=65536.0, cpu_plugin=CpuFp16):
     """A Trainer's ``options``, completed for ``DEVICE``. A caller who names an accelerator or strategy gets the CPU."""
     if simulated.is_loaded() and not options.keys() & {"accelerator", "strategy"}:
         return simulated.trainer_options(precision, scale) | options

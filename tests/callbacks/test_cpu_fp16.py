@@ -16,6 +16,8 @@ from torchvision.ops import MultiScaleRoIAlign
 from amp_recipes.callbacks.cpu_fp16 import CpuFp16
 from tests.dispatcher import dispatcher_state
 
+pytestmark = pytest.mark.cpu_only("CpuFp16 refuses any other device")
+
 
 class Classifier(pl.LightningModule):
     def __init__(self):

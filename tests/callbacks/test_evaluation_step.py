@@ -9,7 +9,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from amp_recipes import AmpGuard, CpuFp16, NonFiniteCheck, NumericsError
 from amp_recipes.recipes.faults import SimulatedFaultyConvolution
-from tests.toys import Apply, Glitch, Toy, loader, mlp, overflowing_mlp, regression, summary, trainer
+from tests.toys import DEVICE, Apply, Glitch, Toy, loader, mlp, overflowing_mlp, regression, summary, trainer
 
 
 class Evaluated(Toy):
@@ -66,6 +66,7 @@ def test_a_pin_from_the_sanity_check_can_be_trained():
     assert not torch.allclose(model.net[0].weight.float(), before, atol=1e-2)
 
 
+@pytest.mark.cpu_only("the fault is put into the CPU's kernel")
 def test_a_simulated_faulty_convolution_behind_an_argmax_is_named():
     torch.manual_seed(0)
     net = torchvision.models.resnet18(num_classes=10)
@@ -128,7 +129,7 @@ def test_nan_that_the_model_masks_out_is_no_incident():
 
 def test_masked_logits_among_the_predictions_are_no_incident():
     guard = AmpGuard()
-    net = nn.Sequential(mlp(), Apply(lambda x: x.masked_fill(torch.tensor([True, False]), -torch.inf)))
+    net = nn.Sequential(mlp(), Apply(lambda x: x.masked_fill(torch.tensor([True, False], device=DEVICE), -torch.inf)))
     predicted = torch.cat(trainer(guard).predict(Evaluated(net), loader(regression())))
     assert guard.incidents == []
     assert predicted[:, 0].isneginf().all()

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import MeanAbsoluteError
 
 from amp_recipes import AmpGuard, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck
-from tests.toys import Apply, Glitch, Logged, Toy, assert_same_state, fit, mlp, regression, summary
+from tests.toys import DEVICE, Apply, Glitch, Logged, Toy, assert_same_state, fit, mlp, regression, summary
 
 
 class Busy(Toy):
@@ -25,7 +25,7 @@ class Busy(Toy):
         )
         self.error = MeanAbsoluteError()
         self.teacher = nn.Linear(4, 16).requires_grad_(False)
-        self.samples, self.history, self.totals = 0, [], {"loss": torch.zeros(())}
+        self.samples, self.history, self.totals = 0, [], {"loss": torch.zeros((), device=DEVICE)}
 
     def training_step(self, batch, batch_idx):
         x, y = batch

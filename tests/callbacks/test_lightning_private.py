@@ -74,7 +74,7 @@ def test_the_batch_iterator_is_known_and_tells_its_progress():
                 (private.is_batch_iterator(dataloader_iter), index, dataloader_iter.fetched, dataloader_iter.done)
             )
             assert not private.is_batch_iterator(batch)
-            return self.loss(batch)
+            return self.loss(self.on_device(batch))
 
     fit(trainer_with(), Fetches(), count=2)
     assert seen == [(True, 0, 1, False), (True, 1, 2, True)]

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from amp_recipes import AmpGuard, CpuFp16, LossScaling, NumericsError
-from tests.toys import Apply, Toy, assert_same_state, fit, mlp, regression, summary, trainer
+from amp_recipes import AmpGuard, LossScaling, NumericsError
+from tests.toys import DEVICE, Apply, Toy, assert_same_state, fit, mixed_precision, mlp, regression, summary, trainer
 
 
 def sgd(module):
@@ -134,8 +134,8 @@ def test_after_a_skipped_batch_neither_the_optimizer_nor_the_scheduler_steps():
 
 
 def test_the_users_scaler_keeps_its_settings_and_shows_the_scale():
-    scaler, guard = torch.amp.GradScaler("cpu", 2.0**10, backoff_factor=0.125, growth_interval=3), LossScaling()
-    fitted = fit(one_weight([1, 100, 1, 1]), guard, plugins=[CpuFp16(scaler=scaler)])
+    scaler, guard = torch.amp.GradScaler(DEVICE.type, 2.0**10, backoff_factor=0.125, growth_interval=3), LossScaling()
+    fitted = fit(one_weight([1, 100, 1, 1]), guard, plugins=[mixed_precision(scaler)])
     assert fitted.precision_plugin.scaler is scaler
     assert [scale for _, scale in guard.scale_history] == [1024, 128, 256]
     assert scaler.get_scale() == 256
@@ -168,7 +168,7 @@ def test_a_hook_that_spoils_the_gradients_is_still_caught_by_the_scaler():
 def test_a_stock_checkpoints_scale_is_picked_up(tmp_path, precision):
     fit(one_weight([1, 1]), scale=8.0).save_checkpoint(tmp_path / "stock.ckpt")
     guard = AmpGuard(init_scale=2048)
-    plugins = {"plugins": [CpuFp16()]} if precision == "16-mixed" else {}
+    plugins = {"plugins": [mixed_precision()]} if precision == "16-mixed" else {}
     trainer(guard, max_epochs=2, precision=precision, **plugins).fit(
         one_weight([1, 1]), ckpt_path=tmp_path / "stock.ckpt"
     )

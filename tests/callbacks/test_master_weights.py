@@ -107,7 +107,7 @@ def test_masters_start_from_the_fp32_values_and_are_what_a_checkpoint_holds(tmp_
     model.net[3].requires_grad_(False)
     saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path, save_weights_only=weights_only)
     fit(model, MasterWeights(), saver, precision="16-true", enable_checkpointing=True)
-    saved = torch.load(saver.best_model_path, weights_only=True)["state_dict"]
+    saved = torch.load(saver.best_model_path, "cpu", weights_only=True)["state_dict"]
     torch.testing.assert_close(dict(saved), dict(smooth().state_dict()), rtol=0, atol=0)
 
 

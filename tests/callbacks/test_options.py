@@ -45,6 +45,7 @@ def test_options_that_do_not_fit_the_run_fail_before_training(callbacks, message
     assert model.global_step == 0
 
 
+@pytest.mark.cpu_only("runs in a process of its own")
 def test_the_package_imports_no_recipe_dependency():
     # Lightning itself imports torchvision where that is installed, which is beyond this package.
     program = """

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from amp_recipes import AmpGuard, MasterWeights
-from tests.toys import Apply, Toy, assert_same_state, fit, loader, mlp, regression, summary, trainer
+from tests.toys import DEVICE, Apply, Toy, assert_same_state, fit, loader, mlp, regression, summary, trainer
 
 
 class Lookout(torch.optim.Optimizer):
@@ -72,7 +72,7 @@ def test_with_masters_such_an_optimizer_gets_the_gradient_at_its_own_weights():
 
 def test_new_tensors_of_a_true_half_step_are_half():
     guard = AmpGuard()
-    scatter = Apply(lambda x: torch.zeros(x.shape).index_add_(0, torch.arange(len(x)), x))
+    scatter = Apply(lambda x: torch.zeros(x.shape, device=DEVICE).index_add_(0, torch.arange(len(x), device=DEVICE), x))
     fit(Toy(mlp(scatter), regression()), guard, precision="16-true")
     assert guard.incidents == []
 
@@ -106,7 +106,7 @@ def test_a_list_of_weights_does_not_undo_an_update_that_has_landed():
 def test_a_second_stream_of_batches_is_replayed_too():
     def make():
         model = Toy(mlp(), regression(4), loss=lambda m, batch: m.net(next(m.stream)[0]).float().square().mean())
-        model.stream = iter(loader(regression(4, nan_in=[2], seed=2)))
+        model.stream = iter(loader([[x.to(DEVICE)] for x, _ in regression(4, nan_in=[2], seed=2)]))
         return model
 
     guard, model = AmpGuard(), make()

@@ -12,3 +12,8 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def pair():
     with Pair() as processes:
         yield processes
+
+
+def pytest_itemcollected(item):
+    if "pair" in item.fixturenames:
+        item.add_marker(pytest.mark.cpu_only("the simulated device has no collectives"))

@@ -6,12 +6,13 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from amp_recipes import AmpGuard, CpuFp16, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck, keep_in_fp32
+from amp_recipes import AmpGuard, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck, keep_in_fp32
 from tests.toys import DEVICE, placed
 
 GUARDS = [AmpGuard, Fp32Fallback, NonFiniteCheck, LossScaling, MasterWeights]
@@ -87,6 +88,10 @@ class Net(L.LightningModule):
         self.wide = Wide()
         self.head = nn.Linear(8, 2)
         self.make_optimizer = optimizer or partial(torch.optim.SGD, lr=0.05, momentum=0.9)
+
+    def on_device(self, batch):
+        """Lightning leaves it to the model to move a batch that the step fetches, or one of an unknown type."""
+        return move_data_to_device(batch, self.device)
 
     def features(self, batch):
         return self.wide(self.body(batch["x"]), batch["gain"], "raises" in batch)
@@ -216,7 +221,7 @@ class CountUpdates(L.Callback):
 
 def make_trainer(*callbacks, precision="16-mixed", **options):
     """ "16-mixed" is real fp16, with a loss scale at which the healthy batches fit."""
-    options = placed(options, precision, 1024.0, CpuFp16)
+    options = placed(options, precision, 1024.0)
     quiet = {
         "logger": False,
         "enable_checkpointing": False,

@@ -69,7 +69,7 @@ class Unpacks(Net):
         self.unpack = unpack
 
     def training_step(self, batch, batch_idx):
-        batch = self.unpack(batch)
+        batch = self.on_device(self.unpack(batch))
         batch["x"].mul_(0.5)
         return self.loss(batch)
 
@@ -87,7 +87,8 @@ class Fetches(Net):
     """Each step takes two batches."""
 
     def training_step(self, dataloader_iter):
-        return self.loss(next(dataloader_iter)[0]) + self.loss(next(dataloader_iter)[0])
+        first = self.loss(self.on_device(next(dataloader_iter)[0]))
+        return first + self.loss(self.on_device(next(dataloader_iter)[0]))
 
     def validation_step(self, dataloader_iter):
         self.log("loss", self.training_step(dataloader_iter), batch_size=8)
@@ -97,7 +98,7 @@ class FetchesByHand(TwoOptimizers):
     def training_step(self, dataloader_iter):
         for optimizer in self.optimizers():
             optimizer.zero_grad()
-            self.manual_backward(self.loss(next(dataloader_iter)[0]))
+            self.manual_backward(self.loss(self.on_device(next(dataloader_iter)[0])))
             optimizer.step()
 
 

@@ -26,6 +26,7 @@ from tests.setups.models import (
     state_of,
     story,
 )
+from tests.toys import DEVICE, mixed_precision
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format_1.ckpt"
 EVENTFUL = {1: "nan", 2: "overflow", 4: "nan"}
@@ -36,7 +37,7 @@ def run(path, model, *callbacks, faults=EVENTFUL, ckpt_path=None, **options):
     """Train, save a checkpoint at the end of the last epoch, and return it."""
     saver = ModelCheckpoint(".", path.removesuffix(".ckpt"), enable_version_counter=False)
     fit(model, make_batches(faults), *callbacks, saver, ckpt_path=ckpt_path, enable_checkpointing=True, **options)
-    return torch.load(path, weights_only=True)
+    return torch.load(path, "cpu", weights_only=True)
 
 
 def write_fixture():
@@ -111,7 +112,7 @@ def test_a_checkpoint_needs_nothing_of_this_package_and_loads_into_the_plain_mod
         pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
     imported = {name.split()[0].split(".")[0] for op, name, _ in pickletools.genops(pickled) if op.name == "GLOBAL"}
     assert imported == {"torch", "collections"}
-    plain = Net.load_from_checkpoint("saved.ckpt", norm=nn.LayerNorm, weights_only=True)
+    plain = Net.load_from_checkpoint("saved.ckpt", "cpu", norm=nn.LayerNorm, weights_only=True)
     assert_same(state_of(plain), saved["state_dict"])
     assert_same(state_of(plain.half()), state_of(model))
     assert not torch.equal(saved["state_dict"]["head.weight"], model.head.weight.float())  # masters, not their rounding
@@ -126,7 +127,8 @@ def test_the_guard_can_be_added_or_removed_at_a_resume(make_guard, guarded_first
     stock = run("stock.ckpt", adam_net(), faults={}, max_epochs=2)
     resumed.pop("amp_recipes", None)
     assert_same_training_state(resumed, stock)
-    assert resumed["CpuFp16"] == stock["CpuFp16"]
+    scaler = type(mixed_precision()).__name__
+    assert resumed[scaler] == stock[scaler]
     assert not [warning for warning in recwarn if "callback" in str(warning.message).lower()]
 
 
@@ -158,8 +160,8 @@ def test_pins_apply_in_a_later_test_or_predict(make_guard, precision, weights_on
 def test_the_stored_pins_serve_a_model_without_a_trainer():
     saved = run("saved.ckpt", Net(), AmpGuard())
     model = keep_in_fp32(Net.load_from_checkpoint("saved.ckpt"), saved["amp_recipes"]["fp32_modules"])
-    with torch.autocast("cpu", torch.float16):
-        assert model(make_batches({0: "overflow"})[0]).isfinite().all()
+    with torch.autocast(DEVICE.type, torch.float16):
+        assert model(model.on_device(make_batches({0: "overflow"})[0])).isfinite().all()
 
 
 def test_a_callback_that_does_not_pin_says_that_it_ignores_stored_pins():
@@ -202,7 +204,7 @@ def test_a_checkpoint_written_on_an_exception_holds_pins_and_masters(guard_first
             enable_checkpointing=True,
         )
     crashed, whole = (
-        torch.load("crash.ckpt", weights_only=True),
+        torch.load("crash.ckpt", "cpu", weights_only=True),
         run("whole.ckpt", Net(), AmpGuard(), precision="16-true"),
     )
     assert_same(crashed["state_dict"], whole["state_dict"])

@@ -19,7 +19,7 @@ from tests.setups.models import (
     story,
 )
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.usefixtures("fresh_compiler"), pytest.mark.cpu_only("the simulated device has no compiler")]
 
 
 @pytest.fixture

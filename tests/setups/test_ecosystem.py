@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.tuner import Tuner
 from torch import nn
-from torch.optim.swa_utils import get_ema_avg_fn, get_ema_multi_avg_fn
+from torch.optim.swa_utils import get_ema_avg_fn, get_ema_multi_avg_fn, get_swa_avg_fn
 from torch.utils.data import DataLoader
 
 from amp_recipes import AmpGuard, MasterWeights, keep_in_fp32
@@ -32,6 +32,7 @@ from tests.setups.models import (
     state_of,
     story,
 )
+from tests.toys import DEVICE
 
 OVERFLOWS = {1: "overflow", 3: "overflow"}
 each_fp16 = pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
@@ -60,7 +61,8 @@ class TestActivationCheckpointing:
 
 
 AVERAGES = {
-    "mean": WeightAveraging,
+    # Off the CPU torch's default is a foreach mean, which raises on BatchNorm's integer count without the guard too.
+    "mean": partial(WeightAveraging, avg_fn=None if DEVICE.type == "cpu" else get_swa_avg_fn()),
     "ema": partial(WeightAveraging, avg_fn=get_ema_avg_fn(0.9)),
     "fused-ema": partial(WeightAveraging, multi_avg_fn=get_ema_multi_avg_fn(0.9)),
     "swa": partial(StochasticWeightAveraging, 0.01, swa_epoch_start=2, annealing_epochs=1, device=None),
@@ -142,8 +144,8 @@ COPIERS = {
 class TestCopies:
     @staticmethod
     def assert_pinned_and_independent(twin, model):
-        batch = make_batch(0, "overflow")
-        with torch.autocast("cpu", torch.float16), torch.no_grad():
+        batch = twin.on_device(make_batch(0, "overflow"))
+        with torch.autocast(twin.device.type, torch.float16), torch.no_grad():
             assert twin(batch).isfinite().all()
             twin.wide.weight.zero_()
             assert not twin.features(batch).any()
@@ -271,13 +273,14 @@ def test_lora_trains_its_adapters_alone_beside_a_pinned_frozen_layer(precision):
     trainer = make_trainer(guard := AmpGuard(), precision=precision)
     trainer.fit(adapted(), loader(batches))
     trainer.save_checkpoint("saved.ckpt")
-    state = torch.load("saved.ckpt", weights_only=True)["state_dict"]
+    state = torch.load("saved.ckpt", "cpu", weights_only=True)["state_dict"]
     assert guard.fp32_modules == PIN
     assert [name for name in state if not torch.equal(state[name], start[name])] == [n for n in state if "lora" in n]
     assert_near(state, fit(adapted(), make_batches(OVERFLOWS, without=[2]), precision="32-true"))
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.cpu_only("the simulated device has no sparse tensors")
 class TestSparseGradients:
     @each_guard
     def test_a_bad_batch_costs_only_itself(self, make_guard, accumulate):

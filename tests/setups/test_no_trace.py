@@ -12,6 +12,7 @@ from torch import nn
 
 from amp_recipes import AmpGuard, NumericsError
 from tests.setups.models import Net, TwoOptimizers, assert_same, each_guard, fit, loader, make_batches, make_trainer
+from tests.toys import DEVICE
 
 EVENTFUL = {1: "overflow", 2: "nan", 3: "glitch"}
 
@@ -52,7 +53,7 @@ def global_state():
         "patched": [name for namespace in namespaces for name, value in vars(namespace).items() if is_ours(value)],
         "module hooks": hooks,
         "modes": torch._C._len_torch_dispatch_stack(),
-        "autocast": (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
+        "autocast": [(torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in ("cpu", DEVICE.type)],
         "default dtype": torch.get_default_dtype(),
         "autograd": (torch.is_grad_enabled(), torch.is_anomaly_enabled(), torch.autograd.is_multithreading_enabled()),
     }

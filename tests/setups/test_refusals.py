@@ -10,6 +10,8 @@ from amp_recipes import AmpGuard, LossScaling
 from tests.setups.models import Net, each_guard, fit, loader, make_batches, make_trainer
 from tests.setups.test_compile import in_place, method, part, whole
 
+pytestmark = pytest.mark.cpu_only("these runs end before the model is on a device")
+
 
 def bare(kind):
     return object.__new__(kind)

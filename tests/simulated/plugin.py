@@ -29,6 +29,11 @@ def pytest_load_initial_conftests(early_config):
             early_config.stash[_WHY_NOT_LOADED] = str(error)
 
 
+def pytest_configure(config):
+    if simulated.is_loaded():  # mse_loss's CPU kernel resizes the result that the device has made for it
+        config.addinivalue_line("filterwarnings", "ignore:An output with one or more elements was resized")
+
+
 def _is_in_this_pass(item):
     on_device = item.config.getoption("simulated")
     if item.get_closest_marker("simulated"):

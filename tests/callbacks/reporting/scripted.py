@@ -10,6 +10,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from amp_recipes.callbacks.reporting import Reporter
 from amp_recipes.numerics.incident import Action, Cause, Incident, Status
+from tests.toys import placed
 
 
 def incident(step=0, **fields):
@@ -45,13 +46,12 @@ def run(directory, each_step, *, steps=1, save_batches=0, callbacks=(), **option
     options = {"logger": False, "enable_progress_bar": False, "devices": 1, **options}
     trainer = Trainer(
         default_root_dir=directory,
-        accelerator="cpu",
         max_steps=steps,
         limit_val_batches=0,
         enable_checkpointing=False,
         enable_model_summary=False,
         callbacks=[Script(each_step, save_batches), *callbacks],
-        **options,
+        **placed(options, "32-true"),
     )
     trainer.fit(BoringModel())
     return trainer

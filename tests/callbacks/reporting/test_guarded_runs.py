@@ -10,9 +10,10 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader
 
-from amp_recipes import AmpGuard, CpuFp16, NumericsError, diagnose
+from amp_recipes import AmpGuard, NumericsError, diagnose
 from amp_recipes.callbacks.reporting import read_incidents
 from tests.callbacks.reporting.scripted import Board, said
+from tests.toys import DEVICE, mixed_precision, placed
 
 GAIN = 1000.0
 
@@ -34,15 +35,13 @@ class Amplifier(LightningModule):
 
 def fit(directory, inputs, *callbacks, ckpt_path=None, max_epochs=1, **options):
     trainer = Trainer(
-        accelerator="cpu",
-        plugins=[CpuFp16()],
         callbacks=list(callbacks),
         logger=TensorBoardLogger(directory, name="", version=""),
         max_epochs=max_epochs,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **options,
+        **placed(options, "16-mixed"),
     )
     trainer.fit(Amplifier(), DataLoader(torch.tensor(inputs).unsqueeze(1)), ckpt_path=ckpt_path)
     return trainer
@@ -91,10 +90,10 @@ def test_a_saved_batch_gives_diagnose_the_same_incident(tmp_path):
     guard = AmpGuard(save_batches=1)
     fit(tmp_path, [1.0, 100.0], guard)
     (file,) = tmp_path.glob("batch-*.pt")
-    model, batch = Amplifier(), torch.load(file)
+    model, batch = Amplifier().to(DEVICE), torch.load(file, DEVICE)
 
     def step():
-        with CpuFp16().forward_context():
+        with mixed_precision().forward_context():
             return model.training_step(batch)
 
     found, (original,) = diagnose(model, step), guard.incidents
@@ -118,6 +117,7 @@ class SpoilRankOne(Callback):
             batch.fill_(math.nan)
 
 
+@pytest.mark.cpu_only("the simulated device has no collectives")
 def test_rank_zero_logs_another_ranks_incident_and_that_rank_saves_its_batch(tmp_path):
     # A fork saves importing torch twice more, but is not safe once autograd has started a GPU's threads.
     strategy = "ddp_fork" if sys.platform == "linux" and not torch.cuda.is_available() else "ddp_spawn"
