@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from amp_recipes import AmpGuard
-from benchmarks.harness import LiveBytes, StepPeaks, Timed, announce, fit, print_row
+from benchmarks.harness import Timed, announce, fit, print_row
 from benchmarks.speed import cross_entropy, mlp, resnet18
 
 PAIRS = {
@@ -24,14 +24,14 @@ PAIRS = {
 }
 
 
-def flan_t5(*callbacks):
+def flan_t5():
     """Its first step overflows."""
     tokenizer = AutoTokenizer.from_pretrained("google/flan-t5-small")
     batch = dict(tokenizer(list(PAIRS), text_target=list(PAIRS.values()), padding=True, return_tensors="pt"))
     net = AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small").train()
     torch.manual_seed(0)
     model, guard = Timed(net, lambda net, batch: net(**batch).loss, lr=1e-5), AmpGuard(audit_every=0)
-    fit(model, 6 * [batch], "16-mixed", [guard, *callbacks])
+    fit(model, 6 * [batch], "16-mixed", [guard])
     assert guard.incidents[0].step == 0 and guard.fp32_modules
     return model.clock
 
@@ -79,16 +79,6 @@ def main():
     print_row("measure", "value", header=True)
     clock = flan_t5()
     print_row("flan-t5-small: first NaN to a cured step", f"{clock.steps[0] / healthy(clock, clock.steps):.1f} steps")
-    with LiveBytes() as live:
-        peaks = StepPeaks(live)
-        clock = flan_t5(peaks)
-    print_row("the same: peak memory", f"{peaks.peaks[0] / healthy(clock, peaks.peaks):.2f} times")
-    with LiveBytes() as live:
-        peaks = StepPeaks(live)
-        net, (inputs, labels), _ = resnet18()
-        batches = [(inputs * (1e5 if step == 2 else 1), labels) for step in range(3)]
-        fit(Timed(net, cross_entropy, lr=1e-5), batches, "16-mixed", [peaks, AmpGuard(audit_every=0)])
-    print_row("ResNet-18, overflow at the third step: peak memory", f"{peaks.peaks[2] / peaks.peaks[1]:.2f} times")
     for make in (resnet18, mlp):
         print_row(f"{make.__name__}: a known bad-data fault again", f"{repeated_bad_data(make):.1f} steps")
     own = {}

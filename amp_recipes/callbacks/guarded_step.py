@@ -112,6 +112,7 @@ class GuardedStep(Step):
                 raise
             with self.inspection.unobserved():
                 self.inspection.error(error)
+            self.inspection.release(error)
             self.error = error
             self._announce_error()
 

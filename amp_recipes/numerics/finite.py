@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.numerics import torch_private
+from amp_recipes.numerics import slicing, torch_private
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _REAL_DTYPES = frozenset({*HALF_DTYPES, torch.float32, torch.float64})
@@ -57,7 +57,7 @@ def witnesses(tensors: Iterable[Tensor]) -> list[Tensor]:
         elif values.numel() <= _SMALL:
             small.append(values)
         elif values.dtype in HALF_DTYPES:
-            found.extend(torch.aminmax(values))  # their sum would overflow
+            found.extend(_lowest_and_highest(values))  # their sum would overflow
         else:
             found.append(values.sum())  # on a CPU a sum takes a tenth of the time of the largest magnitude
     if small:
@@ -73,8 +73,13 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
     values = real_values(tensor)
     if values is None:
         return 0.0, 0.0
-    low, high = torch.aminmax(values)
+    low, high = _lowest_and_highest(values)
     return low.item(), high.item()
+
+
+def _lowest_and_highest(values: Tensor) -> tuple[Tensor, Tensor]:
+    # aminmax copies a tensor that is not contiguous, an expanded one at its full size.
+    return torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
 
 
 def peak(tensor: Tensor) -> float:
@@ -90,10 +95,15 @@ def is_finite(tensor: Tensor) -> bool:
 def non_finite_kinds(tensor: Tensor) -> frozenset[str]:
     """Which of ``"NaN"``, ``"inf"`` and ``"-inf"`` occur in ``tensor``."""
     values = real_values(tensor)
-    if values is None or is_finite(values):
-        return frozenset()
-    tests = {"NaN": values.isnan, "inf": values.isposinf, "-inf": values.isneginf}
-    return frozenset(kind for kind, test in tests.items() if test().any())
+    low, high = extremes(tensor)
+    if values is None or not math.isnan(high):
+        return frozenset(str(extreme) for extreme in (low, high) if math.isinf(extreme))
+    beside_nan = (extremes(piece.nan_to_num(0.0, math.inf, -math.inf)) for piece in slicing.pieces(values))
+    return frozenset({"NaN", *(str(extreme) for pair in beside_nan for extreme in pair if math.isinf(extreme))})
+
+
+def count_non_finite(values: Tensor) -> int:
+    return sum(piece.numel() - int(piece.isfinite().sum()) for piece in slicing.pieces(values))
 
 
 def worst(kinds: Iterable[str]) -> str:

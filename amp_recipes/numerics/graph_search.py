@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from amp_recipes.numerics import finite, torch_private
+from amp_recipes.numerics import finite, ops, torch_private
 
 _MOST_SUSPECTS = 32
 _RESHAPING = ("View", "Reshape", "ToCopy", "Clone", "Transpose", "Permute", "Expand", "Squeeze", "Unsqueeze", "TBack")
@@ -75,9 +75,11 @@ def find_suspects(results: Sequence[Tensor]) -> tuple[Suspect, ...]:
     for reader, tensor in (*[(r.grad_fn, r) for r in results if r.grad_fn is not None], *_saved(keys)):
         maker = _maker(tensor.grad_fn) if tensor.grad_fn in keys else reader
         if maker not in found and (kinds := finite.non_finite_kinds(tensor)):
+            if "NaN" not in kinds and not tensor.requires_grad and ops.is_attention(reader.name()):
+                continue  # its mask, or its logsumexp, which kernels pad with inf
             values = finite.real_values(tensor)
             assert values is not None
-            extent = f"{int((~values.isfinite()).sum())} of the {'x'.join(map(str, values.shape)) or 1} values"
+            extent = f"{finite.count_non_finite(values)} of the {'x'.join(map(str, values.shape)) or 1} values"
             found[maker] = Suspect(keys[maker], finite.worst(kinds), extent, list(keys).index(maker))
             if len(found) == _MOST_SUSPECTS:
                 break

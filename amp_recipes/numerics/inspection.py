@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics import finite, graph_search
+from amp_recipes.numerics import finite, frames, graph_search
 from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.graph_search import Suspect
 from amp_recipes.numerics.incident import NumericsError
+from amp_recipes.numerics.ops import is_out_of_memory as is_out_of_memory
 from amp_recipes.numerics.origin import Birth, Origin, blame
 from amp_recipes.numerics.outcome import Outcome, Sighting
 from amp_recipes.numerics.output_watch import watching_outputs
@@ -25,10 +26,6 @@ from amp_recipes.numerics.tracer import Tracer
 
 MASKED_RESULTS = "-inf in the results"  # exempt once they are known to hold a mask
 _NOTHING, _UNTRACED = Outcome(), nullcontext()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def may_be_numerical(error: Exception) -> bool:
@@ -147,6 +144,12 @@ class Inspection:
             origin=self._origin_of_error(error),
         )
 
+    def release(self, error: Exception) -> None:
+        """Free the failed attempt's tensors for the replays. An ordinary bug keeps them, for a debugger."""
+        names_half = any(word in str(error).lower() for word in ("half", "float16", "autocast"))
+        if names_half or self.found.error_beside_nan or not self.found.error:
+            frames.release_variables(error)
+
     def overflows(self) -> tuple[Origin, ...]:
         """The forward ops whose true result was finite, but not their half-precision one."""
         return tuple(
@@ -180,11 +183,9 @@ class Inspection:
         if self.tracer is None:
             return None
         here = Origin(Birth.RAISED, self.tracer.sites.of_error(error))
-        if self.tracer.raised is not None and self.tracer.raised[0] is error:
-            suspects, by_torch = self.tracer.raised[1], True
-        else:  # the model's own check: it has most likely just looked at the value it objects to
+        suspects, by_torch = self.tracer.behind(error), True
+        if suspects is None:  # the model's own check: it has most likely just looked at the value it objects to
             suspects, by_torch = self.tracer.last_seen, _raised_in_torch(error)
-        self.tracer.raised = None  # its traceback holds the step's tensors
         # Whoever checks the batch in their own code means the run to end.
         return (
             blame(o for o in suspects if o.pinnable or (by_torch and o.birth is Birth.DATA and not o.innocent)) or here

@@ -105,6 +105,8 @@ def _overflowed(origin: Origin) -> bool:
 
 def _operation(origin: Origin) -> str:
     op = {"_to_copy": "a cast", "lift_fresh": "a constant", None: "an op"}.get(origin.site.op, origin.site.op)
+    if origin.birth is Birth.UNSEEN:
+        op = "code outside torch's ops (a custom kernel, or memory that nothing wrote)"
     at = f" at {os.path.basename(origin.site.source)}" if origin.site.source else ""
     return f"{'the gradient of ' if origin.backward else ''}{op}{at}"
 
@@ -124,7 +126,8 @@ def _reason(verdict: Verdict, origin: Origin) -> str:
             reached = f"{origin.true_peak:.3g}".replace("e+0", "e").replace("e+", "e")
             limit = f"{origin.dtype} holds {_LIMITS[origin.dtype]} at most"
             if origin.true_peak < float(_LIMITS[origin.dtype]):
-                return f"{op} overflowed on its way to {reached}; {limit}.{raised}{cured}"
+                switch = f" Its partial sums may be kept in {origin.dtype}; {origin.switch} = False stops that."
+                return f"{op} overflowed on its way to {reached}; {limit}.{switch * bool(origin.switch)}{raised}{cured}"
             return f"{op} reached {reached}; {limit}.{raised}{cured * (not failure.ok)}"
         rounded = ", since half precision had rounded its input onto a singularity" * (origin.true_peak is not None)
         return f"{op} gave {origin.value}{rounded}.{raised}{cured}"

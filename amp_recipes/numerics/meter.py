@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics import finite, ops, torch_private
+from amp_recipes.numerics import finite, slicing
 from amp_recipes.numerics.incident import AuditReport
+from amp_recipes.numerics.ops import Call
 from amp_recipes.numerics.origin import Site
+from amp_recipes.numerics.recomputation import Recomputation
 
 FP16_MAX = torch.finfo(torch.float16).max
-_ROUNDING = frozenset({"mm", "bmm", "mul", "div", "_to_copy", "convolution_backward"})  # where gradients shrink
+# Where gradients shrink. CUDA's softmax with an fp32 result rounds to fp16 inside its own backward op.
+_ROUNDING = frozenset(
+    {"mm", "bmm", "mul", "div", "_to_copy", "convolution_backward"}
+    | {"_softmax_backward_data", "_log_softmax_backward_data"}
+)
 _WRITING = frozenset({"masked_fill", "where", "fill", "full", "full_like", "new_full", "scalar_tensor", "lift_fresh"})
 _SMALLEST_MASK = 9e3  # -1e4 is the mildest in common use
 _MASK_SPREAD = 0.02  # a mask is added to scores, which are small beside it
@@ -34,7 +39,7 @@ class Meter:
         self._overflowed: set[str] = set()
         self._mask_levels: set[float] = set()
         self._counts_underflow = underflow
-        self._lost = self._gradients = 0
+        self._lost = self._gradients = 0.0
 
     def note(self, site: Site, output: Tensor, low: float, high: float, *, backward: bool) -> None:
         if output.is_complex():
@@ -55,14 +60,14 @@ class Meter:
         elif peak > 0:
             self._headroom[path] = min(self._headroom.get(path, math.inf), limit / peak)
 
-    def count_underflow(self, op: Any, args: Any, kwargs: dict[str, Any], gradient: Tensor) -> None:
-        if not self._counts_underflow or gradient.dtype != torch.float16 or torch_private.op_name(op) not in _ROUNDING:
+    def count_underflow(self, call: Call, gradient: Tensor) -> None:
+        """A large gradient is judged by a sample."""
+        if not self._counts_underflow or gradient.dtype != torch.float16 or call.name not in _ROUNDING:
             return
-        kept = int(torch.count_nonzero(gradient))
-        wider = ops.run_wider(op, args, kwargs) if kept < gradient.numel() else []
-        lost = max(int(torch.count_nonzero(wider[0])) - kept, 0) if wider else 0
-        self._lost += lost
-        self._gradients += kept + lost
+        if gradient.numel() and (wider := Recomputation(call, gradient)).cheap and (shares := wider.nonzero_shares()):
+            kept, true = shares
+            self._lost += max(true - kept, 0.0) * gradient.numel()
+            self._gradients += max(true, kept) * gradient.numel()
 
     def report(self) -> AuditReport:
         """A module that overflowed is left out: the audit judges it by its effect on the result."""
@@ -75,12 +80,16 @@ class Meter:
             self._mask_levels.add(peak)
         for level in sorted(self._mask_levels, reverse=True):
             if abs(peak - level) <= _MASK_SPREAD * level:
-                sizes = output.detach().float().abs()
-                peak = finite.peak(sizes.where(sizes < (1 - _MASK_SPREAD) * level, 0.0))
+                peak = max(_peak_below(piece, (1 - _MASK_SPREAD) * level) for piece in slicing.pieces(output.detach()))
         return peak
+
+
+def _peak_below(values: Tensor, limit: float) -> float:
+    sizes = values.float().abs()
+    return finite.peak(sizes.where(sizes < limit, 0.0))
 
 
 def _is_zero_or(tensor: Tensor, size: float) -> bool:
     """Whether ``tensor`` holds zeros and values of that size, and nothing else."""
-    zero = tensor == 0
-    return bool(zero.any() & (zero | (tensor.abs() == size)).all())
+    pieces = list(slicing.pieces(tensor.detach()))
+    return all(((p == 0) | (p.abs() == size)).all() for p in pieces) and any((p == 0).any() for p in pieces)

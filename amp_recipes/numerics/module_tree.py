@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.frames import id_of_self
 
 Scope = Literal["own", "all"]
 ModuleChoice = Mapping[str, str] | Iterable[str]
@@ -84,11 +85,14 @@ class ModuleTree:
                 if isinstance(value, Tensor):
                     yield path, f"{path}.{key}" if path else key, value
 
-    def locate(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[str | None, str | None]:
+    def locate(
+        self, frames: Iterable[tuple[FrameType, int]], beyond: str | None = None
+    ) -> tuple[str | None, str | None]:
         """The innermost module and the innermost line of the model's code in a stack, given from the inside out.
 
         A module is known by the ``self`` of its frames. Unlike hooks, that sees methods other than ``forward``.
         The search ends where a backward pass began: the frames beyond did not make the running op.
+        The module at the path ``beyond`` is passed over.
         """
         path = source = None
         for frame, line in frames:
@@ -98,7 +102,8 @@ class ModuleTree:
             if source is None and not _is_plumbing(code.co_filename, frame.f_globals.get("__name__") or ""):
                 source = f"{code.co_filename}:{line}"
             if path is None and code.co_argcount and code.co_varnames[0] == "self":
-                path = self._paths.get(id(frame.f_locals.get("self")))
+                path = self._paths.get(id_of_self(frame))
+                path = None if path == beyond else path
             if path is not None and source is not None:
                 break
         return path, source

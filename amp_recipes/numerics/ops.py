@@ -1,20 +1,22 @@
-"""What one operator call reads and writes, and what it should have computed."""
+"""What one operator call reads and writes."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from amp_recipes.numerics import finite, torch_private
-from amp_recipes.numerics.random_state import RandomState
 
 OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "set_", "resize_"})
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 # They turn NaN into an ordinary index or flag, unlike isnan and eq, by which a model looks for it on purpose.
 DECIDING = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "argsort", "gt", "ge", "lt", "le", "nms"})
+MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "linear", "matmul"})
 _PRODUCTS = ("conv", "linear", "matmul")
 _MULTI_STEP = ("loss", "norm", "dist", "addc", "var", "std", "lerp", "sum", "mean", "pow", "prod", "attention", "div")
 
@@ -41,41 +43,90 @@ def running_statistics(name: str, args: Any) -> list[Tensor]:
     return list(dense_tensors(args[3:5])) if updates or name.startswith("batch_norm_gather_stats") else []
 
 
-def run_wider(op: Any, args: Any, kwargs: dict[str, Any], stand_ins: dict[int, Tensor] | None = None) -> list[Tensor]:
-    """Run ``op`` on copies of its arguments in the next wider dtype, leaving no trace.
+def is_attention(name: str) -> bool:
+    return "attention" in name.lower() or "attn" in name.lower()
 
-    Args:
-        stand_ins: By ``id``, what arguments held before the op wrote to them.
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+@dataclass
+class Call:
+    """An op with its arguments.
+
+    Attributes:
+        before: By ``id``, copies of small arguments from before the op wrote to them.
+        returned: What the op returned.
     """
-    tensors = list(dense_tensors([*args, *kwargs.values()]))
-    narrow = any(t.dtype in finite.HALF_DTYPES for t in tensors) or kwargs.get("dtype") in finite.HALF_DTYPES
-    wide = torch.float32 if narrow else torch.float64
 
-    def widen(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            value = (stand_ins or {}).get(id(value), value).detach()
-            return value.to(wide if value.is_floating_point() else value.dtype, copy=True)
-        if isinstance(value, list | tuple):
-            return type(value)(map(widen, value))
-        return wide if isinstance(value, torch.dtype) and value.is_floating_point else value
+    op: Any
+    args: Any
+    kwargs: dict[str, Any]
+    before: dict[int, Tensor] = field(default_factory=dict)
+    returned: Any = None
 
-    random = RandomState(tensors[0].device if tensors else torch.device("cpu"))
-    wide_args, wide_kwargs = widen(list(args)), {name: widen(value) for name, value in kwargs.items()}
-    try:
-        result = op(*wide_args, **wide_kwargs)
-    except (RuntimeError, TypeError):
-        return []  # a kernel that exists only in half precision proves nothing
-    finally:
-        random.undo_draws()
-    return list(dense_tensors([result])) or written_tensors(op, wide_args, wide_kwargs)
+    @functools.cached_property
+    def name(self) -> str:
+        return torch_private.op_name(self.op)
+
+    @functools.cached_property
+    def named(self) -> dict[str, Any]:
+        """The arguments by name, the positional ones first. Those left at their default may be missing."""
+        names = torch_private.argument_names(self.op) or map(str, range(len(self.args)))
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    def index_of(self, result: Tensor) -> int | None:
+        """Its place among what :meth:`run` returns."""
+        results = _results(self.returned, self.op, self.args, self.kwargs)
+        return next((index for index, found in enumerate(results) if found is result), None)
+
+    def run(self, named: dict[str, Any]) -> list[Any]:
+        """Run the op on other arguments; what it returns, or else what it writes to."""
+        args, kwargs = list(named.values())[: len(self.args)], {name: named[name] for name in self.kwargs}
+        return _results(self.op(*args, **kwargs), self.op, args, kwargs)
+
+    def draws_at_random(self) -> bool:
+        if torch.Tag.nondeterministic_seeded not in getattr(self.op, "tags", ()):
+            return False
+        rates = {"dropout", "dropout_p"}.intersection(torch_private.argument_names(self.op))
+        return not rates or any(self.named.get(rate) for rate in rates)
+
+    def without_chance(self) -> Call:
+        """A dropout as the product with the mask that it drew, and any other call as it is."""
+        if self.name != "native_dropout" or self.args[2] is False or self.args[1] == 1:
+            return self
+        args = (self.args[0], self.returned[1], 1 / (1 - self.args[1]))
+        return replace(self, op=torch.ops.aten.native_dropout_backward.default, args=args)
 
 
-def may_overflow_inside(op: Any, inputs: list[Tensor], dtype: torch.dtype) -> bool:
+def _results(returned: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    return written_tensors(op, args, kwargs) if returned is None else list(_leaves(returned))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def may_overflow_inside(op: Any, largest_input: float, dtype: torch.dtype) -> bool:
     """Whether a correct kernel could fail on the way to a result that fits, as a mean of large squares does."""
     name = torch_private.op_name(op)
     if any(word in name for word in _PRODUCTS):
         return False
     if torch_private.is_composite(op):
         return True
-    large = max(map(finite.peak, inputs), default=0.0) > torch.finfo(dtype).max ** 0.5 / 8
-    return large and any(word in name for word in _MULTI_STEP)
+    return largest_input > torch.finfo(dtype).max ** 0.5 / 8 and any(word in name for word in _MULTI_STEP)
+
+
+def reduced_precision_switch(name: str, dtype: torch.dtype) -> str | None:
+    """The setting that now lets this op keep partial sums in ``dtype``, if there is one."""
+    if name.rstrip("_") not in MATRIX_PRODUCTS or dtype not in finite.HALF_DTYPES:
+        return None
+    short = finite.dtype_name(dtype)
+    switches = (f"allow_{short}_accumulation", f"allow_{short}_reduced_precision_reduction")
+    allowed = (switch for switch in switches if getattr(torch.backends.cuda.matmul, switch, False))
+    return next((f"torch.backends.cuda.matmul.{switch}" for switch in allowed), None)

@@ -21,8 +21,12 @@ class Birth(Enum):
     LITERAL = auto()  # written on purpose, as a mask is
     DATA = auto()  # came with the batch
     STATE = auto()  # lay in a weight or a buffer
+    UNSEEN = auto()  # by code that no dispatch mode sees, such as a Triton kernel
     RECEIVED = auto()  # came from another rank
     RAISED = auto()  # no value: the op or the module's code raised an exception
+
+
+_MADE_BY_CODE = (Birth.COMPUTED, Birth.LITERAL, Birth.UNSEEN)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Origin:
         backward: Whether it was born in a backward pass.
         true_peak: The largest magnitude of the op's result when computed in a wider dtype from the same inputs.
         miscomputed: That result fits ``dtype``, so the kernel is at fault.
+        switch: The setting under which a sound kernel overflows on its way to a result that fits.
         inputs: The shapes and dtypes of the op's inputs.
     """
 
@@ -50,6 +55,7 @@ class Origin:
     miscomputed: bool = False
     inputs: tuple[str, ...] = ()
     device: str = "cpu"
+    switch: str | None = None
 
     @property
     def in_half(self) -> bool:
@@ -60,12 +66,12 @@ class Origin:
         """Whether models hold such values by design."""
         if self.birth is Birth.LITERAL:
             return self.value != "NaN"
-        return self.birth in (Birth.DATA, Birth.STATE) and self.value == "-inf"
+        return self.birth in (Birth.DATA, Birth.STATE, Birth.UNSEEN) and self.value == "-inf"
 
     @property
     def pinnable(self) -> bool:
         """Whether fp32 in its module is worth a try."""
-        made_here = self.in_half and self.birth in (Birth.COMPUTED, Birth.LITERAL) and not self.innocent
+        made_here = self.in_half and self.birth in _MADE_BY_CODE and not self.innocent
         # A kernel for half-precision inputs may have fp32 results, as a norm's backward pass does.
         half_kernel = self.miscomputed and any(shape.startswith(("fp16", "bf16")) for shape in self.inputs)
         return made_here or half_kernel or self.birth is Birth.RAISED
@@ -78,8 +84,10 @@ def blame(origins: Iterable[Origin]) -> Origin | None:
         # A batch may hold NaN by design, so an overflow beside it is the likelier culprit.
         reasons = (
             origin.birth is Birth.STATE and not origin.innocent,
-            origin.pinnable,
+            origin.pinnable and origin.birth is not Birth.UNSEEN,
             origin.birth is Birth.DATA and not origin.innocent,
+            # An unseen kernel may only have passed on what another origin gave it.
+            origin.birth not in (Birth.RECEIVED, Birth.UNSEEN) and not origin.innocent,
             origin.birth is not Birth.RECEIVED and not origin.innocent,
             origin.birth is not Birth.RECEIVED,
             True,

@@ -40,3 +40,16 @@ def watching_outputs(tree: ModuleTree, exempt: Collection[str], see: Callable[[s
     finally:
         for handle in handles:
             handle.remove()
+
+
+@contextmanager
+def watching_calls(tree: ModuleTree, see: Callable[[str, list[Tensor], bool], None]) -> Iterator[None]:
+    """Call ``see(path, tensors, returning)`` with what goes into and comes out of each module. For eager code."""
+
+    def hook(module: nn.Module, inputs: Any, *output: Any) -> None:
+        if (path := tree.path_of(module)) is not None and not torch_private.inside_function_transform():
+            see(path, tensors_in(output or inputs), bool(output))
+
+    hooks = nn.modules.module
+    with hooks.register_module_forward_pre_hook(hook), hooks.register_module_forward_hook(hook):
+        yield

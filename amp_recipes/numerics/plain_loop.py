@@ -84,6 +84,7 @@ def _explain(step: _PlainStep) -> Incident | None:
             if not may_be_numerical(caught):
                 raise
             step.first.error(error := caught)
+            step.first.release(error)
         failure = step.agreed(step.first.outcome())
         if failure.ok:
             failure = replace(failure, overflows=step.replay(Trial(trace=True)).overflows)

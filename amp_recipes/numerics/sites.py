@@ -16,8 +16,7 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.origin import Site
 
 
-def _stack() -> Iterator[tuple[FrameType, int]]:
-    frame: FrameType | None = sys._getframe(1)
+def _stack(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
     while frame is not None:
         yield frame, frame.f_lineno
         frame = frame.f_back
@@ -34,7 +33,7 @@ class Sites:
 
     def here(self, op: str) -> Site:
         """The site of the op that is being dispatched. Call it for every op."""
-        module, source = self._tree.locate(_stack())
+        module, source = self._tree.locate(_stack(sys._getframe(1)))
         node = torch_private.running_node()
         if node is None:
             site = self.last[module or ""] = Site(module or "", op, source)
@@ -48,6 +47,11 @@ class Sites:
             self._numbers.append(number)
             self._sites.append(site)
         return site
+
+    def caller_of(self, path: str) -> Site:
+        """The site of the code that is calling the module at ``path``."""
+        module, source = self._tree.locate(_stack(sys._getframe(1)), beyond=path)
+        return Site(module or "", None, source)
 
     @functools.cached_property
     def _owners(self) -> dict[int, str]:

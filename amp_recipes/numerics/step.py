@@ -110,6 +110,8 @@ class Step(ABC):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if trial.clean_batch:
                 stack.enter_context(self._clean_batch())
+            if inspection.tracer is not None:
+                stack.enter_context(inspection.tracer.watching_modules())
             stack.enter_context(tracing(inspection.tracer))
             yield
 

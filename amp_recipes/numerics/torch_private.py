@@ -42,6 +42,12 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     return tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info is not None and a.alias_info.is_write)
 
 
+@functools.cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    """Empty for a higher-order op, which declares none."""
+    return tuple(a.name for a in op._schema.arguments) if isinstance(op, torch._ops.OpOverload) else ()
+
+
 def op_name(op: Any) -> str:
     return str(getattr(op, "overloadpacket", op).__name__)
 

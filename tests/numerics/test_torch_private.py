@@ -36,6 +36,7 @@ def process_group():
 def test_operators_describe_themselves():
     assert torch_private.written_arguments(aten.add_.Tensor) == ((0, "self"),)
     assert torch_private.written_arguments(aten.view.default) == ()
+    assert torch_private.argument_names(aten.add_.Tensor) == ("self", "other", "alpha")
     assert torch_private.op_name(aten.add_.Tensor) == "add_"
     assert torch_private.is_composite(aten.linear.default)
     assert not torch_private.is_composite(aten.native_batch_norm.default)

@@ -1,0 +1,35 @@
+"""Cut large tensors into pieces, so that looking at them takes little memory beside them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+_SMALL = 2**14  # elements that are not worth cutting
+_PIECES = 32  # a share, unlike a fixed size, also bounds the number of kernel launches
+
+
+def piece_size(elements: int) -> int:
+    """How many of so many elements may be worked on at once."""
+    return max(_SMALL, elements // _PIECES)
+
+
+def blocks(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """The indices of the blocks with these ``lengths`` that make up ``shape``."""
+    spans = (
+        [slice(start, min(start + length, size)) for start in range(0, size, length or 1)]
+        for size, length in zip(shape, lengths, strict=True)
+    )
+    return itertools.product(*spans)
+
+
+def pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that hold each value of ``tensor`` once."""
+    lengths, most = list(tensor.shape), piece_size(tensor.numel())
+    for dim in sorted(range(tensor.dim()), key=tensor.stride, reverse=True):
+        if (elements := math.prod(lengths)) > most:
+            lengths[dim] = max(1, lengths[dim] * most // elements)
+    return (tensor[block] for block in blocks(tensor.shape, lengths))
