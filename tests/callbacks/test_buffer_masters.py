@@ -75,3 +75,16 @@ def test_a_buffer_that_the_user_replaces_is_saved_as_it_is():
 def test_a_checkpoint_with_masters_is_all_on_the_host():
     fit(toy(), AmpGuard(fp32_modules=["net.0"]), look := Look(), precision="16-true")
     assert {tensor.device.type for tensor in look.state.values()} == {"cpu"}
+
+
+def test_a_trial_in_fp32_leaves_a_buffer_that_each_step_replaces_in_half_precision():
+    class Averaging(Table):
+        def forward(self, x):
+            self.table = 0.5 * self.table.clamp(max=1) + x.detach().mean().to(self.table.dtype)
+            return x
+
+    tables = []
+    for batches in (regression(3, nan_in=[1]), regression(3)[::2]):
+        fit(Toy(mlp(Averaging()), batches), AmpGuard(init_scale=8.0), look := Look(), precision="16-true")
+        tables.append(look.table)
+    torch.testing.assert_close(*tables, rtol=0, atol=0)

@@ -71,3 +71,12 @@ def test_the_child_of_an_own_pin_sees_the_autocast_that_it_would_without_the_pin
     with torch.autocast(DEVICE.type, dtype):
         dtypes = keep_in_fp32(Parent(product_dtype, autocast_state), {"": "own"})(x)
         assert dtypes == (torch.float32, torch.float32, autocast_state(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_compiled_code_follows_an_own_pin_back_to_half_precision(dtype):
+    torch.compiler.reset()
+    model = keep_in_fp32(Parent(lambda x: x @ x), {"": "own"})
+    with torch.autocast(DEVICE.type, dtype):
+        product, *dtypes = torch.compile(model, backend="eager", fullgraph=True)(torch.ones(2, 2, device=DEVICE))
+    assert (product.dtype, *dtypes) == (torch.float32, torch.float32, dtype)
