@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics import finite, torch_private
+from amp_recipes.numerics import finite
 
 _FAINT = torch.finfo(torch.float16).smallest_normal
 _SAMPLE_EVERY, _SAMPLED = 8, 4  # backward passes, and gradients
 _LONGEST_REST = 100
-_NOTHING: tuple[Sequence[Tensor], ...] = ((), (), (), ())
 _UNWATCHED = nullcontext()
 
 
@@ -42,19 +41,19 @@ class UnderflowWatch:
         return self._probe.hooked(loss)
 
     def witnesses(self, gradients: Sequence[Tensor]) -> tuple[Sequence[Tensor | float], ...]:
-        """Four groups of scalars, still on their device."""
-        if (probe := self._probe) is not None:
-            self._probe = None
+        """Groups of scalars, still on their device. Most passes have none, and all ranks have the same number."""
+        if self._suspicious:
+            probe, self._probe = self._probe or _Probe(), None
             empty = probe.empty[True] or probe.empty[False]
             return (), probe.vanished, empty, [float(len(empty))]
-        if not self._enabled or self._passes % _SAMPLE_EVERY or not gradients:
-            return _NOTHING
+        if not self._enabled or self._passes % _SAMPLE_EVERY:
+            return ()
         # The gradients of the parts in fp32 would hide, in a sum, that the others have none.
-        stride = -(-len(gradients) // _SAMPLED)
+        stride = -(-len(gradients) // _SAMPLED) or 1
         sample = gradients[self._passes // _SAMPLE_EVERY % stride :: stride]
-        return [witness == 0 for gradient in sample for witness in finite.witnesses([gradient])], (), (), ()
+        return ([~gradient.any() for gradient in sample if finite.is_dense(gradient)],)
 
-    def judge(self, total: float, zeros: float, vanished: float, empty: float, weights: float) -> bool:
+    def judge(self, total: float, zeros: float = 0, vanished: float = 0, empty: float = 0, weights: float = 0) -> bool:
         """Whether most of the weights have lost their gradient; True once at most. ``total`` is all gradients' sum."""
         self._passes += 1
         if vanished and empty > weights / 2:
@@ -122,4 +121,7 @@ class _Probe:
 
 def _peak(gradient: Tensor | None) -> Tensor | None:
     values = None if gradient is None else finite.real_values(gradient)
-    return None if values is None else torch_private.largest_magnitudes([values])[0]
+    if values is None:
+        return None
+    low, high = torch.aminmax(values)  # a manual backward pass runs under autocast, which would widen a norm
+    return torch.maximum(-low, high)

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from amp_recipes import AmpGuard, LossScaling, NonFiniteCheck
 from tests import simulated
+from tests.setups import models
+from tests.setups.models import ByHand, make_batches
 from tests.toys import Toy, assert_same_state, fit, mlp, regression
 
 
@@ -33,6 +35,15 @@ def test_lost_gradients_are_warned_of_once_whenever_they_begin(guard, onset, see
     (message,) = warnings_of(weighted(lambda step: 1e-14 if step >= onset else 1.0), guard(), precision=precision)
     assert message.startswith(f"At step {seen} ")
     assert "min_scale=" in message
+
+
+def test_lost_gradients_are_warned_of_under_manual_optimization():
+    class Fades(ByHand):
+        def loss(self, batch):
+            return super().loss(batch).float() * (1e-14 if self.global_step else 1.0)
+
+    with pytest.warns(UserWarning, match="gradients underflow"):
+        models.fit(Fades(), make_batches(), AmpGuard())
 
 
 def test_the_remedy_in_the_warning_works():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from functools import partial
 
 import lightning as L
@@ -331,3 +332,18 @@ class Samples(Net):
 def test_nan_data_that_an_op_refuses_on_one_rank_is_skipped_by_all(pair):
     guarded = agreed(pair.run(train, AmpGuard, {1: {2: "nan"}}, model=Samples))
     assert (guarded.story, guarded.error) == ([(1, 2, "data", "skipped")], None)
+
+
+class Fades(Net):
+    def loss(self, batch):
+        return super().loss(batch).float() * (1e-15 if self.global_step > 1 else 1.0)
+
+
+def underflow_warnings(rank):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(rank, AmpGuard, model=Fades)
+    return sum("gradients underflow" in str(warning.message) for warning in caught)
+
+
+def test_lost_gradients_are_warned_of_by_rank_zero_alone(pair):
+    assert list(pair.run(underflow_warnings)) == [1, 0]
