@@ -38,8 +38,10 @@ def library(name):
 def _compile(source, target):
     if not shutil.which("g++"):
         raise NoCompilerError("The simulated device needs g++, which is not installed.")
-    root = Path(torch.__file__).parent
-    against_torch = [f"-I{root / 'include'}", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
+    from torch.utils.cpp_extension import include_paths, library_paths  # slow, and it warns where CUDA is missing
+
+    headers, libraries = [f"-I{path}" for path in include_paths()], [f"-L{path}" for path in library_paths()]
+    against_torch = [*headers, *libraries, "-lc10", "-ltorch_cpu"]
     done = subprocess.run(["g++", *FLAGS, source, "-o", target, *against_torch], capture_output=True, text=True)
     if done.returncode:
         raise BuildError(f"g++ could not build the simulated device:\n{done.stderr[:4000]}")
