@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils.data import DataLoader
 
 from amp_recipes import CpuFp16
@@ -144,3 +144,18 @@ class Glitch(TorchDispatchMode):
                 result[(0,) * result.dim()] = self.value
             self.seen += 1
         return result
+
+
+def is_traced():
+    return any(type(mode).__name__ == "Tracer" for mode in _get_current_dispatch_mode_stack())
+
+
+def short_of_memory(when):
+    """A layer with a simulated lack of memory while ``when()`` holds."""
+
+    def layer(x):
+        if when():
+            raise torch.OutOfMemoryError("Out of memory (simulated).")
+        return x
+
+    return Apply(layer)

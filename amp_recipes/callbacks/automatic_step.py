@@ -41,8 +41,7 @@ class AutomaticStep(TrainingStep):
 
     @override
     def run_for_real(self) -> None:
-        with self.learning_writes():
-            self.result = self._closure.forward()
+        self.result = self._closure.forward()
         loss = self.result.closure_loss
         if loss is None:
             self._closure.warn_of_no_loss()

@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from amp_recipes.callbacks.guarded_step import GuardedStep
-from amp_recipes.numerics.messages import describe_pins, percent
+from amp_recipes.numerics.messages import describe_pins, listing, percent
 from amp_recipes.numerics.verdict import Remedy, Verdict
+
+AUDIT_GAVE_WAY = (
+    "step {step}: memory was short for the audit, so this batch was not checked for hidden overflows.\n"
+    "  To turn audits off, set audit_every=0."
+)
+
+
+def what_was_left(names: Collection[str]) -> str:
+    return (
+        f"Not restored: {listing(list(names))}, which may keep what the failed attempt wrote. "
+        "No step had been seen to change it before; from now on it is restored."
+    )
 
 
 def what_was_done(step: GuardedStep, verdict: Verdict, remedy: Remedy) -> str:
@@ -35,7 +49,7 @@ def _without_pins(step: GuardedStep, verdict: Verdict, remedy: Remedy) -> str:
     if remedy is Remedy.SKIP:
         if step.has_updated:
             return "The rest of the batch was skipped; the update that came before the failure stands."
-        return "The batch was skipped, and left no trace."
+        return "The batch was skipped." if step.snapshot.left else "The batch was skipped, and left no trace."
     if verdict.out_of_patience:
         return f"That makes {step.run.policy.patience} skipped batches in a row (patience), so the run was stopped."
     asked = " (stop_on_incident)" * step.run.policy.stop_on_incident

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import traceback
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,10 +17,11 @@ from amp_recipes.callbacks.batch_iterator import BatchIterator
 from amp_recipes.callbacks.lightning_private import is_batch_iterator
 from amp_recipes.callbacks.run import Run
 from amp_recipes.numerics.gradients import Gradients
-from amp_recipes.numerics.inspection import Inspection, may_be_numerical
+from amp_recipes.numerics.inspection import Inspection, is_out_of_memory, may_be_numerical
 from amp_recipes.numerics.outcome import Outcome, Trial
 from amp_recipes.numerics.pin_search import WHOLE_MODEL
 from amp_recipes.numerics.ranks import CollectiveReached, NoCollectives, Ranks
+from amp_recipes.numerics.snapshot import Snapshot
 from amp_recipes.numerics.step import Step
 
 
@@ -38,11 +40,13 @@ class GuardedStep(Step):
         has_updated: Whether an optimizer has stepped within this step.
     """
 
-    has_updated = False
+    has_updated = auditing = False
 
-    def __init__(self, run: Run, ranks: Ranks, argument: Any, gradients: Gradients) -> None:
+    def __init__(self, run: Run, ranks: Ranks, argument: Any, gradients: Gradients, spared: Sequence[Any] = ()) -> None:
         self._iterator = BatchIterator(argument, ranks.device) if is_batch_iterator(argument) else None
-        super().__init__(run.state, run.precision.pins, ranks, None if self._iterator else argument, gradients)
+        batch = None if self._iterator else argument
+        snapshot = Snapshot(run.state, batch, training=not self.evaluating, spared=[run.record.incidents, *spared])
+        super().__init__(run.state, run.precision.pins, ranks, batch, gradients, snapshot)
         self.run, self.argument = run, self._iterator or argument
         self.number = run.trainer.global_step
         self.failed = self.abandoned = self.recovering = False
@@ -93,6 +97,10 @@ class GuardedStep(Step):
         try:
             with self.run.ddp.bypassed(backward=not self.evaluating, abandoned=self.abandoned):
                 yield
+        except BaseException:
+            with suppress(Exception):  # the device may be lost
+                self.roll_back()
+            raise
         finally:
             self.run.record.replaying = False
 
@@ -101,12 +109,18 @@ class GuardedStep(Step):
         self.failed, self.error = False, None
         self.run.logs.hold()
         try:
-            function()
+            with self.snapshot.attempt():
+                function()
         except Abandon:
             pass
+        except (KeyboardInterrupt, SystemExit):
+            self.roll_back()  # a checkpoint may follow, and this attempt was never checked
+            raise
         except Exception as error:
             explains = self.run.precision.dtypes or not self.inspection.found.ok
-            if not (
+            if is_out_of_memory(error) and (self.auditing or self.recovering) and can_recover():
+                traceback.clear_frames(error.__traceback__)
+            elif not (
                 self.run.policy.replay and may_be_numerical(error) and can_recover() and (explains or self.bad_fields())
             ):
                 raise
@@ -145,8 +159,9 @@ class GuardedStep(Step):
         self.abandoned = True
         try:
             with self.recovery(), NoCollectives():
+                pins = {} if self.inspection.found.out_of_memory else WHOLE_MODEL
                 dirty = bool(self.bad_fields()) and self.replay_here(Trial(trace=True)).blames_data
-                outcome = self.replay_here(Trial(WHOLE_MODEL, eager=True, clean_batch=dirty))
+                outcome = self.replay_here(Trial(pins, eager=True, clean_batch=dirty))
         except CollectiveReached:
             return False
         finally:

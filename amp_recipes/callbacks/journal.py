@@ -95,6 +95,10 @@ class Journal:
             self._last_status = self._trainer.global_step if step is None else step
             self._reporter.status(self._last_status, self.record.status())
 
+    def say(self, text: str) -> None:
+        if not self.tuning and self._trainer.is_global_zero:
+            self._reporter.say(text)
+
     def audit(self, step: int, report: AuditReport) -> None:
         if not self.tuning:
             self._reporter.audit(step, report)

@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ class ManualStep(TrainingStep):
     """
 
     def __init__(self, run: Run, method: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> None:
-        super().__init__(run, arguments, averages=True)
+        super().__init__(run, arguments, averages=True, updates=True)
         self._method, self._arguments = method, arguments
         self.output: Any = {"loss": torch.tensor(math.nan)}
         self.landed: Counter[int] = Counter()  # updates, by the id of their optimizer
@@ -43,7 +42,6 @@ class ManualStep(TrainingStep):
         trainer = run.trainer
         self._count = self._count_after = manual_step_count(trainer).state_dict()
         self._trainable = [weight.requires_grad for weight in self.gradients.weights]  # toggle_optimizer changes them
-        self._schedulers = [(c.scheduler, c.scheduler.state_dict()) for c in trainer.lr_scheduler_configs]
 
     def is_due(self, optimizer: Optimizer) -> bool:
         """Whether this attempt may count, and the next update of ``optimizer`` has not landed in an earlier one."""
@@ -63,8 +61,7 @@ class ManualStep(TrainingStep):
 
     @override
     def run_for_real(self) -> None:
-        with self.learning_writes(spared=self.gradients.weights):
-            output = self._method(self._arguments)
+        output = self._method(self._arguments)
         self.output = {key: value.detach() if isinstance(value, Tensor) else value for key, value in output.items()}
         self._count_after = manual_step_count(self.run.trainer).state_dict()
         self._left_out_an_update = self._requested != self.landed
@@ -111,8 +108,6 @@ class ManualStep(TrainingStep):
         manual_step_count(self.run.trainer).load_state_dict(self._count)
         for weight, trainable in zip(self.gradients.weights, self._trainable, strict=True):
             weight.requires_grad_(trainable)
-        for scheduler, state in self._schedulers:
-            scheduler.load_state_dict(deepcopy(state))
         if self.abandoned:
             with suppress(ValueError):  # left running if the exception came from an optimizer's closure
                 self.run.trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from amp_recipes.callbacks.explanations import what_was_done
+import torch
+
+from amp_recipes.callbacks.explanations import AUDIT_GAVE_WAY, what_was_done, what_was_left
 from amp_recipes.callbacks.guarded_step import GuardedStep
 from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.diagnosis import guess
@@ -28,6 +30,7 @@ class Recovery:
         self._scale = step.run.precision.scale if self._training else None
         self._diagnostician = step.run.diagnosticians[step.evaluating, step.ranks.size]
         self._retries = 0
+        self._said_left: set[str] = set()
         self._counted_as_retry = False
 
     def see_through(self) -> bool:
@@ -46,10 +49,14 @@ class Recovery:
                     return False
                 if step.attempt():
                     break
+        if left := self._newly_left():
+            self._run.journal.say(f"step {step.number}: the batch was run again. {what_was_left(left)}")
         return True
 
     def _explain(self, failure: Outcome, *, hopeless: bool) -> Verdict:
         step = self._step
+        if failure.out_of_memory:  # in an attempt that runs as it would without the guard
+            raise step.error or torch.OutOfMemoryError(f"Rank {failure.rank} ran out of memory.")
         if not self._run.policy.replay:
             return guess(step, failure, self._scale, "Replays are off; with replay=True the guard would locate it.")
         if hopeless or self._retries >= _MOST_RETRIES:
@@ -117,6 +124,14 @@ class Recovery:
             run.journal.note_scale(self._scale)
         if verdict.cause is not None:
             self._publish(verdict, remedy)
+        elif verdict.memory_was_short and verdict.failure.ok:
+            run.journal.say(AUDIT_GAVE_WAY.format(step=step.number))
+
+    def _newly_left(self) -> list[str]:
+        names = [name for found in self._step.ranks.gather(list(self._step.snapshot.left)) for name in found]
+        new = [name for name in dict.fromkeys(names) if name not in self._said_left]
+        self._said_left.update(new)
+        return new
 
     def _publish(self, verdict: Verdict, remedy: Remedy) -> None:
         step, trainer, trend = self._step, self._run.trainer, self._record.trend
@@ -127,7 +142,8 @@ class Recovery:
             step.state.tree,
             step=step.number,
             stage=trainer.state.stage.value if trainer.state.stage else "train",
-            done=what_was_done(step, verdict, remedy),
+            done=what_was_done(step, verdict, remedy)
+            + (f" {what_was_left(left)}" if (left := self._newly_left()) else ""),
             several_ranks=trainer.world_size > 1,
             advice=trend.advice() if rising else None,
         )

@@ -15,8 +15,8 @@ from amp_recipes.callbacks.options import Options
 from amp_recipes.callbacks.precision import RunPrecision
 from amp_recipes.callbacks.update import Updates
 from amp_recipes.numerics.diagnosis import Diagnostician
+from amp_recipes.numerics.model_state import ModelState
 from amp_recipes.numerics.ranks import Ranks
-from amp_recipes.numerics.snapshot import ModelState
 from amp_recipes.numerics.verdict import Policy
 
 DEFAULT_AUDIT_EVERY = 1000

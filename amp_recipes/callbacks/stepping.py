@@ -74,6 +74,7 @@ class Stepping:
     def _begin_batch(self) -> None:
         run = self._run
         if not run.has_trained:
+            run.has_trained = True
             run.updates.check.before_training()
             if run.precision.scale is not None:
                 run.journal.begin_scale(run.precision.scale)  # Lightning restores a scaler after the strategy is set up

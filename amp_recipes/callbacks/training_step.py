@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from amp_recipes.callbacks.explanations import AUDIT_GAVE_WAY
 from amp_recipes.callbacks.guarded_step import GuardedStep
 from amp_recipes.callbacks.run import Run
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.gradients import Gradients, parameters_of
 from amp_recipes.numerics.incident import AuditReport
 from amp_recipes.numerics.inspection import Inspection
-from amp_recipes.numerics.memento import BATCH, Memento
+from amp_recipes.numerics.memento import Memento
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.outcome import Outcome, Trial
-from amp_recipes.numerics.step import tracing
+from amp_recipes.numerics.step import MemoryShort, tracing
 
 
 class TrainingStep(GuardedStep):
@@ -37,17 +38,19 @@ class TrainingStep(GuardedStep):
         loss: The sum of the ranks' latest losses.
     """
 
-    def __init__(self, run: Run, arguments: dict[str, Any], *, averages: bool) -> None:
+    def __init__(self, run: Run, arguments: dict[str, Any], *, averages: bool, updates: bool = False) -> None:
         name, argument = next(iter(arguments.items()))
         optimizers = run.trainer.optimizers
         gradients = Gradients(parameters_of(optimizers), in_fp32=run.precision.masters is not None)
-        super().__init__(run, run.ranks, argument, gradients)
+        super().__init__(run, run.ranks, argument, gradients, gradients.weights if updates else ())
         arguments[name] = self.argument
-        self._groups = Memento()  # a step may set the learning rate
+        self._groups = Memento()  # a step may set the learning rate, or step a scheduler
+        for config in run.trainer.lr_scheduler_configs:
+            self._groups.keep(vars(config.scheduler), library_objects=False)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 self._groups.keep_entries(group)
-                self._groups.keep(group.get("lr"), BATCH)
+                self._groups.keep(group.get("lr"))
         self._groups.seal()
         self.scale = run.precision.scale
         self.trial: tuple[Trial, Inspection] | None = None
@@ -69,13 +72,6 @@ class TrainingStep(GuardedStep):
     def after_backward(self, scale: float) -> None:
         """Merge the new gradients with them."""
 
-    def learning_writes(self, spared: Sequence[Tensor] = ()) -> AbstractContextManager[None]:
-        """For the run's first step. Under a dispatch mode a few ops take another backward formula, so keep it short."""
-        if self.run.has_trained:
-            return nullcontext()
-        self.run.has_trained = True
-        return self.snapshot.learning_writes(spared)
-
     def can_recover(self) -> bool:
         """From an exception, that is. Once a rank is in a backward pass, the others cannot be told."""
         return self.ranks.size == 1 or not self._in_backward
@@ -93,7 +89,7 @@ class TrainingStep(GuardedStep):
         if self._audited is not None and self._audited[1] == self.pins.mapping:  # a new pin outdates the figures
             self.run.journal.audit(self.number, self._audited[0])
         if self.ranks.rank in self.skipping:
-            self.snapshot.memento.restore(parameters=False)  # the ranks' weights must stay the same
+            self.snapshot.restore(parameters=False, random=False)  # the ranks' weights must stay the same
         elif self.ranks.rank in self.tolerated:
             self.snapshot.restore_spoilt_metrics()
         return True
@@ -107,9 +103,14 @@ class TrainingStep(GuardedStep):
     @override
     def outcome(self) -> Outcome:
         outcome = super().outcome()
+        if outcome.out_of_memory and self.auditing:
+            return self._give_up_audit()
         if outcome.ok and self.auditing:
             if self.inspection.tracer is None:
-                overflows = self.replay(Trial(backward=True, trace=True, sample=True)).overflows
+                try:
+                    overflows = self.replay(Trial(backward=True, trace=True, sample=True)).overflows
+                except MemoryShort:
+                    return self._give_up_audit()
                 outcome = replace(outcome, overflows=overflows)
             self._end_audit(self.latest)
         return outcome
@@ -211,6 +212,11 @@ class TrainingStep(GuardedStep):
         with inspection.unobserved():
             self.after_backward(scale)
         return loss.detach()
+
+    def _give_up_audit(self) -> Outcome:
+        self.auditing, self.run.until_audit = False, self.run.audit_every
+        self.run.journal.say(AUDIT_GAVE_WAY.format(step=self.number))
+        return Outcome()
 
     def _end_audit(self, inspection: Inspection) -> None:
         if self.auditing:

@@ -18,7 +18,7 @@ from amp_recipes.numerics.outcome import Outcome, Sighting, Trial
 from amp_recipes.numerics.pin_search import WHOLE_MODEL, PinSearch
 from amp_recipes.numerics.random_state import has_hidden_random_state
 from amp_recipes.numerics.scale_search import fitting_scale, weigh_scale_below_one
-from amp_recipes.numerics.step import Step
+from amp_recipes.numerics.step import MemoryShort, Step
 from amp_recipes.numerics.verdict import Verdict
 
 _RECURRING = 3  # an overflow that vanishes this often in one place is no glitch
@@ -37,6 +37,13 @@ class Diagnostician:
         self._never_landed: set[Site] = set()
 
     def explain(self, step: Step, failure: Outcome, scale: LossScale | None) -> Verdict:
+        try:
+            return self._explain(step, failure, scale)
+        except MemoryShort:
+            remark = "Memory was short for the replays that locate it, so nothing was pinned. Try a smaller batch."
+            return replace(guess(step, failure, scale, remark), memory_was_short=True)
+
+    def _explain(self, step: Step, failure: Outcome, scale: LossScale | None) -> Verdict:
         if failure.ok:
             return judge_hidden_overflow(step, failure, scale)
         trial = Trial(backward=failure.forward_ok or failure.error_in_backward)
@@ -67,7 +74,10 @@ class Diagnostician:
         if site in self._never_landed and verdict.cause is Cause.DATA:
             return False
         lowest = min(scale.value, max(1.0, scale.floor)) if scale else None
-        failed = step.replay(Trial(scale=lowest, backward=True, only_backward=True)).failed_ranks
+        try:
+            failed = step.replay(Trial(scale=lowest, backward=True, only_backward=True)).failed_ranks
+        except MemoryShort:
+            return False
         if not set(failed).isdisjoint(verdict.ranks):
             self._never_landed.add(site)
             return False
@@ -91,10 +101,17 @@ class Diagnostician:
         if traced.half_modules and not self._is_known_math(origin):
             pins = search.follow(traced)
             if pins is None:
-                reference = step.replay(replace(trial, pins=WHOLE_MODEL, trace=True))
-                if not reference.ok and not reference.out_of_memory:
-                    return self._incurable(step, failure, _more_telling(traced, reference))
-                pins = search.narrow_down(traced, reference)
+                try:
+                    reference = step.replay(replace(trial, pins=WHOLE_MODEL, trace=True))
+                except MemoryShort:
+                    # Bad data or weights were seen, not inferred; and a part of the model may yet fit in fp32.
+                    came_in = origin is not None and origin.birth in (Birth.DATA, Birth.STATE)
+                    if not came_in and (pins := search.widen(traced)) is None:
+                        raise
+                else:
+                    if not reference.ok:
+                        return self._incurable(step, failure, _more_telling(traced, reference))
+                    pins = search.narrow_down(traced, reference)
         if pins is None:
             return self._incurable(step, failure, traced)
         cause = Cause.KERNEL if origin is not None and origin.miscomputed else Cause.PRECISION

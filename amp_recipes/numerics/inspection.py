@@ -16,11 +16,12 @@ from amp_recipes.numerics import finite, frames, graph_search
 from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.graph_search import Suspect
 from amp_recipes.numerics.incident import NumericsError
+from amp_recipes.numerics.model_state import ModelState
 from amp_recipes.numerics.ops import is_out_of_memory as is_out_of_memory
 from amp_recipes.numerics.origin import Birth, Origin, blame
 from amp_recipes.numerics.outcome import Outcome, Sighting
 from amp_recipes.numerics.output_watch import watching_outputs
-from amp_recipes.numerics.snapshot import ModelState, Snapshot
+from amp_recipes.numerics.snapshot import Snapshot
 from amp_recipes.numerics.torch_private import BACKWARD_ENTRY
 from amp_recipes.numerics.tracer import Tracer
 
@@ -131,7 +132,7 @@ class Inspection:
     def error(self, error: Exception) -> None:
         if is_lost(error):
             raise error
-        if not self.found.ok:
+        if not self.found.ok and not is_out_of_memory(error):
             return  # what went wrong before explains it
         self.found = replace(
             self.found,

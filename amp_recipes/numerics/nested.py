@@ -18,7 +18,7 @@ ATOMS = frozenset(
     {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, FunctionType, MethodType}
 )
 MAX_DEPTH = 6
-_OPAQUE = (nn.Module, Dataset, DataLoader, type, Enum, FunctionType, MethodType, ModuleType, Tensor, np.ndarray)
+OPAQUE = (nn.Module, Dataset, DataLoader, type, Enum, FunctionType, MethodType, ModuleType, Tensor, np.ndarray)
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def slot_names(kind: type) -> tuple[str, ...]:
 
 def attributes(value: Any) -> dict[str, Any]:
     """The attributes of an object that holds data; empty for modules, data sets, classes and functions."""
-    if isinstance(value, _OPAQUE):
+    if isinstance(value, OPAQUE):
         return {}
     kind: type = type(value)
     slots = {name: getattr(value, name) for name in slot_names(kind) if hasattr(value, name)}

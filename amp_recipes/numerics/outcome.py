@@ -118,6 +118,7 @@ def agree(outcomes: Sequence[Outcome]) -> Outcome:
     samples = [outcome.gradient_sample for outcome in outcomes if outcome.gradient_sample is not None]
     return replace(
         min(outcomes, key=urgency),
+        out_of_memory=any(outcome.out_of_memory for outcome in outcomes),
         peaks=peaks,
         half_modules=frozenset().union(*(outcome.half_modules for outcome in outcomes)),
         loss=sum(outcome.loss for outcome in outcomes),

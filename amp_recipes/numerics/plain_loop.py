@@ -17,13 +17,14 @@ from amp_recipes.numerics.gradients import Gradients, attach_gradient
 from amp_recipes.numerics.incident import Action, Incident
 from amp_recipes.numerics.inspection import Inspection, may_be_numerical
 from amp_recipes.numerics.messages import write_incident
+from amp_recipes.numerics.model_state import ModelState
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import tensors_in
 from amp_recipes.numerics.outcome import Trial
 from amp_recipes.numerics.pins import Pins
 from amp_recipes.numerics.ranks import Ranks
 from amp_recipes.numerics.sharding import refuse_sharded
-from amp_recipes.numerics.snapshot import ModelState
+from amp_recipes.numerics.snapshot import Snapshot
 from amp_recipes.numerics.step import Step
 
 _MOST_ROUNDS = 4
@@ -78,7 +79,7 @@ def _explain(step: _PlainStep) -> Incident | None:
         step.roll_back()
         step.first, error = step.inspect(), None
         try:
-            with step.snapshot.learning_writes():
+            with step.snapshot.attempt():
                 step.execute(Trial(backward=True), step.first)
         except Exception as caught:
             if not may_be_numerical(caught):
@@ -105,7 +106,8 @@ class _PlainStep(Step):
     def __init__(self, tree: ModuleTree, function: Callable[[], Any]) -> None:
         weights: list[torch.Tensor] = list(tree.root.parameters())
         device = weights[0].device if weights else torch.device("cpu")
-        super().__init__(ModelState(tree, device), Pins(tree), Ranks(device), None, Gradients(weights, in_fp32=False))
+        state, gradients = ModelState(tree, device), Gradients(weights, in_fp32=False)
+        super().__init__(state, Pins(tree), Ranks(device), None, gradients, Snapshot(state, None, training=True))
         self._function = function
 
     @override

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from amp_recipes.numerics.memento import BATCH, Memento
+from amp_recipes.numerics.memento import Memento
 from amp_recipes.numerics.random_state import RandomState
 
 
@@ -48,7 +48,7 @@ class RewindableIterator:
         if self.position == len(self.items):
             self.items.append(next(self.source))
             memento = Memento()
-            memento.keep(self.items[-1], BATCH)
+            memento.keep(self.items[-1])
             memento.seal()
             self._states.append((memento, RandomState(self._device)))
         else:

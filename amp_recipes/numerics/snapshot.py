@@ -1,117 +1,112 @@
-"""What a step may change in the model, the batch and the random generators, and the way back."""
+"""What one step may change in the model, the batch and the random generators, and the way back."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from amp_recipes.numerics import finite, torch_private
-from amp_recipes.numerics.memento import BATCH, MODULE, Memento
-from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.nested import ATOMS
-from amp_recipes.numerics.ops import written_tensors
+from amp_recipes.numerics.memento import Memento
+from amp_recipes.numerics.model_state import ModelState, Slot
+from amp_recipes.numerics.ops import running_statistics, written_tensors
 from amp_recipes.numerics.random_state import RandomState
 from amp_recipes.numerics.rewinding import RewindableIterator, is_plain_iterator
-
-_NOT_STATE = torch_private.MODULE_INTERNALS | torch_private.METRIC_INTERNALS
-
-
-class Slot(NamedTuple):
-    """A place in a module that holds a tensor, which the step may write to or replace."""
-
-    name: str
-    holder: dict[str, Any]
-    key: str
-
-
-class ModelState:
-    """Knows where a model keeps state, so that a snapshot need not walk the model.
-
-    Attributes:
-        exempt: Names of buffers that are non-finite by design, such as masks, and are not checked.
-        written: Parameters and large tensors that a step was seen to write to. Only those are copied.
-    """
-
-    def __init__(self, tree: ModuleTree, device: torch.device, constants: Collection[str] = ()) -> None:
-        self.tree, self.device = tree, device
-        self.exempt: set[str] = set()
-        self.written: dict[int, Tensor] = {}
-        self._not_state = _NOT_STATE | set(constants)
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Look at the model again: it may have new modules."""
-        self.tree.refresh()
-        # torch's own layers keep their state in buffers.
-        custom = [(path, m) for path, m in self.tree.modules.items() if not type(m).__module__.startswith("torch.nn.")]
-        self._attributes = [vars(module) for _, module in custom]
-        customised = {path for path, _ in custom}
-        self._buffers = [
-            (f"{path}." if path else "", torch_private.own_buffers(module))
-            for path, module in self.tree.modules.items()
-            if path in customised or torch_private.own_buffers(module)
-        ]
-        self._metrics = [
-            Slot(f"{path}.{key}", vars(module), key)
-            for path, module in custom
-            for key in torch_private.metric_state_names(module)
-        ]
-
-    def snapshot(self, batch: Any) -> Snapshot:
-        memento, buffers, iterators = Memento(), [], []
-        # A compiled kernel writes where no observer sees it, so there even large buffers are copied.
-        buffer_reach = BATCH if self.tree.compiled else MODULE
-        memento.keep(batch, BATCH)
-        for tensor in self.written.values():
-            memento.keep(tensor, BATCH)
-        for slot in self._metrics:
-            if isinstance(state := slot.holder[slot.key], Tensor):
-                memento.keep(state, BATCH)
-        for prefix, holder in self._buffers:
-            memento.keep_entries(holder)
-            for key, buffer in holder.items():
-                memento.keep(buffer, buffer_reach)
-                buffers.append(Slot(prefix + key, holder, key))
-        for attributes in self._attributes:
-            for key in attributes.keys() - self._not_state:
-                kind: type = type(attributes[key])
-                if kind in ATOMS:
-                    continue
-                if is_plain_iterator(kind):  # a second stream of batches
-                    attributes[key] = RewindableIterator(attributes[key], self.device)
-                    iterators.append((Slot(key, attributes, key), attributes[key]))
-                else:
-                    memento.keep(attributes[key], MODULE)
-            memento.keep_entries(attributes)
-        memento.seal()
-        return Snapshot(self, memento, buffers, self._metrics, iterators)
+from amp_recipes.numerics.survey import Findings, Part
 
 
 class Snapshot:
-    """The state before one step."""
+    """The state before one step.
 
-    def __init__(
-        self,
-        state: ModelState,
-        memento: Memento,
-        buffers: list[Slot],
-        metrics: list[Slot],
-        iterators: list[tuple[Slot, RewindableIterator]],
-    ) -> None:
-        self.memento = memento
+    Args:
+        kept: The batch, and whatever else outside the model is to be restored with all that is in it.
+        spared: Objects whose changes are never undone.
+
+    Attributes:
+        left: The names of what the first attempt may have changed for good, because there was no copy of it.
+    """
+
+    def __init__(self, state: ModelState, kept: Any, *, training: bool, spared: Iterable[Any] = ()) -> None:
+        self._state, self._training = state, training
         self.random = RandomState(state.device)
-        self._state, self._iterators = state, iterators
+        self.memento = Memento(spared)
+        self.left: dict[str, None] = {}
+        self._survey: Findings | None = None
+        self._written: list[tuple[Part, int]] = []  # by the first attempt, each with its stamp from before
+        self._attempted = self._watched = False
+        self._iterators: list[tuple[Slot, RewindableIterator]] = []
+        survey_is_due = state.begin_step(training=training)
+        buffers, attributes = state.buffers(), state.attributes()
+        for slot in attributes:
+            kind: type = type(slot.holder[slot.key])
+            if is_plain_iterator(kind):  # a second stream of batches
+                slot.holder[slot.key] = iterator = RewindableIterator(slot.holder[slot.key], state.device)
+                self._iterators.append((slot, iterator))
+        self.memento.keep(kept)
+        self._slots = buffers + attributes
+        self._uncopied = state.keep(self._slots, self.memento)
+        if survey_is_due:
+            self._survey = state.survey(self._slots, self.memento.held)
+            buffers = state.buffers()  # it may have found further modules
+            self._slots = buffers + state.attributes()
+            self._uncopied = state.keep(self._slots, self.memento)
+        self.memento.seal()
         self._buffers = [(slot, slot.holder[slot.key]) for slot in buffers]
-        self._metrics = [(slot, slot.holder[slot.key]) for slot in metrics]
+        self._metrics = [(slot, slot.holder[slot.key]) for slot in state.metrics]
 
-    def restore(self) -> None:
-        self.memento.restore()
-        self.random.restore()
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Around each attempt. In the first, it finds out which tensors without a copy the step writes to."""
+        if self._attempted:
+            yield
+            return
+        self._attempted = True
+        tensors = [part.value for part in self._uncopied]
+        if self._training and self._survey is not None:
+            self._watched = self._state.steps == 1 or not all(tensor.requires_grad for tensor in tensors)
+        before = torch_private.stamps(tensors)
+        try:
+            with self.copying_on_write() if self._watched else nullcontext():
+                yield
+        finally:
+            if (after := torch_private.stamps(tensors)) != before:
+                changed = zip(self._uncopied, before, after, strict=True)
+                self._written = [(part, stamp) for part, stamp, now in changed if now != stamp]
+                for part, _ in self._written:
+                    self._state.changes.add(part)
+
+    @contextmanager
+    def copying_on_write(self) -> Iterator[None]:
+        """Copy each tensor before it is first written. It slows every op, but sees writes through ``.data`` too."""
+        watched = [(part, part.value.data) for part in self._uncopied if id(part.value) not in self.memento.held]
+        observer = _CopyOnWrite([part for part, _ in watched], self._keep_late)
+        try:
+            # Under a dispatch mode a few ops take another backward formula.
+            with observer, torch_private.around_backward(observer.set_aside):
+                yield
+        finally:
+            for part, data in watched:
+                if part.value.data_ptr() != data.data_ptr():  # as in `weight.data = ...`
+                    self._keep_late(part, data)
+
+    def restore(self, *, parameters: bool = True, random: bool = True) -> None:
+        self.memento.restore(parameters=parameters)
+        for part, stamp in self._written:
+            if id(part.value) not in self.memento.held and not self._state.surveys.restore_from_spare(
+                part.value, stamp
+            ):
+                self.left[part.name] = None
+        self._written = []
+        if self._survey is None:  # from here on, the replays have the best copies that can be had
+            self._survey = self._state.survey(self._slots, self.memento.held, after_failure=True)
+            self.left.update(dict.fromkeys(part.name for part in self._survey.changed))
+        else:
+            self._survey.memento.restore(parameters=parameters)
+        if random:
+            self.random.restore()
         for _, iterator in self._iterators:
             iterator.rewind()
 
@@ -147,31 +142,14 @@ class Snapshot:
             if id(slot.holder) in holders and (before := self.memento.value_of(tensor)) is not None:
                 slot.holder[slot.key] = before.clone()
 
-    @contextmanager
-    def learning_writes(self, spared: Iterable[Tensor] = ()) -> Iterator[None]:
-        """Find the parameters and large tensors that a step writes to, and copy each before it is first written.
-
-        Args:
-            spared: Tensors whose changes are never undone.
-        """
-        spared_ids = {id(tensor) for tensor in spared}
-        watched = [
-            (tensor, tensor.data)
-            for _, _, tensor in self._state.tree.named_state()
-            if finite.is_dense(tensor) and id(tensor) not in spared_ids and self.memento.value_of(tensor) is None
-        ]
-        try:
-            with _CopyOnWrite([tensor for tensor, _ in watched], self._remember):
-                yield
-        finally:
-            for tensor, data in watched:
-                if tensor.data_ptr() != data.data_ptr():  # as in `weight.data = ...`
-                    self._remember(tensor, data)
-
-    def _remember(self, tensor: Tensor, value: Tensor) -> None:
-        if id(tensor) not in self._state.written:
-            self._state.written[id(tensor)] = tensor
-            self.memento.keep_value(tensor, value)
+    def _keep_late(self, part: Part, value: Tensor) -> None:
+        if id(part.value) in self.memento.held:
+            return
+        self._state.changes.add(part)
+        self.memento.keep_value(part.value, value)
+        # If a replay writes to it, so did the first attempt, unless its spare copy says otherwise.
+        if not self._watched and self._survey is not None and id(part.value) not in self._survey.exact:
+            self.left[part.name] = None
 
     def _changeable(self, metrics: bool) -> Iterator[tuple[str, Tensor, Tensor]]:
         for slot, tensor in self._buffers + self._metrics if metrics else self._buffers:
@@ -181,16 +159,16 @@ class Snapshot:
 
 
 class _CopyOnWrite(torch_private.OpObserver):
-    def __init__(self, tensors: list[Tensor], remember: Callable[[Tensor, Tensor], None]) -> None:
+    def __init__(self, parts: list[Part], keep: Callable[[Part, Tensor], None]) -> None:
         super().__init__()
-        self._remember = remember
-        self._by_storage: dict[int, list[Tensor]] = {}
-        for tensor in tensors:
-            self._by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
+        self._keep = keep
+        self._by_storage: dict[int, list[Part]] = {}
+        for part in parts:
+            self._by_storage.setdefault(part.value.untyped_storage().data_ptr(), []).append(part)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for target in written_tensors(op, args, kwargs):
-            for tensor in self._by_storage.pop(target.untyped_storage().data_ptr(), ()):
-                self._remember(tensor, tensor.detach().clone())
+        for target in (*written_tensors(op, args, kwargs), *running_statistics(torch_private.op_name(op), args)):
+            for part in self._by_storage.pop(target.untyped_storage().data_ptr(), ()):
+                self._keep(part, part.value.detach().clone())
         return op(*args, **kwargs)

@@ -15,14 +15,19 @@ from torch import Tensor
 
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.gradients import Gradients
-from amp_recipes.numerics.inspection import Inspection
+from amp_recipes.numerics.inspection import Inspection, is_out_of_memory
 from amp_recipes.numerics.meter import Meter
+from amp_recipes.numerics.model_state import ModelState
 from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.outcome import Outcome, Trial, agree
 from amp_recipes.numerics.pins import Pins
 from amp_recipes.numerics.ranks import Ranks
-from amp_recipes.numerics.snapshot import ModelState
+from amp_recipes.numerics.snapshot import Snapshot
 from amp_recipes.numerics.tracer import Tracer
+
+
+class MemoryShort(Exception):
+    """A replay ran out of memory on some rank, and so shows nothing. All ranks raise it together."""
 
 
 class Step(ABC):
@@ -37,9 +42,11 @@ class Step(ABC):
     evaluating = False
     replays_exactly = True  # if not, a gradient overflow that does not repeat is still the loss scale's
 
-    def __init__(self, state: ModelState, pins: Pins, ranks: Ranks, batch: Any, gradients: Gradients) -> None:
+    def __init__(
+        self, state: ModelState, pins: Pins, ranks: Ranks, batch: Any, gradients: Gradients, snapshot: Snapshot
+    ) -> None:
         self.state, self.pins, self.ranks, self.batch, self.gradients = state, pins, ranks, batch, gradients
-        self.snapshot = state.snapshot(batch)
+        self.snapshot = snapshot
         self.first: Inspection | None = None
         self.latest: Inspection
         self.skipping: set[int] = set()
@@ -60,7 +67,15 @@ class Step(ABC):
 
     def replay(self, trial: Trial) -> Outcome:
         """Run ``trial`` on every rank, and give them all the same outcome."""
-        return self.agreed(self.replay_here(trial))
+        try:
+            outcome = self.replay_here(trial)
+        except Exception as error:  # the pins' wider weights take memory too
+            if not is_out_of_memory(error):
+                raise
+            outcome = Outcome(out_of_memory=True)
+        if (outcome := self.agreed(outcome)).out_of_memory:
+            raise MemoryShort
+        return outcome
 
     def replay_here(self, trial: Trial) -> Outcome:
         with self.pins.trying(trial.pins):
@@ -78,7 +93,7 @@ class Step(ABC):
             return self._measured(outcome, self.scale_of_gradients(trial)) if trial.sample and outcome.ok else outcome
 
     def agreed(self, outcome: Outcome) -> Outcome:
-        outcome = Outcome() if self.ranks.rank in self.skipping else outcome
+        outcome = Outcome(out_of_memory=outcome.out_of_memory) if self.ranks.rank in self.skipping else outcome
         return agree(self.ranks.gather(replace(outcome, rank=self.ranks.rank)))
 
     def inspect(self, *, trace: bool = False, underflow: bool = False, earlier: Inspection | None = None) -> Inspection:
@@ -112,6 +127,8 @@ class Step(ABC):
                 stack.enter_context(self._clean_batch())
             if inspection.tracer is not None:
                 stack.enter_context(inspection.tracer.watching_modules())
+            if trial.trace:
+                stack.enter_context(self.snapshot.copying_on_write())
             stack.enter_context(tracing(inspection.tracer))
             yield
 

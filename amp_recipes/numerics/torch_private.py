@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 BACKWARD_ENTRY = "_engine_run_backward"  # the Python frame in which every backward pass starts
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
@@ -30,6 +30,10 @@ class OpObserver(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    def set_aside(self) -> AbstractContextManager[Any]:
+        """Leave the stack of modes for a while, unless another mode lies on top."""
+        return _pop_mode_temporarily() if _get_current_dispatch_mode() is self else nullcontext()
 
 
 # Operators
@@ -91,9 +95,13 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def stamps(tensors: Iterable[Tensor]) -> list[int]:
+    """For each tensor a number that changes when it is written to or given other memory, unless through ``.data``."""
+    return [tensor.data_ptr() + (0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+
+
 def write_count(tensors: Iterable[Tensor]) -> int:
-    """A number that changes when one of ``tensors`` is written to or given other memory, unless through ``.data``."""
-    return sum(tensor._version + tensor.data_ptr() for tensor in tensors)
+    return sum(stamps(tensors))
 
 
 def is_implicit_zero(tensor: Tensor) -> bool:

@@ -26,6 +26,7 @@ class Verdict:
         scale: A lower loss scale at which the gradients are finite.
         harmless: Buffers and modules that hold non-finite values by design.
         remark: A sentence for the message.
+        memory_was_short: Whether the diagnosis was given up for lack of memory.
         diverged: Whether pins were refused because the loss keeps growing.
         out_of_patience: Whether this is one skipped batch too many.
     """
@@ -38,6 +39,7 @@ class Verdict:
     scale: float | None = None
     harmless: tuple[str, ...] = ()
     remark: str = ""
+    memory_was_short: bool = False
     diverged: bool = False
     out_of_patience: bool = False
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch import nn
 
+from amp_recipes.numerics.model_state import ModelState
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.snapshot import ModelState
+from amp_recipes.numerics.snapshot import Snapshot
 
 
 def snapshot_of(model, batch=None):
-    return ModelState(ModuleTree(model), torch.device("cpu")).snapshot(batch)
+    return Snapshot(ModelState(ModuleTree(model), torch.device("cpu")), batch, training=True)
 
 
 class Custom(nn.Module):
@@ -70,11 +71,11 @@ def test_weights_and_large_buffers_are_copied_once_they_are_seen_to_change(write
     model.teacher, model.constant = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
     model.register_buffer("queue", torch.zeros(2**19))
     state = ModelState(ModuleTree(model), torch.device("cpu"))
-    first = state.snapshot(None)
-    with first.learning_writes():
+    first = Snapshot(state, None, training=True)
+    with first.attempt():
         write(model.teacher), write(model.queue)
     first.restore()
-    second = state.snapshot(None)
+    second = Snapshot(state, None, training=True)
     write(model.teacher), write(model.queue)
     second.restore()
     assert model.teacher.sum() == model.queue.sum() == 0

@@ -158,3 +158,27 @@ def test_a_scaler_shows_whether_it_has_been_used():
 
 def test_a_device_has_its_dispatch_key():
     assert [torch_private.dispatch_key(torch.device(name)) for name in ("cpu", "cuda:1")] == ["CPU", "CUDA"]
+
+
+def test_a_stamp_changes_with_a_write_and_with_new_memory():
+    with torch.inference_mode():
+        without_version = torch.zeros(2)
+    tensors = [torch.zeros(2), torch.zeros(2), torch.zeros(2), without_version]
+    before = torch_private.stamps(tensors)
+    tensors[0][1] = 1
+    tensors[1].data = torch.ones(2)
+    assert [a == b for a, b in zip(before, torch_private.stamps(tensors), strict=True)] == [False, False, True, True]
+
+
+def test_an_observer_that_is_set_aside_sees_nothing():
+    class Names(torch_private.OpObserver):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(torch_private.op_name(op))
+            return op(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(2)
+    with Names() as observer:
+        with observer.set_aside():
+            x.sin()
+        x.cos()
+    assert seen == ["cos"]

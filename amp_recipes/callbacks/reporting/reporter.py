@@ -66,7 +66,7 @@ class Reporter:
             self.status(incident.step, status)
             self._flush()
         if note := self._batch_notes.pop(incident, None):
-            self._say(note)
+            self.say(note)
 
     def save_batch(self, incident: Incident, batch: Any) -> None:
         """Keep the batch beside the incident log, while the limit allows."""
@@ -133,7 +133,7 @@ class Reporter:
             self._given_up.append(logger)
             logger.experiment.file_writer = logger.experiment.all_writers = None
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         with suppress(Exception):
             self._console.say(text)
 
@@ -145,7 +145,7 @@ class Reporter:
             if output not in self._failed:
                 self._failed.add(output)
                 reason = error.__cause__ or error  # TensorBoardLogger wraps it in one that blames the value
-                self._say(
+                self.say(
                     f"amp-recipes could not write {output}: {type(reason).__name__}: {reason}\n"
                     "  The run goes on, still guarded, and guard.incidents is complete. This is said only once."
                 )
