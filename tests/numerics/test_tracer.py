@@ -122,8 +122,8 @@ def test_a_product_whose_partial_sums_overflow_names_the_switch_that_allows_it(a
 
 @pytest.mark.parametrize(
     "noisy",
-    [lambda x: torch.native_dropout(x, 0.3, True)[0], lambda x: torch.normal(x - 2e4, 3e4)],
-    ids=["dropout", "normal"],
+    [lambda x: torch.native_dropout(x, 0.3, True)[0], lambda x: torch.ones_like(x).exponential_(2e-5)],
+    ids=["dropout", "exponential"],
 )
 def test_a_random_op_that_overflows_is_not_called_faulty(noisy):
     incidents = []
