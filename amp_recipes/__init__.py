@@ -5,13 +5,19 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from amp_recipes.guard.diagnose import diagnose
 from amp_recipes.numerics.incident import Action, Cause, Incident, NumericsError
-from amp_recipes.numerics.pins import keep_in_fp32
-from amp_recipes.numerics.plain_loop import diagnose
+from amp_recipes.numerics.precision.pins import keep_in_fp32
 
 if TYPE_CHECKING:
-    from amp_recipes.callbacks.cpu_fp16 import CpuFp16
-    from amp_recipes.callbacks.guards import AmpGuard, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck
+    from amp_recipes.integrations.lightning.callbacks import (
+        AmpGuard,
+        Fp32Fallback,
+        LossScaling,
+        MasterWeights,
+        NonFiniteCheck,
+    )
+    from amp_recipes.integrations.lightning.cpu_fp16 import CpuFp16
 
 __all__ = [
     "Action",
@@ -33,8 +39,8 @@ def __getattr__(name: str) -> Any:
     """Import the callbacks on first use: serving a pinned model needs no Lightning, which is slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "cpu_fp16" if name == "CpuFp16" else "guards"
-    return getattr(importlib.import_module(f"{__name__}.callbacks.{module}"), name)
+    module = "cpu_fp16" if name == "CpuFp16" else "callbacks"
+    return getattr(importlib.import_module(f"{__name__}.integrations.lightning.{module}"), name)
 
 
 def __dir__() -> list[str]:

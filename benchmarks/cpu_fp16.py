@@ -14,7 +14,7 @@ import torchvision
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from torch import Tensor, nn
 
-from amp_recipes.callbacks.cpu_fp16 import CpuFp16
+from amp_recipes.integrations.lightning.cpu_fp16 import CpuFp16
 
 
 def transformer() -> nn.Module:

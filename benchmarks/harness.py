@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from amp_recipes import CpuFp16
-from amp_recipes.numerics.half_kernels import fast_half_kernels
+from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

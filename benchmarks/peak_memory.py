@@ -19,7 +19,7 @@ if not simulated.is_loaded():
     simulated.load()  # before amp_recipes, which looks for an accelerator as it is imported
 
 from amp_recipes import AmpGuard
-from amp_recipes.numerics.half_kernels import fast_half_kernels
+from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 from benchmarks.harness import announce, print_row
 from tests import toys
 

@@ -31,7 +31,7 @@ def test_a_layer_imports_only_those_before_it(layer, forbidden):
     assert [name for name in found if name.startswith(forbidden)] == []
 
 
-@pytest.mark.parametrize("module", ["callbacks.guards", "numerics.pins", "numerics.plain_loop"])
+@pytest.mark.parametrize("module", ["integrations.lightning.callbacks", "numerics.precision.pins", "guard.diagnose"])
 def test_the_docstrings_examples_run(module):
     results = doctest.testmod(importlib.import_module(f"amp_recipes.{module}"))
     assert (results.failed, results.attempted > 0) == (0, True)

@@ -20,15 +20,16 @@ from amp_recipes.numerics.frames import id_of_self
 Scope = Literal["own", "all"]
 ModuleChoice = Mapping[str, str] | Iterable[str]
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OWN_FOLDERS = tuple(os.path.join(_PACKAGE, layer, "") for layer in ("numerics", "callbacks"))
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_RECIPES = os.path.join(_PACKAGE, "recipes", "")  # their models are blamed like any user's
 _FRAMEWORKS = ("torch", "lightning", "lightning_utilities", "pytorch_lightning")
 
 
 @functools.cache
 def _is_plumbing(file: str, module_name: str) -> bool:
     standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
-    return standard or file.startswith((*_OWN_FOLDERS, "<frozen")) or module_name.partition(".")[0] in _FRAMEWORKS
+    ours = file.startswith(_PACKAGE) and not file.startswith(_RECIPES)
+    return standard or ours or file.startswith("<frozen") or module_name.partition(".")[0] in _FRAMEWORKS
 
 
 def is_within(path: str, ancestor: str) -> bool:

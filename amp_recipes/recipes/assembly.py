@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from amp_recipes.callbacks.cpu_fp16 import CpuFp16
+from amp_recipes.integrations.lightning.cpu_fp16 import CpuFp16
 from amp_recipes.recipes.errors import RecipeError, did_you_mean, quoted
 from amp_recipes.recipes.settings import Settings
 

@@ -13,7 +13,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import MultiScaleRoIAlign
 
-from amp_recipes.callbacks.cpu_fp16 import CpuFp16
+from amp_recipes.integrations.lightning.cpu_fp16 import CpuFp16
 from tests.dispatcher import dispatcher_state
 
 pytestmark = pytest.mark.cpu_only("CpuFp16 refuses any other device")

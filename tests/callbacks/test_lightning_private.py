@@ -13,7 +13,7 @@ from lightning.pytorch.loops.optimization.automatic import Closure
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
-from amp_recipes.callbacks import lightning_private as private
+from amp_recipes.integrations.lightning import private
 from tests.setups.models import ByHand, Net, TwoOptimizers, loader, make_batches, make_trainer
 
 

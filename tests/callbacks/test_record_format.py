@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from amp_recipes import AmpGuard
-from amp_recipes.callbacks import checkpoint
-from amp_recipes.callbacks.record import Record
+from amp_recipes.guard.record import Record
+from amp_recipes.integrations.lightning import checkpoint
 from tests.toys import Toy, assert_same_state, fit, mlp, regression, trainer
 
 ENTRY = torch.load(Path(__file__).parents[1] / "fixtures" / "format_1.ckpt", weights_only=True)["amp_recipes"]

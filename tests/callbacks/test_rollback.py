@@ -68,7 +68,7 @@ def test_values_that_an_uncounted_write_made_nan_are_mended(kind):
 
 @pytest.mark.parametrize("kind", ["buffer", "buffer through data"])
 def test_a_tensor_too_large_for_a_spare_copy_is_named_once_and_restored_from_then_on(kind, monkeypatch):
-    monkeypatch.setattr("amp_recipes.numerics.survey.SPARE_BYTES", 0)
+    monkeypatch.setattr("amp_recipes.numerics.rollback.survey.SPARE_BYTES", 0)
     batches = [[x, y, index] for index, (x, y) in enumerate(regression(8))]
     batches[5][1][0, 0] = batches[7][1][0, 0] = torch.nan  # in the targets, so the state stays finite
     guarded, stock = (stateful_toy([(kind, LARGE, schedule)], batches) for schedule in ({5, 7}, {5}))

@@ -10,8 +10,8 @@ import torchvision.ops as vision
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from amp_recipes.numerics import cuda_policy
-from amp_recipes.numerics.cuda_policy import cpu_fp16, cuda_autocast_policy
+from amp_recipes.numerics.cpu import cuda_policy
+from amp_recipes.numerics.cpu.cuda_policy import cpu_fp16, cuda_autocast_policy
 from tests.dispatcher import dispatcher_state, registered_ops
 
 CUDA_KERNELS_ONLY = {

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from amp_recipes.numerics.half_kernels import fast_half_kernels
+from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 from tests.dispatcher import dispatcher_state
 
 MATRICES = [(8, 300), (300, 8)]

@@ -1,5 +1,5 @@
-from amp_recipes.numerics.origin import Site
-from amp_recipes.numerics.outcome import Outcome, Sighting, agree
+from amp_recipes.numerics.diagnosis.outcome import Outcome, Sighting, agree
+from amp_recipes.numerics.tracing.origin import Site
 
 
 def test_a_value_seen_in_a_forward_pass_outweighs_the_gradients_that_it_spread_to_other_ranks():

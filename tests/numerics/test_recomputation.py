@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from amp_recipes.numerics import finite, ops, slicing, torch_private
-from amp_recipes.numerics.half_kernels import fast_half_kernels
-from amp_recipes.numerics.recomputation import Recomputation
+from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
+from amp_recipes.numerics.tracing.recomputation import Recomputation
 
 aten = torch.ops.aten
 

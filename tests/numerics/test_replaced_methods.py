@@ -17,7 +17,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from amp_recipes import AmpGuard, diagnose, keep_in_fp32
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.pins import Pins
+from amp_recipes.numerics.precision.pins import Pins
 from tests.toys import Toy, assert_same_state, fit, overflowing_mlp, regression, summary
 
 X = torch.full((1, 4), 100.0)

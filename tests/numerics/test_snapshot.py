@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from amp_recipes.numerics.model_state import ModelState
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.snapshot import Snapshot
+from amp_recipes.numerics.rollback.model_state import ModelState
+from amp_recipes.numerics.rollback.snapshot import Snapshot
 
 
 def snapshot_of(model, batch=None):

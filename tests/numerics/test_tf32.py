@@ -96,7 +96,7 @@ def test_a_pinned_model_is_compiled_once_and_without_tf32(tf32):
 
 SWITCHES = """
 import json, torch
-from amp_recipes.numerics.tf32 import without_tf32
+from amp_recipes.numerics.precision.tf32 import without_tf32
 b = torch.backends
 switches = [b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul, b.mkldnn.conv, b.mkldnn.rnn]
 

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 
 from amp_recipes import AmpGuard, diagnose
 from amp_recipes.numerics.kernel_overrides import wrap_kernel
-from amp_recipes.numerics.meter import Meter
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.tracer import Tracer
+from amp_recipes.numerics.tracing.meter import Meter
+from amp_recipes.numerics.tracing.tracer import Tracer
 from tests import simulated
 from tests.toys import DEVICE, Apply, Toy, fit, mlp, overflowing_mlp, regression, summary
 

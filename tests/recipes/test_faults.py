@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from amp_recipes.callbacks.cpu_fp16 import CpuFp16
-from amp_recipes.numerics.half_kernels import fast_half_kernels
+from amp_recipes.integrations.lightning.cpu_fp16 import CpuFp16
+from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 from amp_recipes.recipes.faults import SimulatedFaultyConvolution, SimulatedTransientRelu
 from tests.dispatcher import dispatcher_state
 from tests.numerics.test_half_kernels import Recorder

@@ -31,7 +31,7 @@ def patched_objects(trainer):
         path, holder = queue.pop()
         for name, value in enumerate(holder) if isinstance(holder, list) else vars(holder).items():
             inside = isinstance(value, list | nn.Module) or type(value).__module__.startswith(
-                ("lightning", "torch.optim", "torch.amp", "amp_recipes.callbacks.cpu_fp16")
+                ("lightning", "torch.optim", "torch.amp", "amp_recipes.integrations.lightning.cpu_fp16")
             )
             if is_ours(value) or (isinstance(value, nn.Module) and "_precision_role" in vars(type(value))):
                 found.append(f"{path}.{name}")

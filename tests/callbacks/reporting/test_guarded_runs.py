@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from amp_recipes import AmpGuard, NumericsError, diagnose
-from amp_recipes.callbacks.reporting import read_incidents
+from amp_recipes.reporting import read_incidents
 from tests.callbacks.reporting.scripted import Board, said
 from tests.toys import DEVICE, mixed_precision, placed
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from amp_recipes.callbacks.reporting import read_incidents
 from amp_recipes.numerics.incident import Status
+from amp_recipes.reporting import read_incidents
 from tests.callbacks.reporting.scripted import bad_batch_at_every_step, incident, run
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "incidents_v1.jsonl"

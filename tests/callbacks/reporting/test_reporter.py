@@ -8,8 +8,8 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from amp_recipes.callbacks.reporting import read_incidents
 from amp_recipes.numerics.incident import AuditReport
+from amp_recipes.reporting import read_incidents
 from tests.callbacks.reporting.scripted import Board, bad_batch_at_every_step, incident, run, said, skipped
 
 

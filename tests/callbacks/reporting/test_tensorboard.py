@@ -9,8 +9,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
-from amp_recipes.callbacks.reporting.headroom_chart import SAFE, TIGHT
 from amp_recipes.numerics.incident import AuditReport, Cause, Status
+from amp_recipes.reporting.headroom_chart import SAFE, TIGHT
 from tests.callbacks.reporting.scripted import Board, incident, run, said, skipped
 
 NAMES = ["__init__._a_", "a|b", "<script>alert(1)</script>", "`a`|``b", "![x](y) *z* &amp;", "back\\", "a\\|b"]

@@ -1,0 +1,1 @@
+"""Each adapter turns the steps of one framework into work for the engine."""

@@ -1,0 +1,161 @@
+"""The public callbacks. They work alone and together, in any order; `docs/callbacks.md` is their reference."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from amp_recipes.integrations.lightning.base import GuardCallback
+from amp_recipes.numerics.module_tree import ModuleChoice
+
+
+def _keywords(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in ("self", "unknown", "__class__")}
+
+
+class NonFiniteCheck(GuardCallback):
+    """Finds the first non-finite value of a step and explains it; then retries, skips or stops.
+
+    It never changes a module's precision: a batch that needs fp32 somewhere is skipped, and the message says where.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> trainer = Trainer(callbacks=[NonFiniteCheck(stop_on_incident=True)])
+
+    Args:
+        patience: How many skipped batches in a row stop the run.
+        stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
+        replay: If False, no batch ever runs twice: a failure is not located, and is skipped or stops the run.
+        save_batches: How many failed batches to save beside ``incidents.jsonl``.
+        audit_every: Trace the first training batch, and then one in this many, for overflows that stay hidden; 0 for
+            never. The default is 1000 where something computes in fp16 and nothing is compiled, and otherwise never.
+    """
+
+    def __init__(
+        self,
+        *,
+        patience: int = 10,
+        stop_on_incident: bool = False,
+        replay: bool = True,
+        save_batches: int = 0,
+        audit_every: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(_keywords(locals()), unknown, audits=True)
+
+
+class Fp32Fallback(GuardCallback):
+    """:class:`NonFiniteCheck`, and the cure: the smallest part of the model that needs it moves to fp32.
+
+    Pins last for the run and go into its checkpoints. Afterwards the model is as it was; ``keep_in_fp32`` pins it
+    for good.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> trainer = Trainer(callbacks=[Fp32Fallback(fp32_modules=["*.DenseReluDense.wo"], max_fp32_share=0.3)])
+
+    Args:
+        fp32_modules: Modules to run in fp32 from the start: paths and globs, or a mapping from path to scope.
+        max_fp32_share: The largest share of the weights that may be pinned. A batch that needs more is skipped.
+
+    The other arguments are :class:`NonFiniteCheck`'s.
+    """
+
+    def __init__(
+        self,
+        *,
+        fp32_modules: ModuleChoice = (),
+        max_fp32_share: float = 1.0,
+        patience: int = 10,
+        stop_on_incident: bool = False,
+        replay: bool = True,
+        save_batches: int = 0,
+        audit_every: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(_keywords(locals()), unknown, audits=True, may_pin=True)
+
+
+class LossScaling(GuardCallback):
+    """Manages the loss scale, and lowers it only for gradients that a lower scale cures.
+
+    An overflow lowers the scale and runs the batch again, so no batch is lost. fp16 weights get a scale, which
+    Lightning does not give them. An argument that is None keeps the value of the plugin's ``GradScaler``.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> trainer = Trainer(callbacks=[LossScaling(init_scale=1024, min_scale=1)])
+
+    Args:
+        init_scale: The first scale. A checkpoint's scale wins over it.
+        growth_factor: By how much the scale grows.
+        backoff_factor: By how much it falls, as often as it must.
+        growth_interval: After how many updates without an overflow it grows.
+        max_scale: The ceiling; by default 2**32.
+        min_scale: The floor; by default 2**-16.
+    """
+
+    def __init__(
+        self,
+        *,
+        init_scale: float | None = None,
+        growth_factor: float | None = None,
+        backoff_factor: float | None = None,
+        growth_interval: int | None = None,
+        max_scale: float | None = None,
+        min_scale: float | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(_keywords(locals()), unknown, scales_half_weights=True)
+
+
+class MasterWeights(GuardCallback):
+    """Keeps fp32 master weights for a model that is held in fp16 or bf16, and does nothing for any other.
+
+    Forward and backward run on the half-precision weights, under autocast, with a loss scale for fp16. Norm layers,
+    clipping, the optimizer and its state are fp32, and a checkpoint holds the masters.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> trainer = Trainer(precision="16-true", callbacks=[MasterWeights()])
+    """
+
+    def __init__(self, **unknown: Any) -> None:
+        super().__init__({}, unknown, master_weights=True, scales_half_weights=True)
+
+
+class AmpGuard(GuardCallback):
+    """Finds, explains and cures non-finite values, in any precision. A healthy run is unchanged.
+
+    It is :class:`Fp32Fallback`, :class:`LossScaling` and :class:`MasterWeights` in one, and takes their arguments.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> guard = AmpGuard()
+        >>> trainer = Trainer(callbacks=[guard])
+        >>> guard.incidents, guard.fp32_modules
+        ([], {})
+
+    Args:
+        master_weights: If False, half-precision weights are updated in their own dtype.
+    """
+
+    def __init__(
+        self,
+        *,
+        patience: int = 10,
+        stop_on_incident: bool = False,
+        replay: bool = True,
+        save_batches: int = 0,
+        audit_every: int | None = None,
+        fp32_modules: ModuleChoice = (),
+        max_fp32_share: float = 1.0,
+        master_weights: bool = True,
+        init_scale: float | None = None,
+        growth_factor: float | None = None,
+        backoff_factor: float | None = None,
+        growth_interval: int | None = None,
+        max_scale: float | None = None,
+        min_scale: float | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__(_keywords(locals()), unknown, audits=True, may_pin=True, scales_half_weights=True)

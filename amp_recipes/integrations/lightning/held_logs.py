@@ -1,0 +1,78 @@
+"""Hold back what a step logs until it is known which attempt counts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from amp_recipes.integrations.lightning.private import LogCall, divert_logs
+from amp_recipes.numerics import finite
+from amp_recipes.numerics.ranks import Ranks
+
+
+class HeldLogs:
+    """Stands between ``self.log`` and Lightning's results. Its collectives thereby leave the step, too."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._calls: list[LogCall] = []
+        self._end_diversion: Callable[[], object] | None = None
+        self._receive = torch.compiler.disable(self._hold)  # one object for the run, or compiled steps would recompile
+
+    def hold(self) -> None:
+        """Begin an attempt, and forget what the one before logged."""
+        self.drop()
+        self._end_diversion = divert_logs(self._trainer, self._receive)
+
+    def values(self) -> list[Tensor]:
+        return [call.value for call in self._calls if isinstance(call.value, Tensor)]
+
+    def drop(self) -> list[LogCall]:
+        if self._end_diversion is not None:
+            self._end_diversion()
+            self._end_diversion = None
+        calls, self._calls = self._calls, []
+        return calls
+
+    def send(self) -> None:
+        for call in self.drop():
+            call.send()
+
+    def send_after_failure(self, ranks: Ranks, skipping: set[int]) -> None:
+        """Keep non-finite values, and all those of the ranks in ``skipping``, out of the epoch's values."""
+        calls = self.drop()
+        if ranks.rank not in skipping:
+            ranks.gather({c.name: float(c.value) for c in calls if isinstance(c.value, Tensor)} if skipping else {})
+            for call in calls:
+                _send_if_finite(call)
+            return
+        others = ranks.gather(dict[str, float]())
+        for call in calls:
+            if call.synchronised:  # the other ranks wait for this one, which therefore agrees with them
+                call.send_stand_in([values[call.name] for values in others if call.name in values])
+
+    def screen_batch_end(self) -> None:
+        """Until the next step: ``on_train_batch_end`` gets a non-finite loss, and may log it."""
+        self.drop()
+        self._end_diversion = divert_logs(self._trainer, self._screen)
+
+    def _hold(self, hook: str, name: str, value: Tensor | Metric, **options: Any) -> None:
+        if isinstance(value, Tensor) and not options.get("enable_graph"):
+            value = value.detach()
+        self._calls.append(LogCall(self._trainer, hook, name, value, options))
+
+    def _screen(self, hook: str, name: str, value: Tensor | Metric, **options: Any) -> None:
+        call = LogCall(self._trainer, hook, name, value, options)
+        _send_if_finite(call) if hook == "on_train_batch_end" else call.send()
+
+
+def _send_if_finite(call: LogCall) -> None:
+    if isinstance(call.value, Tensor) and not finite.is_finite(call.value):
+        call.send_without_weight()
+    else:
+        call.send()

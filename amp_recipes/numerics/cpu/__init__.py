@@ -1,0 +1,1 @@
+"""A GPU's fp16 arithmetic, on a CPU."""

@@ -1,0 +1,1 @@
+"""Find the cause of a failed step by replaying it."""

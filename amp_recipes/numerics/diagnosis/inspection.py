@@ -1,0 +1,219 @@
+"""Gather the evidence of one attempt, while its tensors still exist, into an `Outcome`."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_recipes.numerics import finite, frames
+from amp_recipes.numerics.device_asserts import is_lost
+from amp_recipes.numerics.diagnosis.outcome import Outcome, Sighting
+from amp_recipes.numerics.incident import NumericsError
+from amp_recipes.numerics.ops import is_out_of_memory as is_out_of_memory
+from amp_recipes.numerics.rollback.model_state import ModelState
+from amp_recipes.numerics.rollback.snapshot import Snapshot
+from amp_recipes.numerics.torch_private import BACKWARD_ENTRY
+from amp_recipes.numerics.tracing import graph_search
+from amp_recipes.numerics.tracing.graph_search import Suspect
+from amp_recipes.numerics.tracing.origin import Birth, Origin, blame
+from amp_recipes.numerics.tracing.output_watch import watching_outputs
+from amp_recipes.numerics.tracing.tracer import Tracer
+
+MASKED_RESULTS = "-inf in the results"  # exempt once they are known to hold a mask
+_NOTHING, _UNTRACED = Outcome(), nullcontext()
+
+
+def may_be_numerical(error: Exception) -> bool:
+    """Whether a replay could tell anything about ``error``. After a device-side assert the device is lost."""
+    lost_device = isinstance(error, torch.AcceleratorError) or is_lost(error)
+    return not (lost_device or is_out_of_memory(error) or isinstance(error, StopIteration | NumericsError))
+
+
+class Inspection:
+    """Looks exactly, and so slowly, at what an attempt shows it. The first failure is the one that counts.
+
+    Args:
+        evaluating: Whether the metrics' states are checked too, since no loss vouches for the step.
+        earlier: The inspection of the attempt that failed first. A traced attempt works out where that one failed.
+
+    Attributes:
+        suspects: What the graph of the attempt that failed first showed.
+        bad_weights: The ``id`` of each weight with a non-finite gradient.
+        judges_forward: False once a non-finite result has been accepted.
+        locates: False for an attempt whose graph differs from the earlier one's.
+    """
+
+    def __init__(
+        self,
+        state: ModelState,
+        snapshot: Snapshot,
+        *,
+        evaluating: bool,
+        tracer: Tracer | None = None,
+        earlier: Inspection | None = None,
+    ) -> None:
+        self.tracer = tracer
+        self.found = _NOTHING
+        self.suspects: tuple[Suspect, ...] = ()
+        self.bad_weights: frozenset[int] = frozenset()
+        self.judges_forward = self.locates = True
+        self._state, self._snapshot, self._evaluating, self._earlier = state, snapshot, evaluating, earlier
+        self._outputs: list[tuple[str, Tensor]] = []
+        self._output_origins: list[Origin] = []
+
+    def unobserved(self) -> AbstractContextManager[Any]:
+        """For work that is not the model's."""
+        return _UNTRACED if self.tracer is None else self.tracer.paused()
+
+    @contextmanager
+    def watching_outputs(self) -> Iterator[None]:
+        def see(path: str, values: Tensor) -> None:
+            with self.unobserved():
+                highest = values.amax()  # passes NaN on and leaves out -inf, of which masks are made
+                self._outputs.append((path, highest))
+                if self.tracer is not None and not highest < math.inf:
+                    self._output_origins += self.tracer.origins_of(values)
+
+        with watching_outputs(self._state.tree, self._state.exempt, see):
+            yield
+
+    def witnesses(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """The cheap check of what :meth:`forward` looks at."""
+        checked = [*self._without_masks(results), *self._snapshot.checked(metrics=self._evaluating)]
+        found = finite.witnesses(checked) if checked else []
+        if not self._outputs:
+            return found
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for _, highest in self._outputs:
+            by_device.setdefault(highest.device, []).append(highest)
+        return found + [torch.stack(group).amax().clamp(min=0) for group in by_device.values()]
+
+    def forward(self, results: Sequence[Tensor]) -> None:
+        """Look at the loss or the outputs, the buffers, and the watched modules' outputs."""
+        if not self.found.forward_ok or not self.judges_forward:
+            return
+        with self.unobserved():
+            kinds = [finite.non_finite_kinds(result) for result in self._without_masks(results)]
+            bad = [result for result, kind in zip(results, kinds, strict=True) if kind]
+            spoilt = self._snapshot.spoilt(metrics=self._evaluating)
+            self.found = replace(
+                self.found,
+                bad_result=finite.worst(frozenset().union(*kinds)) if bad else None,
+                spoilt=tuple(spoilt),
+                bad_outputs=tuple(dict.fromkeys(path for path, top in self._outputs if not top < math.inf)),
+                loss=self.found.loss + sum(finite.extremes(r)[1] for r in results if r.numel() == 1),
+            )
+            if self.found.forward_ok:
+                self._find_sighting(results)
+                return
+            if self._earlier is None:
+                self.suspects = graph_search.find_suspects(results)
+            if self.tracer is not None:
+                origin = self._blame([*bad, *spoilt.values()]) or blame(self._output_origins)
+                self.found = replace(self.found, origin=origin, decided=origin in self.tracer.decided)
+
+    def gradients(self, weights: Sequence[Tensor]) -> None:
+        if self.found.bad_gradients:
+            return
+        with self.unobserved():
+            bad = {id(w): w.grad for w in weights if w.grad is not None and not finite.is_finite(w.grad)}
+            self.bad_weights = frozenset(bad)
+            if bad:
+                owners = [path for path, _, tensor in self._state.tree.named_state() if id(tensor) in bad]
+                origin = self.found.origin or self._blame(list(bad.values()))
+                self.found = replace(self.found, bad_gradients=tuple(dict.fromkeys(owners)) or ("",), origin=origin)
+
+    def error(self, error: Exception) -> None:
+        if is_lost(error):
+            raise error
+        if not self.found.ok and not is_out_of_memory(error):
+            return  # what went wrong before explains it
+        self.found = replace(
+            self.found,
+            error=f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}",
+            out_of_memory=is_out_of_memory(error),
+            error_beside_nan=self._earlier is None and _traceback_holds_nan(error),
+            error_in_backward=any(
+                f.f_code.co_name == BACKWARD_ENTRY for f, _ in traceback.walk_tb(error.__traceback__)
+            ),
+            origin=self._origin_of_error(error),
+        )
+
+    def release(self, error: Exception) -> None:
+        """Free the failed attempt's tensors for the replays. An ordinary bug keeps them, for a debugger."""
+        names_half = any(word in str(error).lower() for word in ("half", "float16", "autocast"))
+        if names_half or self.found.error_beside_nan or not self.found.error:
+            frames.release_variables(error)
+
+    def overflows(self) -> tuple[Origin, ...]:
+        """The forward ops whose true result was finite, but not their half-precision one."""
+        return tuple(
+            origin
+            for origin in (self.tracer.born if self.tracer else ())
+            if origin.birth is Birth.COMPUTED and origin.in_half and not origin.backward
+            if (origin.value != "NaN" if origin.true_peak is None else math.isfinite(origin.true_peak))
+        )
+
+    def outcome(self) -> Outcome:
+        if self.tracer is None:
+            return self.found
+        meter = self.tracer.meter
+        return replace(
+            self.found, overflows=self.overflows(), peaks=meter.peaks, half_modules=frozenset(meter.half_modules)
+        )
+
+    def _without_masks(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        if MASKED_RESULTS not in self._state.exempt:
+            return results
+        return [
+            r.clamp(min=0) if r.numel() > 1 and r.is_floating_point() and finite.is_dense(r) else r for r in results
+        ]
+
+    def _blame(self, tensors: Sequence[Tensor]) -> Origin | None:
+        if self.tracer is None:
+            return None
+        return blame(origin for tensor in tensors for origin in self.tracer.origins_of(tensor))
+
+    def _origin_of_error(self, error: Exception) -> Origin | None:
+        if self.tracer is None:
+            return None
+        here = Origin(Birth.RAISED, self.tracer.sites.of_error(error))
+        suspects, by_torch = self.tracer.behind(error), True
+        if suspects is None:  # the model's own check: it has most likely just looked at the value it objects to
+            suspects, by_torch = self.tracer.last_seen, _raised_in_torch(error)
+        # Whoever checks the batch in their own code means the run to end.
+        return (
+            blame(o for o in suspects if o.pinnable or (by_torch and o.birth is Birth.DATA and not o.innocent)) or here
+        )
+
+    def _find_sighting(self, results: Sequence[Tensor]) -> None:
+        if self.tracer is None or self._earlier is None or not self.locates or self.found.sighting is not None:
+            return
+        earlier, sighting = self._earlier, None
+        if located := graph_search.locate(earlier.suspects, earlier.bad_weights, results):
+            suspect, nodes = located
+            first, *rest = map(self.tracer.sites.of_node, nodes)
+            others = tuple(dict.fromkeys(other.module or "" for other in rest if other.module != first.module))
+            sighting = Sighting(first, suspect.value, suspect.extent, suspect.position, others)
+        elif earlier.found.bad_outputs and (site := self.tracer.sites.last.get(earlier.found.bad_outputs[0])):
+            position, top = next((i, top) for i, (_, top) in enumerate(earlier._outputs) if not top < math.inf)
+            sighting = Sighting(site, "NaN" if top.isnan() else "inf", position=position)
+        self.found = replace(self.found, sighting=sighting)
+
+
+def _raised_in_torch(error: Exception) -> bool:
+    """As by the checks of ``torch.distributions``."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return modules[-1].startswith("torch.")
+
+
+def _traceback_holds_nan(error: Exception) -> bool:
+    held = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
+    return any(isinstance(value, Tensor) and bool(finite.non_finite_kinds(value) - {"-inf"}) for value in held)

@@ -1,0 +1,1 @@
+"""Pins, master weights and the loss scale."""

@@ -1,0 +1,168 @@
+"""Give a module another precision by giving it a subclass of its own class.
+
+Hooks are ignored by code that is already compiled, and a closure on the instance makes a ``deepcopy`` run the
+original's weights. A subclass survives both, and changes no ``state_dict`` key. Only a method that the instance holds
+itself, as with accelerate's hooks, is wrapped there. A wrapper looks up the module's role at each call, since a hook
+may keep it after the role has changed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType, MethodType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from amp_recipes.numerics.precision import regions
+
+_FRAMEWORKS = ("torch.nn.modules.module", "torch.nn.modules.container", "lightning", "pytorch_lightning")
+_ENTRY_POINTS = frozenset({"forward", "training_step", "validation_step", "test_step", "predict_step"})
+
+
+class Role(NamedTuple):
+    kind: Literal["own", "all", "norm", "half", "bf16"]
+    weights: torch.dtype | None = None  # of the module and its children, if they are held in half precision
+
+
+def role_of(module: nn.Module) -> Role | None:
+    return getattr(type(module), "_precision_role", None)
+
+
+def set_role(module: nn.Module, role: Role | None) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return
+    # Parametrizations and FSDP may have put a subclass of their own on top of ours, which must stay.
+    plain: type = vars(type(module)).get("_plain_class", type(module))
+    wanted = plain if role == getattr(plain, "_precision_role", None) else _wrapped_class(plain, role)
+    held = vars(module)
+    if wanted is not type(module):
+        object.__setattr__(module, "__class__", wanted)
+        # Compiled code may skip its check of a module's type while the module's dict is untouched, as in torch 2.11.
+        held["_precision_role"] = role
+        del held["_precision_role"]
+    for name in replaced_methods(module):
+        if role is None:
+            held[name] = _unwrapped(held[name])
+        elif _unwrapped(held[name]) is held[name]:
+            _reach_inside_autocast(module, held[name], getattr(plain, name))
+            held[name] = _wrap_for(module, held[name])
+
+
+def replaced_methods(module: nn.Module) -> list[str]:
+    """The computing methods that are attributes of the instance, and so hide those of any class."""
+    held = vars(module)
+    plain: type = getattr(type(module), "_plain_class", type(module))
+    return [name for name in _computing_methods(plain) if callable(held.get(name))]
+
+
+@functools.cache
+def _computing_methods(plain: type) -> frozenset[str]:
+    """``forward``, Lightning's steps, and the public methods that the author added, such as ``encode``."""
+    inherited = {name for base in plain.__mro__ if base.__module__.startswith(_FRAMEWORKS) for name in vars(base)}
+    members = {name: member for base in reversed(plain.__mro__) for name, member in vars(base).items()}
+    return frozenset(
+        name
+        for name, member in members.items()
+        if isinstance(member, FunctionType)
+        and (name in _ENTRY_POINTS or not (name.startswith("_") or name in inherited))
+    )
+
+
+def _call(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``method`` in the precision that ``module`` has now. Pickled models may name this function."""
+    role = role_of(module)
+    if role is None:
+        return method(*args, **kwargs)
+    kind, weights = role
+    if kind == "half":
+        return regions.call_in_half(weights, method, args, kwargs)
+    if kind == "norm":
+        return regions.call_norm(method, args, kwargs)
+    if kind == "bf16":
+        return regions.call_in_half(None, functools.partial(regions.call_in_bf16, method), (args, kwargs), {})
+    if kind == "own" and weights is not None:  # its children need an autocast to go back to
+        return regions.call_in_half(weights, functools.partial(regions.call_in_fp32, kind, method), (args, kwargs), {})
+    return regions.call_in_fp32(kind, method, args, kwargs)
+
+
+def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self, functools.partial(function, self), *args, **kwargs)
+
+    return wrapper
+
+
+_WRAPPER_CODE = _wrap(_call).__code__
+
+
+def _wrap_for(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
+    """In a form that ``deepcopy`` binds to the copy. A bound method stays one, since accelerate treats those apart."""
+    if isinstance(method, MethodType) and method.__self__ is module:
+        return MethodType(_wrap(method.__func__), module)
+    return functools.update_wrapper(functools.partial(_call, module, method), method, updated=())
+
+
+def _unwrapped(method: Any) -> Any:
+    """``method`` without our wrapper, if that is its outermost."""
+    if isinstance(method, MethodType) and (function := _unwrapped(method.__func__)) is not method.__func__:
+        return MethodType(function, method.__self__)
+    if isinstance(method, functools.partial) and method.func is _call:
+        return method.args[1]
+    is_ours = isinstance(method, FunctionType) and method.__code__ is _WRAPPER_CODE
+    return vars(method)["__wrapped__"] if is_ours else method
+
+
+def _reach_inside_autocast(module: nn.Module, method: Any, of_class: Any) -> None:
+    """accelerate's ``prepare`` decorates ``forward`` with autocast, which would undo a pin that lies around it.
+
+    So the decorator is made to call a wrapper. That stays, and does nothing while the module has no role.
+    """
+    bound = False
+    while method is not None and method is not of_class and _unwrapped(method) is method:
+        if isinstance(method, MethodType):
+            method, bound = method.__func__, method.__self__ is module
+            continue
+        inner = getattr(method, "__wrapped__", None)
+        cells = {}
+        for cell in getattr(method, "__closure__", None) or ():
+            with suppress(ValueError):  # an empty cell
+                cells[id(cell.cell_contents)] = cell
+        if id(inner) in cells and any(isinstance(cell.cell_contents, torch.autocast) for cell in cells.values()):
+            assert inner is not None
+            cells[id(inner)].cell_contents = _wrap(inner) if bound else _wrap_for(module, inner)
+        method = inner
+
+
+@functools.cache
+def _wrapped_class(plain: Any, role: Role | None) -> type:
+    methods = {name: getattr(plain, name) for name in _computing_methods(plain)}
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _rebuild, (plain, role), self.__getstate__()
+
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        plain.__setattr__(self, name, value)
+        if name in methods:
+            set_role(self, role_of(self))
+
+    # Lightning asks which steps are overridden, so its own stay as they are.
+    namespace: dict[str, Any] = {
+        name: _wrap(method)
+        for name, method in methods.items()
+        if not (method.__module__ or "").startswith(("lightning", "pytorch_lightning"))
+    }
+    namespace |= {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
+    namespace |= {"__reduce_ex__": reduce, "__setattr__": set_attribute}
+    namespace |= {"_plain_class": plain, "_precision_role": role}
+    metaclass: Any = type(plain)
+    return metaclass(plain.__name__, (plain,), namespace)
+
+
+def _rebuild(plain: type, role: Role) -> Any:
+    """Pickled models name this function, so it must keep its name and place."""
+    return object.__new__(_wrapped_class(plain, role))

@@ -1,0 +1,1 @@
+"""Snapshots of a model and a batch, and the way back to them."""

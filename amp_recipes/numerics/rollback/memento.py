@@ -1,0 +1,131 @@
+"""Remember Python objects and tensors, and restore them in place, so that every reference to them stays good."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from amp_recipes.numerics import nested, torch_private
+from amp_recipes.numerics.finite import is_dense
+from amp_recipes.numerics.rollback.holders import DICT, Holder, holder_for
+
+LONG = 4096  # items; copying a longer container at every step would show in its time
+
+
+class Memento:
+    """Keep what may change, then :meth:`seal`; :meth:`restore` then works any number of times.
+
+    Args:
+        spared: Objects that are never kept.
+
+    Attributes:
+        held: The ``id`` of each object that is kept or spared.
+    """
+
+    def __init__(self, spared: Iterable[Any] = ()) -> None:
+        self.held: set[int] = set(map(id, spared))
+        self._undo: list[tuple[Callable[[Any, Any], object], Any, Any]] = []
+        self._unsealed: list[Tensor] = []
+        self._tensors: dict[int, tuple[Tensor, Tensor, bool, bool]] = {}  # itself, copy, requires_grad, is_leaf
+
+    def keep(self, value: Any, depth: int = 0, *, library_objects: bool = True) -> None:
+        """Keep ``value`` and all that is in it, as for a batch."""
+        kind: type = type(value)
+        if kind in nested.ATOMS or id(value) in self.held or depth > nested.MAX_DEPTH:
+            return
+        if isinstance(value, Tensor | np.ndarray):
+            self.keep_array(value)
+        elif (holder := holder_for(kind, library_objects)) is not None:
+            self.keep_holder(value, holder)
+            if len(parts := holder.parts(value)) <= LONG:
+                for part in parts:
+                    self.keep(part, depth + 1, library_objects=library_objects)
+
+    def keep_array(self, array: Tensor | np.ndarray) -> None:
+        self.held.add(id(array))
+        if isinstance(array, Tensor):
+            if is_dense(array):
+                self._unsealed.append(array)
+        elif array.flags.writeable:
+            self._undo.append((np.copyto, array, array.copy()))
+
+    def keep_holder(self, value: Any, holder: Holder) -> None:
+        """Keep which objects are in ``value``, but not what is inside those."""
+        self.held.add(id(value))
+        self._undo.append((holder.restore, value, holder.save(value)))
+
+    def keep_entries(self, mapping: dict[Any, Any]) -> None:
+        self.keep_holder(mapping, DICT)
+
+    def keep_length(self, container: Any) -> None:
+        """Enough to undo appending."""
+        if isinstance(container, list | dict | deque):
+            self._undo.append((_truncate, container, len(container)))
+
+    def keep_value(self, array: Tensor | np.ndarray, value: Any) -> None:
+        """Have ``array`` restored to ``value``, a copy that the caller made."""
+        self.held.add(id(array))
+        if isinstance(array, Tensor):
+            self._tensors[id(array)] = (array, value, array.requires_grad, array.is_leaf)
+        else:
+            self._undo.append((np.copyto, array, value))
+
+    def seal(self) -> None:
+        """Copy the tensors that were kept, with one fused call for each accelerator and dtype."""
+        groups: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+        for tensor in self._unsealed:
+            source = tensor.detach() if tensor.requires_grad else tensor
+            if source.is_cpu:
+                self.keep_value(tensor, source.clone())
+                continue
+            copies, sources = groups.setdefault((source.device, source.dtype), ([], []))
+            copies.append(torch.empty_like(source))
+            sources.append(source)
+            self.keep_value(tensor, copies[-1])
+        for copies, sources in groups.values():
+            torch_private.copy_all(copies, sources)
+        self._unsealed = []
+
+    def value_of(self, tensor: Tensor) -> Tensor | None:
+        kept = self._tensors.get(id(tensor))
+        return kept[1] if kept else None
+
+    def restore(self, *, parameters: bool = True) -> None:
+        for undo, target, saved in self._undo:
+            undo(target, saved)
+        for tensor, value, requires_grad, was_leaf in self._tensors.values():
+            if isinstance(tensor, torch.nn.Parameter):
+                if parameters:
+                    restore_values(tensor, value)
+                continue
+            restore_values(tensor, value)
+            if was_leaf and not tensor.is_leaf and not torch_private.is_view(tensor):
+                tensor.detach_()
+            if tensor.is_leaf and tensor.requires_grad and not requires_grad:
+                tensor.requires_grad_(False).grad = None
+
+
+def same_values(tensor: Tensor, value: Tensor) -> bool:
+    """Whether ``tensor`` still holds ``value``, a copy that may be on the host. A pin may have widened it since."""
+    current = tensor.data.to(value.device, value.dtype)
+    if current.shape != value.shape:
+        return False
+    return torch.equal(current, value) or not ((current != value) & ~(current.isnan() & value.isnan())).any()
+
+
+def restore_values(tensor: Tensor, value: Tensor) -> None:
+    if tensor.shape != value.shape:
+        tensor.data = value.to(tensor.device, copy=True)
+    elif not same_values(tensor, value):  # a tensor may be expanded, or lie on a read-only file
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(value)
+
+
+def _truncate(container: Any, length: int) -> None:
+    while len(container) > length:
+        container.popitem() if isinstance(container, dict) else container.pop()

@@ -1,0 +1,174 @@
+"""What one step may change in the model, the batch and the random generators, and the way back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from amp_recipes.numerics import finite, torch_private
+from amp_recipes.numerics.ops import running_statistics, written_tensors
+from amp_recipes.numerics.random_state import RandomState
+from amp_recipes.numerics.rollback.iterators import RewindableIterator, is_plain_iterator
+from amp_recipes.numerics.rollback.memento import Memento
+from amp_recipes.numerics.rollback.model_state import ModelState, Slot
+from amp_recipes.numerics.rollback.survey import Findings, Part
+
+
+class Snapshot:
+    """The state before one step.
+
+    Args:
+        kept: The batch, and whatever else outside the model is to be restored with all that is in it.
+        spared: Objects whose changes are never undone.
+
+    Attributes:
+        left: The names of what the first attempt may have changed for good, because there was no copy of it.
+    """
+
+    def __init__(self, state: ModelState, kept: Any, *, training: bool, spared: Iterable[Any] = ()) -> None:
+        self._state, self._training = state, training
+        self.random = RandomState(state.device)
+        self.memento = Memento(spared)
+        self.left: dict[str, None] = {}
+        self._survey: Findings | None = None
+        self._written: list[tuple[Part, int]] = []  # by the first attempt, each with its stamp from before
+        self._attempted = self._watched = False
+        self._iterators: list[tuple[Slot, RewindableIterator]] = []
+        survey_is_due = state.begin_step(training=training)
+        buffers, attributes = state.buffers(), state.attributes()
+        for slot in attributes:
+            kind: type = type(slot.holder[slot.key])
+            if is_plain_iterator(kind):  # a second stream of batches
+                slot.holder[slot.key] = iterator = RewindableIterator(slot.holder[slot.key], state.device)
+                self._iterators.append((slot, iterator))
+        self.memento.keep(kept)
+        self._slots = buffers + attributes
+        self._uncopied = state.keep(self._slots, self.memento)
+        if survey_is_due:
+            self._survey = state.survey(self._slots, self.memento.held)
+            buffers = state.buffers()  # it may have found further modules
+            self._slots = buffers + state.attributes()
+            self._uncopied = state.keep(self._slots, self.memento)
+        self.memento.seal()
+        self._buffers = [(slot, slot.holder[slot.key]) for slot in buffers]
+        self._metrics = [(slot, slot.holder[slot.key]) for slot in state.metrics]
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Around each attempt. In the first, it finds out which tensors without a copy the step writes to."""
+        if self._attempted:
+            yield
+            return
+        self._attempted = True
+        tensors = [part.value for part in self._uncopied]
+        if self._training and self._survey is not None:
+            self._watched = self._state.steps == 1 or not all(tensor.requires_grad for tensor in tensors)
+        before = torch_private.stamps(tensors)
+        try:
+            with self.copying_on_write() if self._watched else nullcontext():
+                yield
+        finally:
+            if (after := torch_private.stamps(tensors)) != before:
+                changed = zip(self._uncopied, before, after, strict=True)
+                self._written = [(part, stamp) for part, stamp, now in changed if now != stamp]
+                for part, _ in self._written:
+                    self._state.changes.add(part)
+
+    @contextmanager
+    def copying_on_write(self) -> Iterator[None]:
+        """Copy each tensor before it is first written. It slows every op, but sees writes through ``.data`` too."""
+        watched = [(part, part.value.data) for part in self._uncopied if id(part.value) not in self.memento.held]
+        observer = _CopyOnWrite([part for part, _ in watched], self._keep_late)
+        try:
+            # Under a dispatch mode a few ops take another backward formula.
+            with observer, torch_private.around_backward(observer.set_aside):
+                yield
+        finally:
+            for part, data in watched:
+                if part.value.data_ptr() != data.data_ptr():  # as in `weight.data = ...`
+                    self._keep_late(part, data)
+
+    def restore(self, *, parameters: bool = True, random: bool = True) -> None:
+        self.memento.restore(parameters=parameters)
+        for part, stamp in self._written:
+            if id(part.value) not in self.memento.held and not self._state.surveys.restore_from_spare(
+                part.value, stamp
+            ):
+                self.left[part.name] = None
+        self._written = []
+        if self._survey is None:  # from here on, the replays have the best copies that can be had
+            self._survey = self._state.survey(self._slots, self.memento.held, after_failure=True)
+            self.left.update(dict.fromkeys(part.name for part in self._survey.changed))
+        else:
+            self._survey.memento.restore(parameters=parameters)
+        if random:
+            self.random.restore()
+        for _, iterator in self._iterators:
+            iterator.rewind()
+
+    def release(self) -> None:
+        """Give the model its own iterators back, once the step is over."""
+        for slot, iterator in self._iterators:
+            if slot.holder.get(slot.key) is iterator:
+                slot.holder[slot.key] = iterator.source
+
+    def drawn(self) -> dict[str, Any]:
+        """What the step has taken from the model's iterators."""
+        return {f"next(self.{slot.key})": iterator.items for slot, iterator in self._iterators}
+
+    def checked(self, *, metrics: bool) -> list[Tensor]:
+        """The buffers, and perhaps the metrics' states, as they are now."""
+        return [now for _, _, now in self._changeable(metrics)]
+
+    def spoilt(self, *, metrics: bool) -> dict[str, Tensor]:
+        """Those that the step made non-finite. Those that would raise the alarm at every step become exempt."""
+        found = {}
+        for name, before, now in self._changeable(metrics):
+            if not all(math.isfinite(witness) for witness in finite.witnesses([before])):
+                self._state.exempt.add(name)
+            elif not finite.is_finite(now):
+                found[name] = now
+        return found
+
+    def restore_spoilt_metrics(self) -> None:
+        """Take this step out of each metric that it made non-finite."""
+        names = self.spoilt(metrics=True)
+        holders = {id(slot.holder) for slot, _ in self._metrics if slot.name in names}
+        for slot, tensor in self._metrics:
+            if id(slot.holder) in holders and (before := self.memento.value_of(tensor)) is not None:
+                slot.holder[slot.key] = before.clone()
+
+    def _keep_late(self, part: Part, value: Tensor) -> None:
+        if id(part.value) in self.memento.held:
+            return
+        self._state.changes.add(part)
+        self.memento.keep_value(part.value, value)
+        # If a replay writes to it, so did the first attempt, unless its spare copy says otherwise.
+        if not self._watched and self._survey is not None and id(part.value) not in self._survey.exact:
+            self.left[part.name] = None
+
+    def _changeable(self, metrics: bool) -> Iterator[tuple[str, Tensor, Tensor]]:
+        for slot, tensor in self._buffers + self._metrics if metrics else self._buffers:
+            before, now = self.memento.value_of(tensor), slot.holder.get(slot.key)
+            if before is not None and isinstance(now, Tensor) and slot.name not in self._state.exempt:
+                yield slot.name, before, now
+
+
+class _CopyOnWrite(torch_private.OpObserver):
+    def __init__(self, parts: list[Part], keep: Callable[[Part, Tensor], None]) -> None:
+        super().__init__()
+        self._keep = keep
+        self._by_storage: dict[int, list[Part]] = {}
+        for part in parts:
+            self._by_storage.setdefault(part.value.untyped_storage().data_ptr(), []).append(part)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for target in (*written_tensors(op, args, kwargs), *running_statistics(torch_private.op_name(op), args)):
+            for part in self._by_storage.pop(target.untyped_storage().data_ptr(), ()):
+                self._keep(part, part.value.detach().clone())
+        return op(*args, **kwargs)

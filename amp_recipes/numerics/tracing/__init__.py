@@ -1,0 +1,1 @@
+"""Follow a non-finite value to the op that made it."""

@@ -1,0 +1,69 @@
+"""Tell which module, op and line is running, in the backward pass too."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from torch.autograd.graph import Node
+
+from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.numerics.tracing.origin import Site
+
+
+def _stack(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+class Sites:
+    """Keeps the site of each forward op under the sequence number of its autograd node."""
+
+    def __init__(self, tree: ModuleTree) -> None:
+        self.last: dict[str | None, Site] = {}  # each module's latest op
+        self._tree = tree
+        self._numbers: list[int] = []
+        self._sites: list[Site] = []
+
+    def here(self, op: str) -> Site:
+        """The site of the op that is being dispatched. Call it for every op."""
+        module, source = self._tree.locate(_stack(sys._getframe(1)))
+        node = torch_private.running_node()
+        if node is None:
+            site = self.last[module or ""] = Site(module or "", op, source)
+        elif module is None:
+            site = self.of_node(node)
+        else:  # a checkpointed forward pass, run again inside backward
+            site = Site(module, op, source or self.of_node(node).source)
+        # Autograd made this op's node just before it passed the op on.
+        number = torch_private.next_sequence_number() - 1
+        if not self._numbers or number > self._numbers[-1]:
+            self._numbers.append(number)
+            self._sites.append(site)
+        return site
+
+    def caller_of(self, path: str) -> Site:
+        """The site of the code that is calling the module at ``path``."""
+        module, source = self._tree.locate(_stack(sys._getframe(1)), beyond=path)
+        return Site(module or "", None, source)
+
+    @functools.cached_property
+    def _owners(self) -> dict[int, str]:
+        """The module of each weight, by ``id``; the first one if it is tied."""
+        return {id(tensor): path for path, _, tensor in reversed(list(self._tree.named_state()))}
+
+    def of_node(self, node: Node) -> Site:
+        if (weight := getattr(node, "variable", None)) is not None:
+            return Site(self._owners.get(id(weight), ""), "accumulate_grad")
+        index = bisect.bisect_right(self._numbers, torch_private.sequence_number(node)) - 1
+        return self._sites[index] if index >= 0 else Site("", node.name())
+
+    def of_error(self, error: BaseException) -> Site:
+        module, source = self._tree.locate(reversed(list(traceback.walk_tb(error.__traceback__))))
+        return Site(module or "", type(error).__name__, source)
