@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from amp_recipes import AmpGuard
-from amp_recipes.integrations.lightning.run import DEFAULT_AUDIT_EVERY
+from amp_recipes.guard.audit import DEFAULT_AUDIT_EVERY
 from benchmarks.harness import Timed, announce, fit, print_row
 
 SETUPS = {"no-scaler": "32-true", "scaler": "16-mixed", "masters": "16-true"}

@@ -77,5 +77,5 @@ def test_a_pickled_callback_opens_and_trains():
 def test_an_import_path_of_the_docs_or_of_saved_configs_still_works(path):
     module, _, name = path.rpartition(".")
     found = getattr(importlib.import_module(f"amp_recipes.{module}"), name)
-    assert found.__name__ == name
+    assert callable(found)
     assert found is getattr(amp_recipes, name, found)

@@ -1,1 +1,1 @@
-"""The Lightning adapters."""
+"""Import paths of the first release. The callbacks are in `integrations/lightning`."""

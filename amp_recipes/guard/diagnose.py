@@ -1,33 +1,31 @@
-"""`diagnose`, for a plain PyTorch loop."""
+"""`diagnose`: an engine that only explains, and leaves everything as it was."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
+from amp_recipes.guard.engine import Engine
+from amp_recipes.guard.host import PlainHost, Work
+from amp_recipes.guard.journal import Journal
+from amp_recipes.guard.options import Options
+from amp_recipes.guard.precision import Precision
+from amp_recipes.guard.record import Record
+from amp_recipes.guard.step import Step
 from amp_recipes.numerics.device_asserts import keeping_first_error, ordinary_errors
-from amp_recipes.numerics.diagnosis.diagnostician import Diagnostician
-from amp_recipes.numerics.diagnosis.inspection import Inspection, may_be_numerical
-from amp_recipes.numerics.diagnosis.messages import write_incident
 from amp_recipes.numerics.diagnosis.outcome import Trial
-from amp_recipes.numerics.diagnosis.replay import Step
-from amp_recipes.numerics.gradients import Gradients, attach_gradient
-from amp_recipes.numerics.incident import Action, Incident
+from amp_recipes.numerics.gradients import attach_gradient
+from amp_recipes.numerics.incident import Incident
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import tensors_in
-from amp_recipes.numerics.precision.pins import Pins
-from amp_recipes.numerics.ranks import Ranks
-from amp_recipes.numerics.rollback.model_state import ModelState
-from amp_recipes.numerics.rollback.snapshot import Snapshot
 from amp_recipes.numerics.sharding import refuse_sharded
-
-_MOST_ROUNDS = 4
+from amp_recipes.parallel import Parallel
+from amp_recipes.reporting.reporter import Reporter
 
 
 @keeping_first_error
@@ -60,63 +58,37 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
             f"diagnose(model, lambda: model(batch)); got a {type(model).__name__} and a {type(step).__name__}."
         )
     refuse_sharded(model, "diagnose")
-    plain = _PlainStep(ModuleTree(model), step)
-    gradients = [(weight, weight.grad) for weight in plain.gradients.weights]
+    tree, host, record = ModuleTree(model), PlainHost(), Record()
+    options = Options(only_explains=True, audits=True, audit_every=1)
+    # The step brings its own autocast, so any exception may be half precision's.
+    precision = Precision(tree, options, record, dtype=torch.float16, scale=None)
+    engine = Engine(host, options, precision, Parallel(tree.device), Journal(host, record, Reporter(silent=True)))
+    work = _Diagnosis(step, list(tree.root.parameters()))
+    gradients = [weight.grad for weight in work.weights]
+    tree.root.zero_grad()
     try:
-        with ordinary_errors(plain.state.device):
-            return _explain(plain)
+        with ordinary_errors(tree.device):
+            engine.evaluate(work)
     finally:
-        plain.pins.remove()
-        plain.roll_back()
-        plain.snapshot.release()
-        for weight, gradient in gradients:
+        precision.pins.remove()
+        for weight, gradient in zip(work.weights, gradients, strict=True):
             attach_gradient(weight, gradient)
+    return next(iter(record.incidents), None)
 
 
-def _explain(step: _PlainStep) -> Incident | None:
-    diagnostician = Diagnostician()
-    for _ in range(_MOST_ROUNDS):  # values that prove harmless may hide others that are not
-        step.roll_back()
-        step.first, error = step.inspect(), None
-        try:
-            with step.snapshot.attempt():
-                step.execute(Trial(backward=True), step.first)
-        except Exception as caught:
-            if not may_be_numerical(caught):
-                raise
-            step.first.error(error := caught)
-            step.first.release(error)
-        failure = step.agreed(step.first.outcome())
-        if failure.ok:
-            failure = replace(failure, overflows=step.replay(Trial(trace=True)).overflows)
-        verdict = diagnostician.explain(step, failure, None)
-        if verdict.cause is not None:
-            return write_incident(verdict, Action.REPORTED, step.state.tree, step=0, stage="diagnose", done="")
-        if failure.error and error is not None:
-            raise error
-        if not verdict.harmless:
-            break
-        step.state.exempt.update(verdict.harmless)
-    return None
+class _Diagnosis(Work):
+    stage = "diagnose"
 
-
-class _PlainStep(Step):
-    evaluating = True
-
-    def __init__(self, tree: ModuleTree, function: Callable[[], Any]) -> None:
-        weights: list[torch.Tensor] = list(tree.root.parameters())
-        device = weights[0].device if weights else torch.device("cpu")
-        state, gradients = ModelState(tree, device), Gradients(weights, in_fp32=False)
-        super().__init__(state, Pins(tree), Ranks(device), None, gradients, Snapshot(state, None, training=True))
-        self._function = function
+    def __init__(self, function: Callable[[], Any], weights: list[Tensor]) -> None:
+        self._function, self.weights, self.inputs = function, weights, {}
 
     @override
-    def execute(self, trial: Trial, inspection: Inspection) -> None:
-        with self.pins.step_region(self.state.device.type) if trial.pins else nullcontext():
-            with inspection.watching_outputs():
-                returned = self._function()
-            results = tensors_in(returned)
-            inspection.forward(results)
+    def run(self, step: Step) -> None:
+        trial = step.trial or Trial(backward=True)
+        with step.pins.step_region(step.state.device.type) if trial.pins else nullcontext():
+            with step.watching_outputs():
+                results = tensors_in(self._function())
+            step.check_results(results)
             if trial.backward and len(results) == 1 and results[0].numel() == 1 and results[0].requires_grad:
                 results[0].backward()
-                inspection.gradients(self.gradients.weights)
+            step.check_gradients()

@@ -1,4 +1,4 @@
-"""The options of all the callbacks, checked, and merged for one Trainer."""
+"""The options of every guard, checked; and merged, where one Trainer has several callbacks."""
 
 from __future__ import annotations
 
@@ -8,14 +8,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
-from amp_recipes.numerics.diagnosis.verdict import Policy
+from amp_recipes.guard.policy import Policy
 from amp_recipes.numerics.module_tree import Scope, as_scopes
 from amp_recipes.numerics.precision.loss_scale import ScaleSettings
 from amp_recipes.numerics.precision.pins import merge_pins
-
-T = TypeVar("T", Policy, ScaleSettings)
 
 _Rule = tuple[Any, Callable[[Any], bool], str]
 _FLAG: _Rule = (bool, lambda _: True, "True or False")
@@ -41,7 +39,7 @@ _RULES: dict[str, _Rule] = {
 
 @dataclass(frozen=True)
 class Options(Policy, ScaleSettings):
-    """What the callbacks of one Trainer ask for. ``may_pin`` and the last two come with a callback's class."""
+    """What the user asks for. ``may_pin`` and the last two come with a guard's class."""
 
     save_batches: int = 0
     audit_every: int | None = None
@@ -57,8 +55,9 @@ class Options(Policy, ScaleSettings):
             if low > high:
                 raise ValueError(f"{low_name}={low:g} is above {high_name}={high:g}. Lower the one or raise the other.")
 
-    def part(self, kind: type[T]) -> T:
-        return kind(**{item.name: getattr(self, item.name) for item in fields(kind)})
+    @property
+    def scale_settings(self) -> ScaleSettings:
+        return ScaleSettings(**{item.name: getattr(self, item.name) for item in fields(ScaleSettings)})
 
 
 def checked(callback: str, given: Mapping[str, Any], unknown: Iterable[str]) -> dict[str, Any]:

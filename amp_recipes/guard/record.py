@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from amp_recipes.numerics.incident import Cause, Incident, Status
+from amp_recipes.guard.record_format import FORMAT_VERSION
+from amp_recipes.numerics.incident import Action, Cause, Incident, Status
 from amp_recipes.numerics.loss_trend import LossTrend
 from amp_recipes.numerics.module_tree import Scope, as_scopes
+from amp_recipes.numerics.precision.loss_scale import LossScale
 from amp_recipes.numerics.precision.masters import Masters
 
-FORMAT_VERSION = 1
+_MOST_SCALE_CHANGES = 10_000
 _MOST_STORED_INCIDENTS = 1000  # incidents.jsonl has them all
 
 
 @dataclass
 class Record:
-    """Shared by the guard's callbacks on one Trainer.
+    """Only its own methods change its counters.
 
     Attributes:
         skipped_in_a_row: By rank; a rank's count goes back to zero when a batch of its own counts.
@@ -47,6 +49,42 @@ class Record:
     replaying: bool = False
     model: weakref.ref[nn.Module] | None = None
 
+    def add_incident(self, incident: Incident) -> None:
+        self.incidents.append(incident)
+        self.causes[incident.cause] += 1
+        # A rank evaluates alone, so the others learn of its replays only from the incident.
+        if incident.stage != "train" and incident.action in (Action.PINNED, Action.RETRIED):
+            self.count_retry()
+
+    def count_retry(self) -> None:
+        self.retried_steps += 1
+
+    def count_skip(self, rank: int | None) -> None:
+        """Without a rank, the batch was lost to the loss scale, which tries nobody's patience."""
+        self.skipped_batches += 1
+        if rank is not None:
+            self.skipped_in_a_row[rank] = self.skipped_in_a_row.get(rank, 0) + 1
+
+    def count_batch(self, *, skipping: Collection[int]) -> None:
+        """A training batch has counted, except on the ranks in ``skipping``."""
+        if self.skipped_in_a_row:
+            self.skipped_in_a_row = {rank: n for rank, n in self.skipped_in_a_row.items() if rank in skipping}
+
+    def audit_in(self, batches: int) -> None:
+        self.until_audit = batches
+
+    def note_scale(self, step: int, scale: LossScale) -> bool:
+        """Return whether it has changed."""
+        if self.scale_history and self.scale_history[-1][1] == scale.value:
+            return False
+        self.loss_scale = scale.state_dict()
+        self.scale_history.append((step, scale.value))
+        del self.scale_history[:-_MOST_SCALE_CHANGES]
+        return True
+
+    def begin_run(self, model: nn.Module) -> None:
+        self.model, self.ruined_by, self.skipped_in_a_row = weakref.ref(model), None, {}
+
     def status(self) -> Status:
         return Status(
             loss_scale=self.loss_scale["scale"] if self.loss_scale else None,
@@ -70,7 +108,7 @@ class Record:
             "loss_scale": self.loss_scale and dict(self.loss_scale),
             "scale_history": list(self.scale_history),
             "until_audit": self.until_audit,
-            "losses": asdict(self.trend),
+            "losses": {"first": self.trend.first, "latest": list(self.trend.latest)},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -82,7 +120,41 @@ class Record:
         self.loss_scale = state["loss_scale"] and dict(state["loss_scale"])
         self.scale_history = list(state["scale_history"])
         self.until_audit = state["until_audit"]
-        self.trend = LossTrend(**state["losses"])
+        self.trend = LossTrend(state["losses"]["first"], list(state["losses"]["latest"]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "masters": Masters(), "model": None}  # both belong to tensors of this process
+        return {**vars(self), "masters": None, "model": None}  # both belong to tensors of this process
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, masters=Masters())
+
+
+class ShowsRecord:
+    """The attributes of every guard."""
+
+    _record: Record
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """Every incident so far, those of all ranks and of the run that was resumed included."""
+        return self._record.incidents
+
+    @property
+    def fp32_modules(self) -> dict[str, Scope]:
+        """The pinned modules: from path to scope, ``"own"`` or ``"all"``. ``keep_in_fp32`` takes it as it is."""
+        return dict(self._record.fp32_modules)
+
+    @property
+    def replaying(self) -> bool:
+        """True while a batch runs for a second or later time. It is False exactly once for each batch."""
+        return self._record.replaying
+
+    @property
+    def status(self) -> Status:
+        """The loss scale and the totals."""
+        return self._record.status()
+
+    @property
+    def scale_history(self) -> list[tuple[int, float]]:
+        """The step and the new value of each change of the loss scale."""
+        return list(self._record.scale_history)

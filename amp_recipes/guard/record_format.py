@@ -8,21 +8,42 @@ from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
 from typing import Any, get_args
 
+from torch import Tensor
+
 from amp_recipes.numerics.incident import Action, Cause, Phase
 from amp_recipes.numerics.module_tree import Scope
 
 _Check = Callable[[str, Any], None]  # takes a field's name and its value
 
 
+FORMAT_VERSION = 1
+
+
 class DamagedRecord(ValueError):
     """Names the field, what it holds and what it should hold."""
 
 
-def check_record(state: Any) -> None:
-    """Raise :class:`DamagedRecord` unless a run could have stored ``state``."""
-    _RECORD("", state)
-    if state["losses"]["latest"]:
-        _SIZE("losses.first", state["losses"]["first"])
+def check_record(state: Any, holder: str, remedy: str) -> None:
+    """Raise a ValueError unless a run could have stored ``state``.
+
+    Args:
+        holder: What to call it in the message.
+        remedy: What the user can do without it.
+    """
+    version = state.get("format_version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version >= 0 and version != FORMAT_VERSION:
+        raise ValueError(
+            f"{holder} has format version {version!r}, and this amp-recipes reads version {FORMAT_VERSION}. "
+            f"Upgrade amp-recipes, or {remedy}."
+        )
+    try:
+        _RECORD("", state)
+        if state["losses"]["latest"]:
+            _SIZE("losses.first", state["losses"]["first"])
+        for name in state.keys() & _OF_A_PLAIN_LOOP.keys():
+            _OF_A_PLAIN_LOOP[name](name, state[name])
+    except DamagedRecord as error:
+        raise ValueError(f"{holder} is damaged: {error}. Repair that field, or {remedy}.") from None
 
 
 def _value(kind: Any, wanted: str, accepts: Callable[[Any], bool] = lambda _: True) -> _Check:
@@ -117,3 +138,5 @@ _RECORD = _fields(
     until_audit=_value(Integral, "a whole number"),  # negative while skipped batches put an audit off
     losses=_fields(closed=True, first=_or_none(_SIZE), latest=_list_of(_SIZE)),
 )
+_TENSORS = _dict_of(_TEXT, _value(Tensor, "a tensor"))
+_OF_A_PLAIN_LOOP = {"step": _COUNT, "masters": _TENSORS, "optimizer_state": _dict_of(_TEXT, _TENSORS)}

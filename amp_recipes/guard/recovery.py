@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import itertools
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
+from amp_recipes.guard.audit import Audit
 from amp_recipes.guard.explanations import AUDIT_GAVE_WAY, what_was_done, what_was_left
-from amp_recipes.guard.step import GuardedStep
+from amp_recipes.guard.journal import Journal
+from amp_recipes.guard.policy import Facts, Policy, Remedy, decide
+from amp_recipes.guard.precision import Precision
+from amp_recipes.guard.step import Attempt, Step
 from amp_recipes.numerics.device_asserts import is_lost
-from amp_recipes.numerics.diagnosis.diagnostician import guess
+from amp_recipes.numerics.diagnosis.diagnostician import Diagnostician, guess
 from amp_recipes.numerics.diagnosis.messages import write_incident
-from amp_recipes.numerics.diagnosis.outcome import Outcome
-from amp_recipes.numerics.diagnosis.verdict import Remedy, Verdict, decide
-from amp_recipes.numerics.incident import Cause
+from amp_recipes.numerics.diagnosis.outcome import Outcome, Trial
+from amp_recipes.numerics.diagnosis.pin_search import WHOLE_MODEL
+from amp_recipes.numerics.diagnosis.replay import MemoryShort, agreed, bad_fields, replay, replay_alone
+from amp_recipes.numerics.diagnosis.verdict import Verdict
+from amp_recipes.numerics.incident import Action, Cause
 from amp_recipes.numerics.random_state import RandomState
+from amp_recipes.numerics.ranks import CollectiveReached, NoCollectives
+from amp_recipes.parallel import Parallel
 
 _MOST_ROUNDS = 8  # one batch may need a pin for its forward pass, another for its backward pass, and a lower scale
 _MOST_RETRIES = 3
@@ -24,129 +33,194 @@ _MOST_RETRIES = 3
 class Recovery:
     """Sees one failed step through. Every rank of the step takes the same path, since they share each outcome."""
 
-    def __init__(self, step: GuardedStep) -> None:
-        self._step, self._run, self._record = step, step.run, step.run.record
-        self._training = not step.evaluating
-        self._scale = step.run.precision.scale if self._training else None
-        self._diagnostician = step.run.diagnosticians[step.evaluating, step.ranks.size]
+    def __init__(
+        self,
+        step: Step,
+        diagnostician: Diagnostician,
+        precision: Precision,
+        parallel: Parallel,
+        audit: Audit,
+        journal: Journal,
+        policy: Policy,
+    ) -> None:
+        self._step, self._diagnostician, self._precision, self._parallel = step, diagnostician, precision, parallel
+        self._audit, self._journal, self._record, self._policy = audit, journal, journal.record, policy
         self._retries = 0
-        self._said_left: set[str] = set()
         self._counted_as_retry = False
+        self._said_left: set[str] = set()
 
-    def see_through(self) -> bool:
-        """Return whether the batch counted in the end, on any rank."""
+    def recover(self, attempt: Attempt) -> None:
         step = self._step
-        drawn = RandomState(step.ranks.device)
-        with step.recovery():
-            for round_number in itertools.count():
-                verdict = self._explain(step.outcome(), hopeless=round_number >= _MOST_ROUNDS + step.ranks.size)
-                verdict, remedy = self._choose(verdict)
-                self._apply(verdict, remedy)
-                if len(step.skipping) == step.ranks.size or not self._run.policy.replay:
-                    step.give_up()
-                    if verdict.cause is not Cause.DATA and max(self._record.skipped_in_a_row.values(), default=0) > 1:
-                        drawn.restore()  # the random numbers themselves may be at fault, so stop repeating them
-                    return False
-                if step.attempt():
-                    break
+        step.state.refresh()
+        step.recovering = self._record.replaying = True
+        try:
+            with self._parallel.replaying(backward=not step.evaluating, abandoned=step.abandoned):
+                self._until_it_ends(attempt)
+        except BaseException:  # as after Ctrl-C, when a checkpoint may follow
+            with suppress(Exception):  # the device may be lost
+                step.roll_back()
+            raise
+        finally:
+            self._record.replaying = False
         if left := self._newly_left():
-            self._run.journal.say(f"step {step.number}: the batch was run again. {what_was_left(left)}")
-        return True
+            self._journal.say(step.number, f"the batch was run again. {what_was_left(left)}")
+
+    def _until_it_ends(self, attempt: Attempt) -> None:
+        step, drawn = self._step, RandomState(self._step.ranks.device)
+        if attempt.error is not None and self._parallel.ranks.size > 1 and not self._runs_alone(attempt):
+            raise attempt.error  # the other ranks wait in a collective of the step's own
+        for round_number in itertools.count():
+            failure = self._failure_of(attempt)
+            verdict = self._explain(failure, hopeless=round_number >= _MOST_ROUNDS + step.ranks.size)
+            remedy, facts = self._decide(verdict)
+            self._apply(remedy, verdict, attempt)
+            if verdict.cause is not None:
+                self._publish(remedy, verdict, facts, attempt)
+            if len(step.skipping) == step.ranks.size or not self._policy.replay or remedy is Remedy.EXPLAIN:
+                step.give_up()
+                if verdict.cause is not Cause.DATA and max(self._record.skipped_in_a_row.values(), default=0) > 1:
+                    drawn.restore()  # the random numbers themselves may be at fault, so stop repeating them
+                return
+            attempt.error = None  # its traceback leads back to the attempt
+            if not (attempt := step.attempt()).failed:
+                return
+
+    def _runs_alone(self, attempt: Attempt) -> bool:
+        """Whether the step that raised can run on this rank without meeting a collective."""
+        step = self._step
+        pins = {} if attempt.inspection.found.out_of_memory else WHOLE_MODEL
+        try:
+            with NoCollectives():
+                dirty = bool(bad_fields(step)) and replay_alone(step, Trial(trace=True)).blames_data
+                return replay_alone(step, Trial(pins, eager=True, clean_batch=dirty)).error is None
+        except CollectiveReached:
+            return False
+
+    def _failure_of(self, attempt: Attempt) -> Outcome:
+        """What the failed attempt showed, on any rank. The step is rolled back."""
+        step = self._step
+        if attempt.error is not None:
+            step.announce_error()
+        step.failure, outcome = attempt.inspection, attempt.inspection.outcome()
+        if step.shares_buffers:  # DDP did so after the snapshot, and replays go round DDP
+            step.shares_buffers = False
+            self._parallel.share_buffers(step.snapshot.memento)
+        self._roll_back()
+        outcome = agreed(step, replace(outcome, bad_fields=bad_fields(step)))
+        return self._end_audit(outcome) if step.auditing and (outcome.ok or outcome.out_of_memory) else outcome
+
+    def _end_audit(self, outcome: Outcome) -> Outcome:
+        step = self._step
+        if self._audit.by_replay and not outcome.out_of_memory:
+            try:
+                traced = replay(step, Trial(backward=True, trace=True, sample=True))
+                outcome = replace(outcome, overflows=traced.overflows)
+            except MemoryShort:
+                outcome = Outcome(out_of_memory=True)
+        self._audit.end(None if outcome.out_of_memory else step.current.inspection.tracer, step.pins.mapping)
+        if outcome.out_of_memory:
+            self._journal.say(step.number, AUDIT_GAVE_WAY)
+            return Outcome()
+        return outcome
 
     def _explain(self, failure: Outcome, *, hopeless: bool) -> Verdict:
-        step = self._step
-        if failure.out_of_memory:  # in an attempt that runs as it would without the guard
-            raise step.error or torch.OutOfMemoryError(f"Rank {failure.rank} ran out of memory.")
-        if not self._run.policy.replay:
-            return guess(step, failure, self._scale, "Replays are off; with replay=True the guard would locate it.")
+        step, scale = self._step, self._step.loss_scale
+        if failure.out_of_memory:  # in an attempt that ran as it would without the guard
+            return Verdict(failure)
+        if not self._policy.replay:
+            return guess(step, failure, scale, "Replays are off; with replay=True the guard would locate it.")
         if hopeless or self._retries >= _MOST_RETRIES:
             return guess(step, failure, None, "It keeps failing, though replays without the step's hooks do not.")
         try:
-            return self._diagnostician.explain(step, failure, self._scale)
+            return self._diagnostician.explain(step, failure, scale)
         except Exception as error:
             if is_lost(error):
                 raise
-            return guess(step, failure, self._scale, f"The diagnosis itself failed: {type(error).__name__}: {error}.")
+            return guess(step, failure, scale, f"The diagnosis itself failed: {type(error).__name__}: {error}.")
 
-    def _choose(self, verdict: Verdict) -> tuple[Verdict, Remedy]:
-        step, record = self._step, self._record
-        policy = self._run.policy
-        if verdict.failure.error and self._run.precision.masters is not None:
-            policy = replace(policy, may_pin=True)  # the masters' own autocast may be what the op refuses
-        remedy = decide(
-            verdict,
-            policy,
-            training=self._training,
-            share=step.pins.share(verdict.pins),
-            lands=lambda: (
-                step.tolerated.isdisjoint(verdict.ranks) and self._diagnostician.lands(step, verdict, self._scale)
-            ),
+    def _decide(self, verdict: Verdict) -> tuple[Remedy, Facts]:
+        step = self._step
+        facts = Facts(
+            training=not step.evaluating,
+            rehearsing=self._journal.rehearsing,
+            has_masters=self._precision.masters is not None,
+            has_pins=bool(step.pins.mapping),
+            diverging=self._record.trend.diverging,
+            fp32_share=step.pins.share(verdict.pins),
+            skipped_in_a_row=dict(self._record.skipped_in_a_row),
         )
-        if remedy is Remedy.PIN and self._training and record.trend.diverging and step.pins.mapping:
-            return replace(verdict, cause=Cause.MATH, pins={}, diverged=True), Remedy.STOP
-        if remedy is Remedy.SKIP and verdict.failure.error:  # a rank that raises cannot keep the others company
-            verdict = replace(verdict, ranks=tuple(dict.fromkeys([*verdict.ranks, *range(step.ranks.size)])))
-        in_a_row = max((record.skipped_in_a_row.get(rank, 0) for rank in verdict.ranks), default=0) + 1
-        if remedy is Remedy.SKIP and verdict.cause is not None and in_a_row >= self._run.policy.patience:
-            return replace(verdict, out_of_patience=True), Remedy.STOP
-        return verdict, remedy
+        if decide(verdict, facts, self._policy) is Remedy.ASK_GRADIENTS:
+            untried = step.tolerated.isdisjoint(verdict.ranks)
+            usable = untried and self._diagnostician.gradients_usable(step, verdict, step.loss_scale)
+            facts = replace(facts, gradients_usable=usable)
+        return decide(verdict, facts, self._policy), facts
 
-    def _apply(self, verdict: Verdict, remedy: Remedy) -> None:
-        step, run, record = self._step, self._run, self._record
-        if remedy is Remedy.STOP and run.journal.tuning:
-            remedy = Remedy.SKIP
-        if self._run.policy.replay or self._training:
-            step.roll_back()
-        if remedy is Remedy.RAISE and step.error is not None:
-            raise step.error
+    def _apply(self, remedy: Remedy, verdict: Verdict, attempt: Attempt) -> None:
+        step, record, failure = self._step, self._record, verdict.failure
+        self._roll_back()
+        if remedy is Remedy.RAISE:
+            raise attempt.error or _error_of_another_rank(failure)
         if remedy is Remedy.PIN:
-            run.precision.pin(verdict.pins)
+            self._precision.pin(verdict.pins)
         elif remedy is Remedy.RETRY:
             self._retries += 1
         elif remedy is Remedy.LOWER_SCALE:
-            assert self._scale is not None and verdict.scale is not None
-            self._scale.lower_to(verdict.scale)
-            record.skipped_batches += not run.policy.replay
-        elif remedy is Remedy.SKIP or verdict.out_of_patience:
-            for rank in set(verdict.ranks) - step.skipping:
-                record.skipped_batches += 1
-                record.skipped_in_a_row[rank] = record.skipped_in_a_row.get(rank, 0) + 1
-            step.skipping.update(verdict.ranks)
-        elif not verdict.failure.ok:  # tolerated, or a stop that waits for the other ranks
+            assert step.loss_scale is not None and verdict.scale is not None
+            step.loss_scale.set(verdict.scale)
+            self._journal.note_scale(step.loss_scale)
+            if not self._policy.replay:
+                record.count_skip(None)
+        elif remedy.action is Action.SKIPPED or remedy is Remedy.STOP_OUT_OF_PATIENCE:
+            ranks = step.ranks.members if remedy is Remedy.SKIP_EVERYWHERE else verdict.ranks
+            for rank in set(ranks) - step.skipping:
+                record.count_skip(rank)
+            step.skipping.update(ranks)
+        elif not failure.ok:  # tolerated, or a stop that waits for the other ranks
             step.tolerated.update(verdict.ranks)
         step.state.exempt.update(verdict.harmless)
-        if self._training and run.policy.replay and remedy in (Remedy.PIN, Remedy.RETRY, Remedy.LOWER_SCALE):
-            record.retried_steps += not self._counted_as_retry
+        if not step.evaluating and self._policy.replay and remedy in (Remedy.PIN, Remedy.RETRY, Remedy.LOWER_SCALE):
+            if not self._counted_as_retry:
+                record.count_retry()
             self._counted_as_retry = True
-            if verdict.failure.ok:
-                run.until_audit = 1  # where one overflow hid, the next batch may hide another
-        if self._scale is not None:
-            run.journal.note_scale(self._scale)
-        if verdict.cause is not None:
-            self._publish(verdict, remedy)
-        elif verdict.memory_was_short and verdict.failure.ok:
-            run.journal.say(AUDIT_GAVE_WAY.format(step=step.number))
+            if failure.ok:
+                record.audit_in(1)  # where one overflow hid, the next batch may hide another
+        if verdict.memory_was_short and failure.ok:
+            self._journal.say(step.number, AUDIT_GAVE_WAY)
 
-    def _newly_left(self) -> list[str]:
-        names = [name for found in self._step.ranks.gather(list(self._step.snapshot.left)) for name in found]
-        new = [name for name in dict.fromkeys(names) if name not in self._said_left]
-        self._said_left.update(new)
-        return new
-
-    def _publish(self, verdict: Verdict, remedy: Remedy) -> None:
-        step, trainer, trend = self._step, self._run.trainer, self._record.trend
-        rising = self._training and trend.rising and verdict.cause in (Cause.PRECISION, Cause.MATH, Cause.UNKNOWN)
+    def _publish(self, remedy: Remedy, verdict: Verdict, facts: Facts, attempt: Attempt) -> None:
+        step, trend, world = self._step, self._record.trend, self._parallel.ranks.size
+        if remedy is Remedy.STOP_DIVERGING:
+            verdict = replace(verdict, cause=Cause.MATH, pins={}, diverged=True)
+        rising = facts.training and trend.rising and verdict.cause in (Cause.PRECISION, Cause.MATH, Cause.UNKNOWN)
+        done = what_was_done(
+            verdict, remedy, facts, self._policy, has_updated=step.has_updated, left=self._newly_left()
+        )
         incident = write_incident(
             verdict,
             remedy.action,
             step.state.tree,
             step=step.number,
-            stage=trainer.state.stage.value if trainer.state.stage else "train",
-            done=what_was_done(step, verdict, remedy)
-            + (f" {what_was_left(left)}" if (left := self._newly_left()) else ""),
-            several_ranks=trainer.world_size > 1,
+            stage=step.work.stage,
+            done=done,
+            several_ranks=world > 1,
             advice=trend.advice() if rising else None,
         )
         # A step that raised has no result with which to wait for the other ranks.
-        shared = step.ranks.size == trainer.world_size or (remedy is Remedy.STOP and step.error is not None)
-        self._run.journal.publish(incident, step.batch, shared=shared)
+        shared = step.ranks.size == world or (remedy.action is Action.STOPPED and attempt.error is not None)
+        self._journal.publish(incident, step.work.batch if incident.rank == step.ranks.rank else None, shared=shared)
+
+    def _roll_back(self) -> None:
+        if self._policy.replay or not self._step.evaluating:  # an evaluation that cannot run again must stand
+            self._step.roll_back()
+
+    def _newly_left(self) -> list[str]:
+        names = itertools.chain.from_iterable(self._step.ranks.gather(list(self._step.snapshot.left)))
+        new = [name for name in dict.fromkeys(names) if name not in self._said_left]
+        self._said_left.update(new)
+        return new
+
+
+def _error_of_another_rank(failure: Outcome) -> Exception:
+    if failure.out_of_memory:
+        return torch.OutOfMemoryError(f"Rank {failure.rank} ran out of memory.")
+    return RuntimeError(f"Rank {failure.rank} raised {failure.error}")

@@ -1,169 +1,305 @@
-"""What training and evaluation steps have in common: the attempt that may count, and its cheap check."""
+"""One batch under the guard: its snapshot, the attempts that may count, and their cheap checks."""
 
 from __future__ import annotations
 
 import math
-import traceback
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
-from typing_extensions import override
 
-from amp_recipes.integrations.lightning.batch_iterator import BatchIterator
-from amp_recipes.integrations.lightning.private import is_batch_iterator
-from amp_recipes.integrations.lightning.run import Run
+from amp_recipes.guard.audit import Audit
+from amp_recipes.guard.host import Work
+from amp_recipes.guard.policy import Policy
+from amp_recipes.guard.precision import Precision
+from amp_recipes.guard.update import Updates
+from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.diagnosis.inspection import Inspection, is_out_of_memory, may_be_numerical
-from amp_recipes.numerics.diagnosis.outcome import Outcome, Trial
-from amp_recipes.numerics.diagnosis.pin_search import WHOLE_MODEL
-from amp_recipes.numerics.diagnosis.replay import Step
-from amp_recipes.numerics.gradients import Gradients
-from amp_recipes.numerics.ranks import CollectiveReached, NoCollectives, Ranks
+from amp_recipes.numerics.diagnosis.outcome import Trial
+from amp_recipes.numerics.diagnosis.replay import bad_fields
+from amp_recipes.numerics.gradients import Gradients, multiply_gradients
+from amp_recipes.numerics.nested import named_tensors
+from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.numerics.rollback.snapshot import Snapshot
+from amp_recipes.numerics.tracing.meter import Meter
+from amp_recipes.numerics.tracing.tracer import Tracer, tracing
+from amp_recipes.parallel import Parallel
 
 
 class Abandon(BaseException):
-    """Leaves an attempt that has failed. Not an ``Exception``, so that the user's code cannot catch it."""
+    """Leaves a run of the work early. Not an ``Exception``, so that the user's code cannot catch it."""
 
 
-class GuardedStep(Step):
-    """A step of a Trainer.
+@dataclass
+class Attempt:
+    """One run of the work, and what it has shown so far.
 
     Attributes:
-        argument: What the step's method gets as its first argument: the batch, or an iterator over batches.
-        failed: Whether the latest attempt failed, on any rank.
+        trial: How it differs from the real step; None if it may count.
+        failed: On any rank.
         error: The exception that it raised on this rank.
-        abandoned: Whether an attempt has raised on any rank.
-        has_updated: Whether an optimizer has stepped within this step.
+        recoverable: Whether an exception could still be undone, and the other ranks be told of it.
+        loss: The sum of the ranks' latest losses.
     """
 
-    has_updated = auditing = False
+    inspection: Inspection
+    trial: Trial | None = None
+    failed: bool = False
+    error: BaseException | None = None
+    recoverable: bool = True
+    loss: float = math.nan
 
-    def __init__(self, run: Run, ranks: Ranks, argument: Any, gradients: Gradients, spared: Sequence[Any] = ()) -> None:
-        self._iterator = BatchIterator(argument, ranks.device) if is_batch_iterator(argument) else None
-        batch = None if self._iterator else argument
-        snapshot = Snapshot(run.state, batch, training=not self.evaluating, spared=[run.record.incidents, *spared])
-        super().__init__(run.state, run.precision.pins, ranks, batch, gradients, snapshot)
-        self.run, self.argument = run, self._iterator or argument
-        self.number = run.trainer.global_step
-        self.failed = self.abandoned = self.recovering = False
-        self.error: Exception | None = None
-        self.inspection: Inspection
-        self._shares_buffers = run.ddp.shares_buffers
-        if self._iterator:
-            self.batch = self._iterator.batches
 
-    @abstractmethod
-    def attempt(self) -> bool:
-        """Run the step so that it counts if it is healthy on all ranks, and say whether it was."""
+class Step:
+    """It runs its :class:`Work`, which calls back for the checks. It is :class:`Replayable`.
 
-    @abstractmethod
-    def give_up(self) -> None:
-        """End the step without another attempt."""
+    A backward pass runs even after a non-finite loss: its gradients may be useful, and DDP expects it.
 
-    def outcome(self) -> Outcome:
-        """What the failed attempt showed, on any rank."""
-        self.first = self.inspection
-        outcome = self.inspection.outcome()
-        if self._shares_buffers:  # DDP did so after the snapshot, and replays go round DDP
-            self._shares_buffers = False
-            self.run.ddp.share_buffers(self.snapshot.memento)
-        if self.run.policy.replay or not self.evaluating:
+    Attributes:
+        current: The attempt or trial that is running, or ran last.
+        failure: The inspection of the latest attempt that failed.
+        counted: Whether an attempt has counted, on any rank.
+        recovering: Whether the first attempt failed.
+        abandoned: Whether an attempt has raised, on any rank.
+        has_updated: Set by a work in which an optimizer has stepped.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        number: int,
+        state: ModelState,
+        precision: Precision,
+        parallel: Parallel,
+        updates: Updates,
+        audit: Audit,
+        policy: Policy,
+    ) -> None:
+        self.work, self.number, self.state, self.pins = work, number, state, precision.pins
+        self._precision, self._parallel, self._updates = precision, parallel, updates
+        self._audit, self._policy = audit, policy
+        self.evaluating = work.stage != "train"
+        # Ranks may evaluate unequal numbers of batches, so each is on its own until a collective shows otherwise.
+        self.ranks = parallel.alone if self.evaluating else parallel.ranks
+        self._collectives = torch_private.collectives_so_far() if self.ranks.size < parallel.ranks.size else None
+        self.shares_buffers, self.replays_exactly = parallel.shares_buffers, not parallel.compresses
+        self.snapshot = Snapshot(state, work.inputs.values(), training=bool(work.weights), spared=work.spared)
+        self._settings = None if self.evaluating else updates.settings()
+        self.gradients = Gradients(list(work.weights), in_fp32=precision.masters is not None)
+        self.loss_scale = None if self.evaluating else precision.scale
+        self._marked_at = 1.0
+        self.skipping: set[int] = set()
+        self.tolerated: set[int] = set()
+        self.current: Attempt
+        self.failure: Inspection | None = None
+        self.counted = self.recovering = self.abandoned = self.has_updated = False
+
+    @property
+    def trial(self) -> Trial | None:
+        return self.current.trial
+
+    @property
+    def scale(self) -> float:
+        """What the loss is multiplied by in the current run."""
+        return self._scale_for(self.current.trial)
+
+    @property
+    def auditing(self) -> bool:
+        return self._audit.due and bool(self.gradients.weights) and len(self.skipping) < self.ranks.size
+
+    @property
+    def averages(self) -> bool:
+        """Whether the ranks average their gradients in this step."""
+        return self.ranks.size > 1 and not self.evaluating and self.work.syncs_gradients
+
+    # For the engine
+
+    def attempt(self) -> Attempt:
+        """Run the work so that it counts if it is healthy on all ranks."""
+        if self.recovering:
             self.roll_back()
-        return self.agreed(replace(outcome, bad_fields=self.bad_fields()))
-
-    @override
-    def roll_back(self, scale: float | None = None) -> None:
-        self.snapshot.restore()
-        if self._iterator:
-            self._iterator.rewind()
-
-    @override
-    def replay_here(self, trial: Trial) -> Outcome:
-        self.run.logs.hold()
+        inspection = self._inspect(trace=self.auditing and not self._audit.by_replay, underflow=True)
+        attempt = self.current = Attempt(inspection)
         try:
-            return super().replay_here(trial)
-        finally:
-            self.run.logs.drop()
-
-    @contextmanager
-    def recovery(self) -> Iterator[None]:
-        """From the first failure to the end of the step."""
-        self.state.refresh()
-        self.recovering = self.run.record.replaying = True
-        try:
-            with self.run.ddp.bypassed(backward=not self.evaluating, abandoned=self.abandoned):
-                yield
-        except BaseException:
-            with suppress(Exception):  # the device may be lost
-                self.roll_back()
-            raise
-        finally:
-            self.run.record.replaying = False
-
-    def try_out(self, function: Callable[[], None], *, can_recover: Callable[[], bool] = lambda: True) -> None:
-        """Run an attempt, and turn an exception that half precision may have caused into a failure."""
-        self.failed, self.error = False, None
-        self.run.logs.hold()
-        try:
-            with self.snapshot.attempt():
-                function()
+            with self.snapshot.attempt(), tracing(inspection.tracer):
+                self.work.run(self)
         except Abandon:
             pass
-        except (KeyboardInterrupt, SystemExit):
-            self.roll_back()  # a checkpoint may follow, and this attempt was never checked
-            raise
-        except Exception as error:
-            explains = self.run.precision.dtypes or not self.inspection.found.ok
-            if is_out_of_memory(error) and (self.auditing or self.recovering) and can_recover():
-                traceback.clear_frames(error.__traceback__)
-            elif not (
-                self.run.policy.replay and may_be_numerical(error) and can_recover() and (explains or self.bad_fields())
-            ):
+        except BaseException as error:
+            self._join_if_communicated()
+            if not (attempt.recoverable and self._may_recover_from(error)):
+                if isinstance(error, KeyboardInterrupt | SystemExit):
+                    self.roll_back()  # a checkpoint may follow, and this attempt was never checked
                 raise
-            with self.inspection.unobserved():
-                self.inspection.error(error)
-            self.inspection.release(error)
-            self.error = error
-            self._announce_error()
+            inspection.error(error)
+            inspection.release(error)
+            attempt.error = error
+            attempt.failed = self.abandoned = True
+        if not attempt.failed:
+            self._accept(inspection)
+        return attempt
 
-    def check_forward(self, loss: Sequence[Tensor], witnesses: Sequence[Tensor], results: Sequence[Tensor]) -> float:
-        """Check the results on all ranks, and return the sum of their losses. One read from the device."""
-        check = self.run.updates.check
-        judged = self.inspection.judges_forward and self.ranks.rank not in self.skipping
-        own = (loss, witnesses) if judged else ((), ())
-        total, rest, updated, raised = self.ranks.poll(*own, check.take_pending(), [0.0])
-        check.confirm(updated)
+    def announce_error(self) -> None:
+        """Tell the other ranks, which wait in their next check, that this one has raised."""
+        self._poll((), (), raised=True)
+
+    def roll_back(self, trial: Trial | None = None) -> None:
+        """Restore everything, with the gradients so far at the scale of the next run."""
+        self.work.restore(self)
+        self.snapshot.restore()
+        if self._settings is not None:
+            self._settings.restore()
+        self.gradients.restore(1.0 if self.work.unscales_gradients else self._scale_for(trial) / self._marked_at)
+        torch.clear_autocast_cache()  # if autocast is on around the step, it holds the casts of the last run
+
+    def give_up(self) -> None:
+        """End the step without an attempt that counts."""
+        if not self.evaluating and not (self._policy.replay and self.work.salvage(self)):
+            self.roll_back()
+            if self.averages:
+                self.ranks.average_gradients(self.gradients.weights)
+
+    # For the diagnosis
+
+    def begin_trial(self, trial: Trial) -> Inspection:
+        self.roll_back(trial)
+        inspection = self._inspect(trace=trial.trace, underflow=trial.sample, earlier=self.failure)
+        inspection.judges_forward &= not trial.only_backward
+        inspection.locates = not trial.pins
+        self.current = Attempt(inspection, trial)
+        return inspection
+
+    def run_trial(self) -> None:
+        with suppress(Abandon):
+            self.work.run(self)
+
+    def gradient_factor(self) -> float:
+        return 1.0 if self.work.unscales_gradients else self.scale
+
+    def fields(self) -> dict[str, Tensor]:
+        inputs = {**self.work.inputs, **self.snapshot.drawn()}
+        return {name: tensor for root, value in inputs.items() for name, tensor in named_tensors(value, root)}
+
+    # For the work
+
+    def mark_gradients(self) -> None:
+        """Make the gradients as they are now the ones that a rollback restores."""
+        self.gradients.mark()
+        self._marked_at = self._scale_for(None)
+
+    def check_loss(self, losses: Sequence[Tensor]) -> None:
+        """Check the losses, if there are any, and the buffers. One read from the device."""
+        with self.current.inspection.unobserved():
+            scalars = [x.detach() if x.dim() == 0 else x.detach().sum(dtype=torch.float32) for x in losses]
+            self._check_forward(losses, scalars, ())
+
+    def watching_outputs(self) -> AbstractContextManager[None]:
+        """Have the modules' outputs checked too. Without replays, a harmless NaN could not be told from the others."""
+        return self.current.inspection.watching_outputs() if self._policy.replay else nullcontext()
+
+    def check_results(self, results: Sequence[Tensor]) -> None:
+        """Check an evaluation's results, the buffers and the metrics. One read from the device."""
+        self._join_if_communicated()
+        with self.current.inspection.unobserved():
+            self._check_forward(results, (), results)
+
+    @contextmanager
+    def backward_pass(self, loss: Tensor, *, last: bool = False, widen: bool = False) -> Iterator[None]:
+        """Around a backward pass: protect the gradients so far, and check the new ones. One read from the device.
+
+        Args:
+            last: Whether the step is over if this pass is healthy, so that nothing need be kept for a rollback.
+            widen: Whether half-precision gradients become fp32 at once, since more will be added to them.
+        """
+        attempt, gradients, unscales = self.current, self.gradients, self.work.unscales_gradients
+        scale, real, unobserved = self.scale, attempt.trial is None, attempt.inspection.unobserved
+        with unobserved():
+            gradients.before_backward(factor=scale if unscales else 1.0, reduced=self.averages)
+        watches = real and attempt.inspection.tracer is None
+        with (
+            self._updates.underflow.watching(loss) if watches else nullcontext(),
+            gradients.discarding() if real and self.ranks.rank in self.skipping else nullcontext(),
+            torch.autograd.set_detect_anomaly(True, check_nan=False) if torch.is_anomaly_enabled() else nullcontext(),
+        ):
+            yield
+        with unobserved():
+            self.check_gradients()
+            if real and not attempt.failed:
+                if self.recovering and self.averages:  # replays go round DDP
+                    self.ranks.average_gradients(gradients.weights)
+                if last:
+                    attempt.recoverable = False
+                    gradients.release(gradients.weights)
+            gradients.after_backward(widen=widen or (unscales and scale != 1.0))
+            if unscales:
+                multiply_gradients(gradients.weights, 1 / scale)
+
+    def check_gradients(self, returned: Sequence[Tensor] = ()) -> None:
+        """Check the weights' gradients, and those that ``autograd.grad`` has ``returned``."""
+        attempt, inspection = self.current, self.current.inspection
+        if attempt.trial is not None:
+            if attempt.trial.backward:
+                inspection.gradients(self.gradients.weights, returned)
+            return
+        audits = self.auditing and self._policy.replay and (inspection.tracer is None or bool(inspection.overflows()))
+        total, audits = self._updates.poll_gradients(self.ranks, [*self.gradients.present(), *returned], audits)
+        if not math.isfinite(total):
+            inspection.gradients(self.gradients.weights, returned)
+            attempt.failed |= any(self.ranks.gather(bool(inspection.found.bad_gradients)))
+        attempt.failed |= audits  # an audit that needs replays takes the way of a failure
+
+    def _check_forward(self, results: Sequence[Tensor], losses: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+        attempt, inspection = self.current, self.current.inspection
+        if attempt.trial is not None:
+            return inspection.forward(results)
+        judged = inspection.judges_forward and self.ranks.rank not in self.skipping
+        loss, rest, raised = self._poll(losses, inspection.finite_probes(others)) if judged else self._poll((), ())
         if raised:
-            self.failed = self.abandoned = True
+            attempt.failed = self.abandoned = True
             raise Abandon
-        if not math.isfinite(total + rest):
+        attempt.recoverable = self.ranks.size == 1  # the others go on to their backward pass
+        attempt.loss = loss if losses else attempt.loss
+        if not math.isfinite(loss + rest):
             if judged:
-                self.inspection.forward(results)
-            self.failed |= any(self.ranks.gather(not self.inspection.found.forward_ok))
-        return total
+                inspection.forward(results)
+            attempt.failed |= any(self.ranks.gather(not inspection.found.forward_ok))
 
-    def _announce_error(self) -> None:
-        """The other ranks wait in :meth:`check_forward`, unless the step holds a collective."""
-        assert self.error is not None
-        if self.run.ranks.size > 1 and not self.recovering and not self._runs_alone_in_fp32():
-            raise self.error
-        self.failed = self.abandoned = True
-        check = self.run.updates.check
-        check.confirm(self.ranks.poll((), (), check.take_pending(), [1.0])[2])
+    def _poll(self, losses: Sequence[Tensor], probes: Sequence[Tensor], raised: bool = False) -> Sequence[float]:
+        """The check of the last update rides on this read."""
+        check = self._updates.check
+        *sums, updated = self.ranks.sum_scalars(losses, probes, [float(raised)], check.take_pending())
+        check.confirm(updated, self.ranks)
+        return sums
 
-    def _runs_alone_in_fp32(self) -> bool:
-        self.abandoned = True
-        try:
-            with self.recovery(), NoCollectives():
-                pins = {} if self.inspection.found.out_of_memory else WHOLE_MODEL
-                dirty = bool(self.bad_fields()) and self.replay_here(Trial(trace=True)).blames_data
-                outcome = self.replay_here(Trial(pins, eager=True, clean_batch=dirty))
-        except CollectiveReached:
+    def _scale_for(self, trial: Trial | None) -> float:
+        return (trial and trial.scale) or (self.loss_scale.value if self.loss_scale else 1.0)
+
+    def _inspect(self, *, trace: bool, underflow: bool, earlier: Inspection | None = None) -> Inspection:
+        tracer = Tracer(self.state.tree, self.fields(), Meter(underflow=underflow)) if trace else None
+        inspection = Inspection(self.state, self.snapshot, evaluating=self.evaluating, tracer=tracer, earlier=earlier)
+        inspection.judges_forward = self.ranks.rank not in self.tolerated
+        return inspection
+
+    def _join_if_communicated(self) -> None:
+        """If an evaluation took part in a collective, all ranks are in it, and must replay it together."""
+        before, self._collectives = self._collectives, None
+        if before is not None and torch_private.collectives_so_far() != before:
+            self.ranks = self._parallel.ranks
+
+    def _may_recover_from(self, error: BaseException) -> bool:
+        if is_out_of_memory(error):  # an audit gives way; in a recovery the other ranks must hear of it
+            return self.auditing or self.recovering
+        if not (self._policy.replay and may_be_numerical(error)):
             return False
-        finally:
-            self.recovering = False
-        return outcome.error is None
+        return bool(self._precision.dtypes or not self.current.inspection.found.ok or bad_fields(self))
+
+    def _accept(self, inspection: Inspection) -> None:
+        self.counted = len(self.skipping) < self.ranks.size
+        if self.auditing:
+            self._audit.end(inspection.tracer, self.pins.mapping)
+        if self.ranks.rank in self.skipping:
+            self.snapshot.restore(parameters=False, random=False)  # the ranks' weights must stay the same
+        elif self.ranks.rank in self.tolerated and not self.evaluating:
+            self.snapshot.restore_spoilt_metrics()

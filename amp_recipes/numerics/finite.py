@@ -38,7 +38,7 @@ def real_values(tensor: Tensor) -> Tensor | None:
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else None
 
 
-def witnesses(tensors: Iterable[Tensor]) -> list[Tensor]:
+def finite_probes(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Scalars, still on their device, of which one is non-finite if any of ``tensors`` is.
 
     Values near fp32's limit can raise a false alarm, so confirm with :func:`is_finite`.

@@ -38,7 +38,7 @@ class Incident:
     """One failed step: where it failed, why, and what was done.
 
     Attributes:
-        step: The Trainer's ``global_step`` when the batch began.
+        step: The Trainer's ``global_step``, or a plain loop's count of updates, when the batch began.
         stage: ``"train"``, ``"sanity_check"``, ``"validate"``, ``"test"``, ``"predict"`` or ``"diagnose"``.
         phase: The part of the step that failed.
         cause: Why it failed.
@@ -80,6 +80,10 @@ class NumericsError(RuntimeError):
 
     def __str__(self) -> str:
         return self.incident.message
+
+
+class UsageError(RuntimeError):
+    """A loop uses its guard in a way that would leave it unprotected."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import functools
+import itertools
 import os
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ from fnmatch import fnmatchcase
 from types import FrameType
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
@@ -70,6 +72,12 @@ class ModuleTree:
         self._paths = {id(module): path for path, module in self.modules.items()}
         compiled = [path for path, module in named if torch_private.compiled_callables(module)]
         self.compiled = [""] if self._wholly_compiled else list(map(torch_private.without_compile_wrappers, compiled))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the first weight or buffer is, leaving out any that is offloaded."""
+        tensors = itertools.chain(self.root.parameters(), self.root.buffers())
+        return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
 
     def path_of(self, module: object) -> str | None:
         return self._paths.get(id(module))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import is_dataclass
 from enum import Enum
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -67,3 +69,21 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in named_tensors(value)]
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of ``value`` with ``function`` applied to each tensor in its containers and dataclasses."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, function) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        for key, item in list(value.items()):
+            value[key] = map_tensors(item, function)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for name, item in attributes(value).items():
+            object.__setattr__(value, name, map_tensors(item, function))
+    return value

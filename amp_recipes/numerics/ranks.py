@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,12 @@ from amp_recipes.numerics.gradients import attach_gradient
 T = TypeVar("T")
 
 
+def warn(message: str) -> None:
+    """Warn on rank zero alone."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
+        warnings.warn(message, stacklevel=2)
+
+
 class Ranks:
     """The ranks that take a step together. Each method is a collective: all of them must call it."""
 
@@ -24,7 +31,11 @@ class Ranks:
         self.rank = dist.get_rank() if distributed else 0
         self.size = dist.get_world_size() if distributed and together else 1
 
-    def poll(self, *groups: Sequence[Tensor | float]) -> list[float]:
+    @property
+    def members(self) -> Sequence[int]:
+        return range(self.size) if self.size > 1 else (self.rank,)
+
+    def sum_scalars(self, *groups: Sequence[Tensor | float]) -> list[float]:
         """The sum of each group of scalars over all ranks. One small collective, and one read from the device."""
         if self.size == 1:
             return self._sums(groups)

@@ -97,7 +97,7 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 def stamps(tensors: Iterable[Tensor]) -> list[int]:
     """For each tensor a number that changes when it is written to or given other memory, unless through ``.data``."""
-    return [tensor.data_ptr() + (0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+    return [(id(t) if t.is_sparse else t.data_ptr()) + (0 if t.is_inference() else t._version) for t in tensors]
 
 
 def write_count(tensors: Iterable[Tensor]) -> int:
@@ -257,12 +257,23 @@ def detach_reducer(ddp: DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()
 
 
+def renew_reducer(ddp: DistributedDataParallel) -> DistributedDataParallel:
+    """Give ``ddp`` a new reducer for its weights as they are now, as unpickling it does. Its hooks are dropped."""
+    ddp.__setstate__({**ddp.__getstate__(), "_comm_hooks": [], "_static_graph_delay_allreduce_enqueued": False})
+    return ddp
+
+
 def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
     """The ``(hook, state)`` pairs that were registered on ``ddp``."""
     return list(ddp._comm_hooks)
 
 
-# Kernels
+# Others
+
+
+def drop_event_files(writer: Any) -> None:
+    """Leave a ``SummaryWriter`` as its ``close`` would, were that not to raise."""
+    writer.file_writer = writer.all_writers = None
 
 
 def has_scaled(scaler: torch.amp.GradScaler) -> bool:

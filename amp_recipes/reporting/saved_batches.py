@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
-from lightning_utilities.core.apply_func import apply_to_collection
 
 from amp_recipes.numerics.incident import Incident
+from amp_recipes.numerics.nested import map_tensors
 
 
 class SavedBatches:
@@ -40,7 +40,7 @@ class SavedBatches:
         partial = f"{directory}/{name}.partial"  # so that a kill leaves no broken file under the real name
         try:
             with filesystem.open(partial, "wb") as file:
-                torch.save(apply_to_collection(batch, torch.Tensor, _own_copy, allow_frozen=True), file)
+                torch.save(map_tensors(batch, _own_copy), file)
             filesystem.mv(partial, f"{directory}/{name}")
         except BaseException:
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The ``amp/`` scalars, for any Lightning logger."""
+"""The ``amp/`` scalars, for any logger."""
 
 from __future__ import annotations
 

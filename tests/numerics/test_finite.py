@@ -9,7 +9,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def alarms(tensors):
-    return not math.isfinite(sum(float(witness) for witness in finite.witnesses(tensors)))
+    return not math.isfinite(sum(float(probe) for probe in finite.finite_probes(tensors)))
 
 
 @pytest.mark.parametrize("device", DEVICES)

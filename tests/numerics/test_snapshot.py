@@ -13,7 +13,7 @@ from amp_recipes.numerics.rollback.snapshot import Snapshot
 
 
 def snapshot_of(model, batch=None):
-    return Snapshot(ModelState(ModuleTree(model), torch.device("cpu")), batch, training=True)
+    return Snapshot(ModelState(ModuleTree(model), torch.device("cpu")), [batch], training=True)
 
 
 class Custom(nn.Module):
@@ -71,11 +71,11 @@ def test_weights_and_large_buffers_are_copied_once_they_are_seen_to_change(write
     model.teacher, model.constant = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
     model.register_buffer("queue", torch.zeros(2**19))
     state = ModelState(ModuleTree(model), torch.device("cpu"))
-    first = Snapshot(state, None, training=True)
+    first = Snapshot(state, [], training=True)
     with first.attempt():
         write(model.teacher), write(model.queue)
     first.restore()
-    second = Snapshot(state, None, training=True)
+    second = Snapshot(state, [], training=True)
     write(model.teacher), write(model.queue)
     second.restore()
     assert model.teacher.sum() == model.queue.sum() == 0

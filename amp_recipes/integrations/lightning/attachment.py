@@ -1,8 +1,12 @@
-"""The one engine of a Trainer: every place at which the guard reaches into Lightning, for the length of one run."""
+"""Attach the engine to a Trainer for one run. Every method that is replaced meanwhile is listed here.
+
+Only objects of this Trainer are patched, never classes. Callback hooks would not do: none can run a step again, and
+the Tuner suspends them. Three more are replaced for a moment in each step: the closure's ``closure`` and the results'
+``log`` (`private.py`), and the scaler's ``step`` (`optimizer.py`).
+"""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
@@ -12,14 +16,16 @@ from lightning.pytorch.plugins import HalfPrecision
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
+from amp_recipes.guard.engine import Engine
 from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.options import Options
-from amp_recipes.guard.precision import RunPrecision, held_half_dtypes
+from amp_recipes.guard.precision import Precision, half_weight_dtypes
 from amp_recipes.guard.record import Record
-from amp_recipes.integrations.lightning import checkpoint, support
-from amp_recipes.integrations.lightning import private as lightning_private
+from amp_recipes.integrations.lightning import checkpoint, private, spawn, support
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
-from amp_recipes.integrations.lightning.run import Run
+from amp_recipes.integrations.lightning.host import TrainerHost, parallel_of
+from amp_recipes.integrations.lightning.loggers import TrainerReporter
+from amp_recipes.integrations.lightning.precision import PluginContexts, precision_of
 from amp_recipes.integrations.lightning.stepping import Stepping
 from amp_recipes.numerics import device_asserts
 from amp_recipes.numerics.finite import HALF_DTYPES
@@ -28,49 +34,99 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.patching import patch
 
 
-class Engine:
+class Attachment:
     """Made in a callback's ``setup``, when the model may not exist yet, and closed in ``teardown``.
 
-    It patches objects of this Trainer, never classes, and does not rely on callback hooks: the Tuner suspends them.
+    Args:
+        callbacks: The guard's, which share ``record``.
+
+    Attributes:
+        engine: None until the strategy is set up.
     """
 
-    def __init__(self, trainer: Trainer, options: Options, record: Record, callback: Callback) -> None:
+    def __init__(self, trainer: Trainer, options: Options, record: Record, callbacks: list[Callback]) -> None:
         support.check_trainer(trainer)
         self._trainer, self._options, self._record = trainer, options, record
         self._module = trainer.lightning_module
         self._fitting = trainer.state.fn == "fit"
-        self._precision: RunPrecision | None = None
-        self.run: Run | None = None
+        self._precision: Precision | None = None
+        self.engine: Engine | None = None
         self.closed = False
-        record.model, record.ruined_by, record.skipped_in_a_row = weakref.ref(self._module), None, {}
-        self._journal = Journal(trainer, record, callback, save_batches=options.save_batches)
+        record.begin_run(self._module)
+        self._host = TrainerHost(trainer, callbacks[0])
+        self.journal = Journal(self._host, record, TrainerReporter(trainer, save_batches=options.save_batches))
         self._patches, self._step_patches = ExitStack(), ExitStack()
-        patch(self._patches, trainer.precision_plugin, "convert_module", self._convert_module)
-        patch(self._patches, trainer.strategy, "on_exception", self._on_exception)
-        patch(self._patches, trainer.strategy, "setup", self._set_up_strategy)
-        patch(self._patches, trainer.strategy, "setup_optimizers", self._set_up_optimizers)
-        patch(self._patches, trainer.strategy, "load_model_state_dict", self._load_model)
-        patch(self._patches, trainer.strategy, "load_optimizer_state_dict", self._load_optimizers)
-        patch(self._patches, trainer.strategy, "lightning_module_state_dict", self._model_state)
-        patch(self._patches, trainer.strategy, "save_checkpoint", self._save_checkpoint)
+        self._patch_set_up(self._patches)
+        private.send_to_main_process(
+            trainer, checkpoint.KEY, spawn.Parcel(callbacks, record), record.masters.fill_state
+        )
+
+    def _patch_set_up(self, stack: ExitStack) -> None:
+        strategy = self._trainer.strategy
+        patch(stack, strategy.precision_plugin, "convert_module", self._convert_module)
+        patch(stack, strategy, "on_exception", self._on_exception)
+        patch(stack, strategy, "setup", self._set_up_strategy)
+        patch(stack, strategy, "setup_optimizers", self._set_up_optimizers)
+        patch(stack, strategy, "load_model_state_dict", self._load_model)
+        patch(stack, strategy, "load_optimizer_state_dict", self._load_optimizers)
+        patch(stack, strategy, "lightning_module_state_dict", self._model_state)
+        patch(stack, strategy, "save_checkpoint", self._save_checkpoint)
+
+    def _patch_steps(self, stack: ExitStack, engine: Engine) -> None:
+        trainer, strategy, plugin = self._trainer, self._trainer.strategy, self._trainer.precision_plugin
+        contexts, steps = (
+            PluginContexts(engine.precision, strategy.root_device),
+            Stepping(trainer, engine, self._record),
+        )
+        stack.callback(steps.logs.drop)
+        for stage in ("train", "val", "test", "predict"):
+            patch(stack, plugin, f"{stage}_step_context", contexts.step_context)
+        if isinstance(plugin, HalfPrecision) and plugin.precision == "16-true":
+            patch(stack, plugin, "convert_input", contexts.convert_input)
+        patch(stack, plugin, "backward", contexts.backward)
+        for name in ("validation_step", "test_step", "predict_step"):
+            patch(stack, strategy, name, steps.evaluation_step)
+        if trainer.world_size > 1:
+            private.after_empty_evaluations(stack, trainer, self._join_evaluation)  # the loops' `run`
+        if not self._fitting:
+            return
+        private.guard_closures(stack, trainer, steps.automatic_step)  # the automatic loop's `_make_closure`
+        private.guard_manual_steps(stack, trainer, steps.manual_step)  # the manual loop's `run`
+        private.guard_schedulers(stack, trainer, steps.update_schedulers)  # the epoch loop's `update_lr_schedulers`
+        patch(stack, strategy, "training_step", steps.training_step)
+        patch(stack, strategy, "backward", steps.backward)
+        patch(stack, plugin, "backward", steps.differentiate)
+        patch(stack, plugin, "optimizer_step", steps.optimizer_step)
+        if engine.precision.half_weight_dtypes:
+            feed_averaged_models(stack, trainer, engine.precision.masters)  # the averaging callbacks' transfers
 
     def close(self, error: BaseException | None = None) -> None:
         """End the run, which ``error`` may have done."""
         if self.closed:
             return
         self.closed = True
-        with closing(self._journal), device_asserts.unless_lost(error):
+        with closing(self.journal), device_asserts.unless_lost(error):
             self._patches.close()
-            self._stop_run(device_lost=error is not None and device_asserts.advise_if_lost(error))
+            self._stop_engine(device_lost=error is not None and device_asserts.advise_if_lost(error))
 
     def follow_model(self) -> None:
         """A hook may have added modules, or halved the model, since it was set up."""
-        assert self.run is not None and self._precision is not None
-        self.run.state.refresh()
-        if not self._precision.held and held_half_dtypes(self.run.state.tree):
-            self._stop_run()
-            self._precision = RunPrecision(self._trainer, ModuleTree(self._module), self._options, self._record)
-            self._start_run()
+        assert self.engine is not None
+        self.engine.state.refresh()
+        if not self.engine.precision.half_weight_dtypes and half_weight_dtypes(self.engine.state.tree):
+            self._stop_engine()
+            self._precision = precision_of(self._trainer, ModuleTree(self._module), self._options, self._record)
+            self._start_engine(self._precision)
+
+    def check_weights_now(self) -> None:
+        if self.engine is not None:
+            self.engine.updates.check.check_weights_now()
+
+    def _join_evaluation(self) -> None:
+        """What a rank without any batches owes the others."""
+        if self.engine is not None and not self._host.rehearsing:
+            self.check_weights_now()
+            self.engine.pool_evaluation()
 
     def _on_exception(self, original: Callable[[BaseException], None], exception: BaseException) -> None:
         self.close(exception)  # the callback is not told while the Tuner has put it aside
@@ -85,7 +141,7 @@ class Engine:
             module = original(module)
         tree = ModuleTree(self._module)
         support.check_model(tree)
-        self._precision = RunPrecision(self._trainer, tree, self._options, self._record)
+        self._precision = precision_of(self._trainer, tree, self._options, self._record)
         return module
 
     def _set_up_strategy(self, original: Callable[[Trainer], None], trainer: Trainer) -> None:
@@ -95,59 +151,42 @@ class Engine:
                 f"amp-recipes does not support {type(trainer.strategy).__name__}: its setup does not call the "
                 "precision plugin's convert_module. Call super().setup(trainer) in it."
             )
-        self._start_run()
+        if self._trainer.ckpt_path:
+            self._host.checkpoints.append(str(self._trainer.ckpt_path))
+        self._start_engine(self._precision)
 
     def _set_up_optimizers(self, original: Callable[[Trainer], None], trainer: Trainer) -> None:
         with nullcontext() if self._precision is None else self._precision.pins.plain_classes():
             original(trainer)
 
-    def _start_run(self) -> None:
-        trainer, precision, stack = self._trainer, self._precision, self._step_patches
-        assert precision is not None
-        self.run = run = Run(trainer, self._options, precision, self._journal)
-        stack.callback(run.logs.drop)
-        stack.enter_context(device_asserts.ordinary_errors(trainer.strategy.root_device))
-        plugin = trainer.precision_plugin
-        for stage in ("train", "val", "test", "predict"):
-            patch(stack, plugin, f"{stage}_step_context", precision.step_context)
-        if isinstance(plugin, HalfPrecision) and plugin.precision == "16-true":
-            patch(stack, plugin, "convert_input", precision.convert_input)
-        patch(stack, plugin, "backward", precision.backward)
-        Stepping(run).install(stack, training=self._fitting)
-        if run.ranks.size > 1:
-            lightning_private.after_empty_evaluations(stack, trainer, run.join_evaluation)
+    def _start_engine(self, precision: Precision) -> None:
+        trainer, parallel = self._trainer, parallel_of(self._trainer, precision.pins)
+        self.engine = Engine(self._host, self._options, precision, parallel, self.journal, private.MODULE_CONSTANTS)
+        self._step_patches.enter_context(device_asserts.ordinary_errors(trainer.strategy.root_device))
+        self._patch_steps(self._step_patches, self.engine)
         if not self._fitting:
             return
         support.check_optimizers(trainer, masters=precision.masters is not None)
-        if lightning_private.detects_anomalies(trainer):
+        if private.detects_anomalies(trainer):
             rank_zero_warn(
                 "detect_anomaly=True no longer raises on NaN gradients: the guard handles them. Turn it off."
             )
-        if precision.masters is not None and run.ranks.size > 1:
-            run.ranks.broadcast(precision.masters.tensors(self._module))  # DDP has shared only the rounded values
-        if precision.held:
-            feed_averaged_models(stack, trainer, precision.masters)
+        if precision.masters is not None and parallel.ranks.size > 1:
+            parallel.ranks.broadcast(precision.masters.tensors(self._module))  # DDP has shared only the rounded values
 
-    def _stop_run(self, *, device_lost: bool = False) -> None:
+    def _stop_engine(self, *, device_lost: bool = False) -> None:
         """The tensors of a lost device are left as they are. The record has the scale as of its last change."""
         self._step_patches.close()
-        if not device_lost:
-            self._note_scale()
-            if self._precision is not None:
-                self._precision.remove()
-        self.run = self._precision = None
-
-    def _note_scale(self) -> None:
-        if self._precision is not None and self._precision.scale is not None:
-            self._record.loss_scale = self._precision.scale.state_dict()
+        if self._precision is not None and not device_lost:
+            self._precision.remove()
+        self.engine = self._precision = None
 
     # Checkpoints
 
     def _load_model(self, original: Callable[..., None], loaded: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         checkpoint.read(self._record, loaded, resuming=self._fitting)
-        if self.run is not None:  # the Tuner goes back to where it began
-            self.run.precision.follow_record()
-            self.run.updates.check.take_pending()
+        if self.engine is not None:  # the Tuner goes back to where it began
+            self.engine.follow_record()
         original(loaded, *args, **kwargs)
         if self._options.master_weights:
             widen_averaged_models(self._trainer)  # their state is loaded next
@@ -164,8 +203,7 @@ class Engine:
             original(loaded)
 
     def _model_state(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if self.run is not None:
-            self.run.updates.check.force()
+        self.check_weights_now()
         state = original()
         if self._options.master_weights:
             self._record.masters.fill_state(self._module, state)
@@ -174,8 +212,8 @@ class Engine:
     def _save_checkpoint(
         self, original: Callable[..., None], saved: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self._note_scale()
+        if self._precision is not None:
+            self._precision.save_scale()
         saved[checkpoint.KEY] = self._record.state_dict()
         original(saved, filepath, *args, **kwargs)
-        if self.run is not None:
-            self.run.updates.check.checkpoints.append(str(filepath))
+        self._host.checkpoints.append(str(filepath))

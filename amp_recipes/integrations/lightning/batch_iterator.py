@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from typing_extensions import override
 
+from amp_recipes.integrations.lightning.private import is_batch_iterator
 from amp_recipes.numerics.rollback.iterators import RewindableIterator
 
 
@@ -37,3 +38,17 @@ class BatchIterator(RewindableIterator):
             self.batches.append(item[0])
             self._progress.append((self.source.done, self.source.fetched))
         return item
+
+
+class Batches:
+    """A step's first argument, which is its batch or an iterator over batches, in the terms of :class:`Work`."""
+
+    def __init__(self, argument: Any, device: torch.device) -> None:
+        self._iterator = BatchIterator(argument, device) if is_batch_iterator(argument) else None
+        self.argument = argument if self._iterator is None else self._iterator
+        self.inputs = {"batch": argument if self._iterator is None else self._iterator.batches}
+        self.spared: list[Any] = [] if self._iterator is None else [self._iterator.batches]
+
+    def rewind(self) -> None:
+        if self._iterator is not None:
+            self._iterator.rewind()

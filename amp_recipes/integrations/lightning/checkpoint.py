@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from amp_recipes.guard.record import FORMAT_VERSION, Record
-from amp_recipes.guard.record_format import DamagedRecord, check_record
+from amp_recipes.guard.record import Record
+from amp_recipes.guard.record_format import check_record
 from amp_recipes.numerics.incident import NumericsError
 from amp_recipes.numerics.precision.pins import merge_pins
 
@@ -32,7 +32,9 @@ def read(record: Record, checkpoint: Mapping[str, Any], *, resuming: bool) -> No
     """Take the pins from ``checkpoint``, and if ``resuming`` all the rest."""
     state = checkpoint.get(KEY)
     if state is not None:
-        _check(state)
+        check_record(
+            state, f"The checkpoint's {KEY!r} entry", "delete that entry to load the weights without their pins"
+        )
         if resuming:
             record.load_state_dict(state)
         else:
@@ -41,19 +43,3 @@ def read(record: Record, checkpoint: Mapping[str, Any], *, resuming: bool) -> No
         # Lightning files a scaler under its plugin's class name, and the plugin may be another one now.
         scalers = (v for v in checkpoint.values() if isinstance(v, dict) and {"scale", "growth_factor"} <= v.keys())
         record.loss_scale = next((dict(scaler) for scaler in scalers), record.loss_scale)
-
-
-def _check(state: Any) -> None:
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version >= 0 and version != FORMAT_VERSION:
-        raise ValueError(
-            f"The checkpoint's {KEY!r} entry has format version {version!r}, and this amp-recipes reads version "
-            f"{FORMAT_VERSION}. Upgrade amp-recipes, or delete that entry to load the weights without their pins."
-        )
-    try:
-        check_record(state)
-    except DamagedRecord as error:
-        raise ValueError(
-            f"The checkpoint's {KEY!r} entry is damaged: {error}. "
-            "Repair that field, or delete the entry to load the weights without their pins."
-        ) from None

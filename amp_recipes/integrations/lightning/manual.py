@@ -9,126 +9,119 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from amp_recipes.guard.step import Step
+from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.private import manual_step_count
-from amp_recipes.integrations.lightning.run import Run
-from amp_recipes.integrations.lightning.training_step import TrainingStep
+from amp_recipes.integrations.lightning.training import TrainingWork
 from amp_recipes.numerics import finite
-from amp_recipes.numerics.diagnosis.inspection import Inspection
-from amp_recipes.numerics.diagnosis.outcome import Trial
-from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
+from amp_recipes.numerics.gradients import parameters_of
 
 
-class ManualStep(TrainingStep):
+class ManualWork(TrainingWork):
     """A failed attempt runs on to its end, with its remaining updates left out.
 
-    An update cannot be undone. If one has landed, a replay runs on the new weights and passes over that update, so
+    An update cannot be undone. If one was applied, a replay runs on the new weights and passes over that update, so
     no optimizer steps twice for a batch. Between ``manual_backward`` and the update the gradients are unscaled, so
     that clipping by hand means what it says.
     """
 
-    def __init__(self, run: Run, method: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> None:
-        super().__init__(run, arguments, averages=True, updates=True)
+    unscales_gradients = True
+
+    def __init__(
+        self, trainer: Trainer, logs: HeldLogs, method: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]
+    ) -> None:
+        super().__init__(trainer, logs, arguments)
         self._method, self._arguments = method, arguments
+        self.spared = [*self.spared, *self.weights]
         self.output: Any = {"loss": torch.tensor(math.nan)}
-        self.landed: Counter[int] = Counter()  # updates, by the id of their optimizer
+        self._applied: Counter[int] = Counter()  # updates, by the id of their optimizer
         self._requested: Counter[int] = Counter()
-        self._left_out_an_update = False
-        self.replays_exactly = not run.ddp.compresses
-        self.gradients.mark()
-        trainer = run.trainer
+        self._left_out_an_update = self._salvaging = False
         self._count = self._count_after = manual_step_count(trainer).state_dict()
-        self._trainable = [weight.requires_grad for weight in self.gradients.weights]  # toggle_optimizer changes them
+        self._trainable = [weight.requires_grad for weight in self.weights]  # toggle_optimizer changes them
 
-    def is_due(self, optimizer: Optimizer) -> bool:
-        """Whether this attempt may count, and the next update of ``optimizer`` has not landed in an earlier one."""
-        return self.trial is None and not self.failed and self._requested[id(optimizer)] >= self.landed[id(optimizer)]
+    def is_due(self, step: Step, optimizer: Optimizer) -> bool:
+        """Whether this attempt may count, and the next update of ``optimizer`` was not applied in an earlier one."""
+        may_count = step.trial is None and not step.current.failed
+        return may_count and self._requested[id(optimizer)] >= self._applied[id(optimizer)]
 
-    def may_update(self, optimizer: Optimizer) -> bool:
-        due = self.is_due(optimizer)
+    def may_update(self, step: Step, optimizer: Optimizer) -> bool:
+        due = self.is_due(step, optimizer)
         self._requested[id(optimizer)] += 1
-        if not due:
+        if not due or (self._salvaging and not _has_gradients(step, optimizer)):
             return False
-        if len(self.skipping) == self.ranks.size and not self._has_gradients(optimizer):
-            return False
-        self.landed[id(optimizer)] += 1
-        self.has_updated, self.replays_exactly = True, False
-        self.gradients.release(parameters_of([optimizer]))
+        self._applied[id(optimizer)] += 1
+        step.has_updated, step.replays_exactly = True, False
+        step.gradients.release(parameters_of([optimizer]))
         return True
 
     @override
-    def run_for_real(self) -> None:
+    def run(self, step: Step) -> None:
+        self.logs.hold()
+        if not step.recovering:
+            step.mark_gradients()
         output = self._method(self._arguments)
+        if step.trial is not None or self._salvaging:
+            return step.check_loss([])
         self.output = {key: value.detach() if isinstance(value, Tensor) else value for key, value in output.items()}
-        self._count_after = manual_step_count(self.run.trainer).state_dict()
-        self._left_out_an_update = self._requested != self.landed
-        self.check_loss(None)
-        if not self.failed:
+        self._count_after = manual_step_count(self.trainer).state_dict()
+        self._left_out_an_update = self._requested != self._applied
+        step.check_loss([])
+        if not step.current.failed:
             self.output = output
-            self.send_logs()
+            self.send_logs(step)
 
     @override
-    def execute(self, trial: Trial, inspection: Inspection) -> None:
-        with self.trying(trial, inspection):
-            self._method(self._arguments)
-            inspection.forward([])
+    def backward(self, step: Step, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = super().backward(step, original, loss, *args, **kwargs)
+        step.current.recoverable = True  # the other ranks will wait in a further check
+        return result
 
     @override
-    def differentiate(self, original: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        def averaging(loss: Tensor, *args: Any, **kwargs: Any) -> None:
-            original(loss, *args, **kwargs)
-            self.run.ddp.finish_backward(loss)
-
-        super().differentiate(averaging, loss, *args, **kwargs)
-
-    @override
-    def before_backward(self, scale: float) -> None:
-        self.gradients.before_backward(factor=scale, reduced=self.averages)
+    def run_backward(self, step: Step, loss: Tensor, backward: Callable[[], None]) -> None:
+        with step.backward_pass(loss):
+            backward()
+            # With a static graph, Lightning would average the first gradients later, when they may have become fp32.
+            if isinstance(self.trainer.strategy, DDPStrategy):
+                DDPStrategy.post_backward(self.trainer.strategy, loss)
 
     @override
-    def after_backward(self, scale: float) -> None:
-        self.gradients.after_backward(widen=scale != 1.0)
-        multiply_gradients(self.gradients.weights, 1 / scale)
-
-    @override
-    def give_up(self) -> None:
-        if self._left_out_an_update and self._update_from_earlier_batches():
-            return
-        super().give_up()
-        manual_step_count(self.run.trainer).load_state_dict(self._count_after)  # as after a step that a scaler skips
-
-    @override
-    def roll_back(self, scale: float | None = None) -> None:
-        super().roll_back()
-        self.gradients.restore()
+    def restore(self, step: Step) -> None:
+        super().restore(step)
         self._requested.clear()
-        manual_step_count(self.run.trainer).load_state_dict(self._count)
-        for weight, trainable in zip(self.gradients.weights, self._trainable, strict=True):
+        manual_step_count(self.trainer).load_state_dict(self._count)
+        for weight, trainable in zip(self.weights, self._trainable, strict=True):
             weight.requires_grad_(trainable)
-        if self.abandoned:
+        if step.abandoned:
             with suppress(ValueError):  # left running if the exception came from an optimizer's closure
-                self.run.trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]
+                self.trainer.profiler.stop("optimizer_step")  # type: ignore[attr-defined]
 
-    def _update_from_earlier_batches(self) -> bool:
+    @override
+    def salvage(self, step: Step) -> bool:
         """With accumulation by hand, the skipped batch may be the one that steps for all the others.
 
         Only the step knows whether the gradients so far are a sum or are stale, so it runs once more, adding nothing.
         """
-        self.roll_back()
-        if not self.run.policy.replay or self.abandoned or not any(self.ranks.gather(bool(self.gradients.present()))):
+        if not self._left_out_an_update or step.abandoned or not any(step.ranks.gather(bool(step.gradients.present()))):
             return False
-        landed, self.inspection, self.failed = self.landed.total(), self.inspect(), False
-        self.run.logs.hold()
-        try:
-            self._method(self._arguments)
-        finally:
-            self.run.logs.drop()
-        self.snapshot.restore()
-        return self.landed.total() > landed
+        self._salvaging, applied = True, self._applied.total()
+        if (error := step.attempt().error) is not None:
+            raise error
+        step.snapshot.restore()
+        self._count_after = manual_step_count(self.trainer).state_dict()
+        return self._applied.total() > applied
 
-    def _has_gradients(self, optimizer: Optimizer) -> bool:
-        gradients = [weight.grad for weight in parameters_of([optimizer]) if weight.grad is not None]
-        return any(self.ranks.gather(any(finite.peak(gradient) > 0 for gradient in gradients)))
+    def count_as_skipped(self) -> None:
+        """``global_step`` advances, as after a step that a scaler skips."""
+        manual_step_count(self.trainer).load_state_dict(self._count_after)
+
+
+def _has_gradients(step: Step, optimizer: Optimizer) -> bool:
+    gradients = [weight.grad for weight in parameters_of([optimizer]) if weight.grad is not None]
+    return any(step.ranks.gather(any(finite.peak(gradient) > 0 for gradient in gradients)))

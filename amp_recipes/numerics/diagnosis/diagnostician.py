@@ -12,14 +12,14 @@ from amp_recipes.numerics.diagnosis.inspection import MASKED_RESULTS
 from amp_recipes.numerics.diagnosis.messages import listing
 from amp_recipes.numerics.diagnosis.outcome import Outcome, Sighting, Trial
 from amp_recipes.numerics.diagnosis.pin_search import WHOLE_MODEL, PinSearch
-from amp_recipes.numerics.diagnosis.replay import MemoryShort, Step
+from amp_recipes.numerics.diagnosis.replay import MemoryShort, Replayable, replay
 from amp_recipes.numerics.diagnosis.scale_search import fitting_scale, weigh_scale_below_one
 from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Cause
 from amp_recipes.numerics.precision.loss_scale import LossScale
 from amp_recipes.numerics.random_state import has_hidden_random_state
 from amp_recipes.numerics.tracing.meter import FP16_MAX
-from amp_recipes.numerics.tracing.origin import Birth, Origin, Site
+from amp_recipes.numerics.tracing.origin import Origin, OriginKind, Site
 
 _RECURRING = 3  # an overflow that vanishes this often in one place is no glitch
 
@@ -34,26 +34,26 @@ class Diagnostician:
         self._bad_data: dict[tuple[object, ...], Origin] = {}
         self._bad_math: Counter[Site] = Counter()
         self._vanished_overflows: Counter[Site] = Counter()
-        self._never_landed: set[Site] = set()
+        self._never_usable: set[Site] = set()
 
-    def explain(self, step: Step, failure: Outcome, scale: LossScale | None) -> Verdict:
+    def explain(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
         try:
             return self._explain(step, failure, scale)
         except MemoryShort:
             remark = "Memory was short for the replays that locate it, so nothing was pinned. Try a smaller batch."
             return replace(guess(step, failure, scale, remark), memory_was_short=True)
 
-    def _explain(self, step: Step, failure: Outcome, scale: LossScale | None) -> Verdict:
+    def _explain(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
         if failure.ok:
             return judge_hidden_overflow(step, failure, scale)
         trial = Trial(backward=failure.forward_ok or failure.error_in_backward)
         known = self._bad_data.get(_data_signature(failure))
-        if known and step.replay(replace(trial, clean_batch=True)).ok:
+        if known and replay(step, replace(trial, clean_batch=True)).ok:
             return Verdict(failure, Cause.DATA, known, (failure.rank,))
         if failure.forward_ok and scale is not None:
             redraws = has_hidden_random_state(step.state.tree.modules.values(), step.state.device)
-            if step.replays_exactly and not redraws and step.replay(trial).ok:
-                return self._vanished(step, failure, step.replay(Trial(trace=True)))
+            if step.replays_exactly and not redraws and replay(step, trial).ok:
+                return self._vanished(step, failure, replay(step, Trial(trace=True)))
             if (lower := fitting_scale(step, [v for v in scale.lower_values() if v >= 1])) is not None:
                 return Verdict(failure, scale=lower)
             # Whatever is wrong now, it is not that the scale is high.
@@ -63,7 +63,7 @@ class Diagnostician:
             trial = replace(trial, scale=min(scale.value, 1.0))
         return self._trace(step, failure, trial)
 
-    def lands(self, step: Step, verdict: Verdict, scale: LossScale | None) -> bool:
+    def gradients_usable(self, step: Replayable, verdict: Verdict, scale: LossScale | None) -> bool:
         """Whether the gradients and buffers of a step with a non-finite result are finite, at some loss scale."""
         failure = verdict.failure
         if failure.error or failure.spoilt or failure.forward_ok:
@@ -71,22 +71,22 @@ class Diagnostician:
         if not failure.bad_gradients:
             return True
         site = verdict.origin.site if verdict.origin else Site()
-        if site in self._never_landed and verdict.cause is Cause.DATA:
+        if site in self._never_usable and verdict.cause is Cause.DATA:
             return False
         lowest = min(scale.value, max(1.0, scale.floor)) if scale else None
         try:
-            failed = step.replay(Trial(scale=lowest, backward=True, only_backward=True)).failed_ranks
+            failed = replay(step, Trial(scale=lowest, backward=True, only_backward=True)).failed_ranks
         except MemoryShort:
             return False
         if not set(failed).isdisjoint(verdict.ranks):
-            self._never_landed.add(site)
+            self._never_usable.add(site)
             return False
         return True
 
-    def _trace(self, step: Step, failure: Outcome, trial: Trial) -> Verdict:
-        traced = step.replay(replace(trial, trace=True))
+    def _trace(self, step: Replayable, failure: Outcome, trial: Trial) -> Verdict:
+        traced = replay(step, replace(trial, trace=True))
         if traced.ok:
-            again = step.replay(trial)
+            again = replay(step, trial)
             if again.ok:
                 return self._vanished(step, failure, traced)
             # Only compiled code fails, or a kernel that torch does not use under a dispatch mode.
@@ -94,7 +94,7 @@ class Diagnostician:
         else:
             trial = replace(trial, eager=True)  # so that the search compiles nothing
         origin = traced.origin
-        if origin is not None and origin.birth is Birth.RECEIVED and (step.skipping or step.tolerated):
+        if origin is not None and origin.kind is OriginKind.RECEIVED and (step.skipping or step.tolerated):
             return Verdict(failure, ranks=traced.failed_ranks)
         search = PinSearch(step, trial)
         pins = None
@@ -102,10 +102,10 @@ class Diagnostician:
             pins = search.follow(traced)
             if pins is None:
                 try:
-                    reference = step.replay(replace(trial, pins=WHOLE_MODEL, trace=True))
+                    reference = replay(step, replace(trial, pins=WHOLE_MODEL, trace=True))
                 except MemoryShort:
                     # Bad data or weights were seen, not inferred; and a part of the model may yet fit in fp32.
-                    came_in = origin is not None and origin.birth in (Birth.DATA, Birth.STATE)
+                    came_in = origin is not None and origin.kind in (OriginKind.DATA, OriginKind.STATE)
                     if not came_in and (pins := search.widen(traced)) is None:
                         raise
                 else:
@@ -115,7 +115,9 @@ class Diagnostician:
         if pins is None:
             return self._incurable(step, failure, traced)
         cause = Cause.KERNEL if origin is not None and origin.miscomputed else Cause.PRECISION
-        return Verdict(failure, cause, origin or Origin(Birth.COMPUTED, Site(next(iter(pins)))), (traced.rank,), pins)
+        return Verdict(
+            failure, cause, origin or Origin(OriginKind.COMPUTED, Site(next(iter(pins)))), (traced.rank,), pins
+        )
 
     def _is_known_math(self, origin: Origin | None) -> bool:
         """The same op may fail from rounding another time, so the verdict is checked again, ever more rarely."""
@@ -123,26 +125,28 @@ class Diagnostician:
             return False
         return self._bad_math[origin.site].bit_count() != 1
 
-    def _incurable(self, step: Step, failure: Outcome, traced: Outcome) -> Verdict:
+    def _incurable(self, step: Replayable, failure: Outcome, traced: Outcome) -> Verdict:
         origin, ranks = traced.origin, (traced.rank,)
-        if traced.error and failure.error and not (traced.blames_data and step.replay(Trial(clean_batch=True)).ok):
+        if traced.error and failure.error and not (traced.blames_data and replay(step, Trial(clean_batch=True)).ok):
             return Verdict(failure)
         if origin is None:
             return _unseen_by_tracer(step, failure, traced)
-        by_design = origin.innocent and origin.birth is Birth.LITERAL
+        by_design = origin.innocent and origin.kind is OriginKind.LITERAL
         if not traced.bad_gradients and not traced.error:
             if not traced.bad_result and not traced.decided and (by_design or not traced.spoilt):
                 return Verdict(failure, harmless=(*traced.bad_outputs, *traced.spoilt))
             if step.evaluating and by_design and traced.bad_result == "-inf" and math.isfinite(traced.loss):
                 return Verdict(failure, harmless=(MASKED_RESULTS,))
-            padded = origin.birth is Birth.LITERAL and any(word in (origin.site.op or "") for word in ("pad", "full"))
+            padded = origin.kind is OriginKind.LITERAL and any(
+                word in (origin.site.op or "") for word in ("pad", "full")
+            )
             if step.evaluating and padded and math.isfinite(traced.loss) and not traced.spoilt:
                 return Verdict(failure, ranks=ranks)
         if traced.rank != failure.rank:
             failure = replace(traced, bad_gradients=traced.bad_gradients or failure.bad_gradients)
-        if origin.birth is Birth.STATE:
+        if origin.kind is OriginKind.STATE:
             return Verdict(failure, Cause.STATE, origin, ranks)
-        if origin.birth is Birth.DATA:
+        if origin.kind is OriginKind.DATA:
             if failure.bad_fields:
                 self._bad_data[_data_signature(failure)] = origin
             return Verdict(failure, Cause.DATA, origin, ranks)
@@ -154,22 +158,25 @@ class Diagnostician:
         self._bad_math[origin.site] += 1
         return Verdict(failure, Cause.MATH, origin, ranks)
 
-    def _vanished(self, step: Step, failure: Outcome, traced: Outcome) -> Verdict:
+    def _vanished(self, step: Replayable, failure: Outcome, traced: Outcome) -> Verdict:
         """The verdict on a failure that an unchanged replay does not have."""
         if failure.error and not failure.error_beside_nan:
             return Verdict(failure)
         seen, rank = traced.sighting, traced.rank
-        if (witnessed := failure.origin) is not None and witnessed.birth is Birth.COMPUTED:  # it struck in an audit
+        if (witnessed := failure.origin) is not None and witnessed.kind is OriginKind.COMPUTED:  # it struck in an audit
             seen, rank = Sighting(witnessed.site, witnessed.value), failure.rank
             failure = replace(failure, failed_ranks=(rank,))
         if seen is None:
             module = failure.spoilt[0].rpartition(".")[0] if failure.spoilt else (None, *failure.bad_gradients)[-1]
             origin = Origin(
-                Birth.COMPUTED, Site(module), value=failure.bad_result or "NaN", backward=failure.forward_ok
+                OriginKind.COMPUTED, Site(module), value=failure.bad_result or "NaN", backward=failure.forward_ok
             )
             return Verdict(failure, Cause.TRANSIENT, origin, (failure.rank,))
         backward = witnessed.backward if witnessed else failure.forward_ok
-        origin, module = Origin(Birth.COMPUTED, seen.site, value=seen.value, backward=backward), seen.site.module or ""
+        origin, module = (
+            Origin(OriginKind.COMPUTED, seen.site, value=seen.value, backward=backward),
+            seen.site.module or "",
+        )
         if seen.value != "NaN" and module in traced.half_modules:
             self._vanished_overflows[seen.site] += 1
             borderline = FP16_MAX / 2 < traced.peaks.get(module, 0.0) <= FP16_MAX
@@ -179,29 +186,31 @@ class Diagnostician:
         return Verdict(failure, Cause.TRANSIENT, origin, (rank,), remark=_doubts(failure, seen))
 
 
-def guess(step: Step, failure: Outcome, scale: LossScale | None, remark: str) -> Verdict:
+def guess(step: Replayable, failure: Outcome, scale: LossScale | None, remark: str) -> Verdict:
     """The verdict that needs no replay."""
     if failure.ok or failure.error:
         return Verdict(failure)
     if failure.forward_ok and scale is not None and (lower := [v for v in scale.lower_values() if v >= 1]):
         return Verdict(failure, scale=lower[0])
     if failure.bad_fields:
-        origin = Origin(Birth.DATA, Site(), name=next(iter(failure.bad_fields)))
+        origin = Origin(OriginKind.DATA, Site(), name=next(iter(failure.bad_fields)))
         return Verdict(failure, Cause.DATA, origin, failure.failed_ranks, remark=remark)
     named = step.state.tree.root.named_parameters()
     broken = [name for name, weight in named if finite.non_finite_kinds(weight) - {"-inf"}]
     if names := [name for found in step.ranks.gather(broken) for name in found]:
-        origin = Origin(Birth.STATE, Site(names[0].rpartition(".")[0]), name=names[0])
+        origin = Origin(OriginKind.STATE, Site(names[0].rpartition(".")[0]), name=names[0])
         return Verdict(failure, Cause.STATE, origin, failure.failed_ranks, remark=remark)
     return Verdict(failure, Cause.UNKNOWN, None, failure.failed_ranks, remark=remark)
 
 
-def _unseen_by_tracer(step: Step, failure: Outcome, traced: Outcome) -> Verdict:
+def _unseen_by_tracer(step: Replayable, failure: Outcome, traced: Outcome) -> Verdict:
     """The verdict on a failure that repeats, and of which the tracer found no origin."""
     seen, ranks = traced.sighting, (traced.rank,)
     if seen is None or step.state.tree.compiled or (peak := traced.peaks.get(seen.site.module or "")) is None:
         return Verdict(failure, Cause.UNKNOWN, None, ranks, remark="It repeats, but the tracer cannot see it.")
-    origin = Origin(Birth.COMPUTED, seen.site, value=seen.value, dtype="a result", true_peak=peak, inputs=("unknown",))
+    origin = Origin(
+        OriginKind.COMPUTED, seen.site, value=seen.value, dtype="a result", true_peak=peak, inputs=("unknown",)
+    )
     origin = replace(origin, backward=failure.forward_ok, device=str(step.state.device))
     remark = "Under the tracer torch takes other kernels, which are sound, so this is only where it was first seen."
     return Verdict(failure, Cause.KERNEL, origin, ranks, remark=f"{remark} {_doubts(failure, seen)}".strip())
@@ -223,7 +232,7 @@ def _more_telling(traced: Outcome, reference: Outcome) -> Outcome:
     if reference.error:  # an exception in fp32 alone proves nothing
         return traced
     ours, theirs = traced.origin, reference.origin
-    if ours and theirs and ours.name is not None and (ours.birth, ours.name) == (theirs.birth, theirs.name):
+    if ours and theirs and ours.name is not None and (ours.kind, ours.name) == (theirs.kind, theirs.name):
         return replace(reference, origin=ours)  # in fp32 the first op to read it may be the pin's own cast
     return reference
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from amp_recipes.numerics.diagnosis.outcome import Outcome, Trial
 from amp_recipes.numerics.diagnosis.pin_search import PinSearch, own_pins
-from amp_recipes.numerics.diagnosis.replay import Step
+from amp_recipes.numerics.diagnosis.replay import Replayable, replay
 from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Cause
 from amp_recipes.numerics.precision.loss_scale import LossScale
@@ -17,7 +17,7 @@ _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.01, 0.1
 _MOST_ROUNDS = 8
 
 
-def judge_hidden_overflow(step: Step, seen: Outcome, scale: LossScale | None) -> Verdict:
+def judge_hidden_overflow(step: Replayable, seen: Outcome, scale: LossScale | None) -> Verdict:
     """Run the overflowing modules in fp32, and keep as pins those without which the loss or the gradients change."""
     paths: list[str] = []
     outcome = seen
@@ -26,7 +26,7 @@ def judge_hidden_overflow(step: Step, seen: Outcome, scale: LossScale | None) ->
         if set(found) <= set(paths):
             break
         paths = list(dict.fromkeys([*paths, *found]))
-        outcome = step.replay(Trial(own_pins(paths), trace=True))
+        outcome = replay(step, Trial(own_pins(paths), trace=True))
     if not paths or not outcome.ok:
         return Verdict(seen)
     # Gradients that the overflow had cut off may need a lower scale.
@@ -34,17 +34,17 @@ def judge_hidden_overflow(step: Step, seen: Outcome, scale: LossScale | None) ->
         dict.fromkeys(max(scale.value / f, min(scale.value, 1.0)) for f in (4, 256, 2**32)) if scale else [None]
     ):
         trial = Trial(scale=lower, backward=True, eager=True, sample=True)
-        if (reference := step.replay(replace(trial, pins=own_pins(paths)))).ok:
+        if (reference := replay(step, replace(trial, pins=own_pins(paths)))).ok:
             break
     else:
         trial = Trial(eager=True)
         reference = outcome
 
     def agrees(pinned: Sequence[str]) -> bool:
-        outcome = step.replay(replace(trial, pins=own_pins(pinned)))
+        outcome = replay(step, replace(trial, pins=own_pins(pinned)))
         return outcome.ok and not _departs(outcome, reference)
 
-    unpinned = step.replay(trial)
+    unpinned = replay(step, trial)
     if not unpinned.ok or not _departs(unpinned, reference):
         return Verdict(seen)
     pins = PinSearch(step, trial).prune(paths, agrees)

@@ -15,14 +15,14 @@ from torch import Tensor
 from amp_recipes.numerics import finite, frames
 from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.diagnosis.outcome import Outcome, Sighting
-from amp_recipes.numerics.incident import NumericsError
+from amp_recipes.numerics.incident import NumericsError, UsageError
 from amp_recipes.numerics.ops import is_out_of_memory as is_out_of_memory
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.numerics.rollback.snapshot import Snapshot
 from amp_recipes.numerics.torch_private import BACKWARD_ENTRY
 from amp_recipes.numerics.tracing import graph_search
 from amp_recipes.numerics.tracing.graph_search import Suspect
-from amp_recipes.numerics.tracing.origin import Birth, Origin, blame
+from amp_recipes.numerics.tracing.origin import Origin, OriginKind, blame
 from amp_recipes.numerics.tracing.output_watch import watching_outputs
 from amp_recipes.numerics.tracing.tracer import Tracer
 
@@ -30,10 +30,12 @@ MASKED_RESULTS = "-inf in the results"  # exempt once they are known to hold a m
 _NOTHING, _UNTRACED = Outcome(), nullcontext()
 
 
-def may_be_numerical(error: Exception) -> bool:
+def may_be_numerical(error: BaseException) -> bool:
     """Whether a replay could tell anything about ``error``. After a device-side assert the device is lost."""
     lost_device = isinstance(error, torch.AcceleratorError) or is_lost(error)
-    return not (lost_device or is_out_of_memory(error) or isinstance(error, StopIteration | NumericsError))
+    ours = isinstance(error, StopIteration | NumericsError | UsageError)
+    # A script that finds NaN may well call exit().
+    return isinstance(error, Exception | SystemExit) and not (lost_device or is_out_of_memory(error) or ours)
 
 
 class Inspection:
@@ -84,10 +86,10 @@ class Inspection:
         with watching_outputs(self._state.tree, self._state.exempt, see):
             yield
 
-    def witnesses(self, results: Sequence[Tensor]) -> list[Tensor]:
+    def finite_probes(self, results: Sequence[Tensor]) -> list[Tensor]:
         """The cheap check of what :meth:`forward` looks at."""
         checked = [*self._without_masks(results), *self._snapshot.checked(metrics=self._evaluating)]
-        found = finite.witnesses(checked) if checked else []
+        found = finite.finite_probes(checked) if checked else []
         if not self._outputs:
             return found
         by_device: dict[torch.device, list[Tensor]] = {}
@@ -119,18 +121,20 @@ class Inspection:
                 origin = self._blame([*bad, *spoilt.values()]) or blame(self._output_origins)
                 self.found = replace(self.found, origin=origin, decided=origin in self.tracer.decided)
 
-    def gradients(self, weights: Sequence[Tensor]) -> None:
+    def gradients(self, weights: Sequence[Tensor], returned: Sequence[Tensor] = ()) -> None:
+        """Look at the gradients of ``weights``, and at those that ``autograd.grad`` has ``returned``."""
         if self.found.bad_gradients:
             return
         with self.unobserved():
             bad = {id(w): w.grad for w in weights if w.grad is not None and not finite.is_finite(w.grad)}
             self.bad_weights = frozenset(bad)
+            bad |= {id(gradient): gradient for gradient in returned if not finite.is_finite(gradient)}
             if bad:
                 owners = [path for path, _, tensor in self._state.tree.named_state() if id(tensor) in bad]
                 origin = self.found.origin or self._blame(list(bad.values()))
                 self.found = replace(self.found, bad_gradients=tuple(dict.fromkeys(owners)) or ("",), origin=origin)
 
-    def error(self, error: Exception) -> None:
+    def error(self, error: BaseException) -> None:
         if is_lost(error):
             raise error
         if not self.found.ok and not is_out_of_memory(error):
@@ -146,10 +150,10 @@ class Inspection:
             origin=self._origin_of_error(error),
         )
 
-    def release(self, error: Exception) -> None:
+    def release(self, error: BaseException) -> None:
         """Free the failed attempt's tensors for the replays. An ordinary bug keeps them, for a debugger."""
         names_half = any(word in str(error).lower() for word in ("half", "float16", "autocast"))
-        if names_half or self.found.error_beside_nan or not self.found.error:
+        if names_half or self.found.out_of_memory or self.found.error_beside_nan or not self.found.error:
             frames.release_variables(error)
 
     def overflows(self) -> tuple[Origin, ...]:
@@ -157,7 +161,7 @@ class Inspection:
         return tuple(
             origin
             for origin in (self.tracer.born if self.tracer else ())
-            if origin.birth is Birth.COMPUTED and origin.in_half and not origin.backward
+            if origin.kind is OriginKind.COMPUTED and origin.in_half and not origin.backward
             if (origin.value != "NaN" if origin.true_peak is None else math.isfinite(origin.true_peak))
         )
 
@@ -181,16 +185,17 @@ class Inspection:
             return None
         return blame(origin for tensor in tensors for origin in self.tracer.origins_of(tensor))
 
-    def _origin_of_error(self, error: Exception) -> Origin | None:
+    def _origin_of_error(self, error: BaseException) -> Origin | None:
         if self.tracer is None:
             return None
-        here = Origin(Birth.RAISED, self.tracer.sites.of_error(error))
+        here = Origin(OriginKind.RAISED, self.tracer.sites.of_error(error))
         suspects, by_torch = self.tracer.behind(error), True
         if suspects is None:  # the model's own check: it has most likely just looked at the value it objects to
             suspects, by_torch = self.tracer.last_seen, _raised_in_torch(error)
         # Whoever checks the batch in their own code means the run to end.
         return (
-            blame(o for o in suspects if o.pinnable or (by_torch and o.birth is Birth.DATA and not o.innocent)) or here
+            blame(o for o in suspects if o.pinnable or (by_torch and o.kind is OriginKind.DATA and not o.innocent))
+            or here
         )
 
     def _find_sighting(self, results: Sequence[Tensor]) -> None:
@@ -208,12 +213,12 @@ class Inspection:
         self.found = replace(self.found, sighting=sighting)
 
 
-def _raised_in_torch(error: Exception) -> bool:
+def _raised_in_torch(error: BaseException) -> bool:
     """As by the checks of ``torch.distributions``."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return modules[-1].startswith("torch.")
 
 
-def _traceback_holds_nan(error: Exception) -> bool:
+def _traceback_holds_nan(error: BaseException) -> bool:
     held = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
     return any(isinstance(value, Tensor) and bool(finite.non_finite_kinds(value) - {"-inf"}) for value in held)

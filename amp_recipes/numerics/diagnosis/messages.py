@@ -13,7 +13,7 @@ from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Action, Cause, Incident
 from amp_recipes.numerics.module_tree import ModuleTree, Scope
 from amp_recipes.numerics.precision.tf32 import allows_tf32
-from amp_recipes.numerics.tracing.origin import Birth, Origin, Site
+from amp_recipes.numerics.tracing.origin import Origin, OriginKind, Site
 
 _LIMITS = {"fp16": "65504", "bf16": "3.4e38"}
 _MOST_LISTED = 8
@@ -40,7 +40,7 @@ def write_incident(
 ) -> Incident:
     """Make the incident. ``done`` says what was done about it; ``advice`` replaces the usual one."""
     assert verdict.cause is not None
-    origin = verdict.origin or Origin(Birth.COMPUTED, Site())
+    origin = verdict.origin or Origin(OriginKind.COMPUTED, Site())
     site, rank = origin.site, verdict.ranks[0] if verdict.ranks else 0
     when = [f"step {step}" if stage != "diagnose" else "", "" if stage in ("train", "diagnose") else stage]
     when.append(f"rank {rank}" if several_ranks else "")
@@ -76,7 +76,7 @@ def _headline(verdict: Verdict, origin: Origin) -> str:
     half = origin.dtype if origin.in_half else "half-precision"
     gradient = "gradient " if verdict.phase == "backward" else ""
     if verdict.cause is Cause.PRECISION:
-        if origin.birth is Birth.RAISED:
+        if origin.kind is OriginKind.RAISED:
             return "an exception that only half precision causes"
         return f"{half} {gradient}overflow" if _overflowed(origin) else f"{origin.value} {gradient}from {half} rounding"
     headlines = {
@@ -105,7 +105,7 @@ def _overflowed(origin: Origin) -> bool:
 
 def _operation(origin: Origin) -> str:
     op = {"_to_copy": "a cast", "lift_fresh": "a constant", None: "an op"}.get(origin.site.op, origin.site.op)
-    if origin.birth is Birth.UNSEEN:
+    if origin.kind is OriginKind.UNSEEN:
         op = "code outside torch's ops (a custom kernel, or memory that nothing wrote)"
     at = f" at {os.path.basename(origin.site.source)}" if origin.site.source else ""
     return f"{'the gradient of ' if origin.backward else ''}{op}{at}"
@@ -115,7 +115,7 @@ def _reason(verdict: Verdict, origin: Origin) -> str:
     failure, op, cured = verdict.failure, _operation(origin), " The same step is finite in fp32." * bool(verdict.pins)
     raised = f" The step then raised {failure.error}." if failure.error else ""
     if verdict.cause is Cause.PRECISION:
-        if origin.birth is Birth.RAISED:
+        if origin.kind is OriginKind.RAISED:
             what = (
                 op.replace(f"{origin.site.op} ", "The code ")
                 if (failure.error or "").startswith(f"{origin.site.op}:")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from amp_recipes.numerics.module_tree import Scope
-from amp_recipes.numerics.tracing.origin import Birth, Origin, Site
+from amp_recipes.numerics.tracing.origin import Origin, OriginKind, Site
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Outcome:
 
     @property
     def blames_data(self) -> bool:
-        return self.origin is not None and self.origin.birth is Birth.DATA
+        return self.origin is not None and self.origin.kind is OriginKind.DATA
 
     @property
     def ok(self) -> bool:
@@ -107,7 +107,7 @@ def agree(outcomes: Sequence[Outcome]) -> Outcome:
     """One outcome for all ranks: that of the rank whose trouble comes first, with everyone's measurements."""
 
     def urgency(outcome: Outcome) -> tuple[object, ...]:
-        received = outcome.origin is not None and outcome.origin.birth is Birth.RECEIVED
+        received = outcome.origin is not None and outcome.origin.kind is OriginKind.RECEIVED
         # DDP spreads bad gradients to every rank, so a value seen in a forward pass, which has an extent, comes first.
         seen_at = (not outcome.sighting.extent, outcome.sighting.position) if outcome.sighting else (True, float("inf"))
         return not outcome.error, outcome.forward_ok, outcome.ok, received, not outcome.overflows, seen_at

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from amp_recipes.numerics.diagnosis.outcome import Outcome, Trial
-from amp_recipes.numerics.diagnosis.replay import Step
+from amp_recipes.numerics.diagnosis.replay import Replayable, replay
 from amp_recipes.numerics.module_tree import Scope, ancestors
 from amp_recipes.numerics.precision.pins import merge_pins
 from amp_recipes.numerics.tracing.meter import FP16_MAX
@@ -24,7 +24,7 @@ def own_pins(paths: Iterable[str]) -> dict[str, Scope]:
 class PinSearch:
     """The search for one failed step. ``trial`` says how the step is run, pins aside."""
 
-    def __init__(self, step: Step, trial: Trial) -> None:
+    def __init__(self, step: Replayable, trial: Trial) -> None:
         self._step, self._trial = step, trial
 
     def follow(self, failure: Outcome) -> dict[str, Scope] | None:
@@ -88,7 +88,7 @@ class PinSearch:
         return self._run(own_pins(paths)).ok
 
     def _run(self, pins: Mapping[str, Scope], *, trace: bool = False) -> Outcome:
-        return self._step.replay(replace(self._trial, pins=pins, trace=trace))
+        return replay(self._step, replace(self._trial, pins=pins, trace=trace))
 
     def _simplest(self, paths: Sequence[str]) -> dict[str, Scope]:
         """Say "all" where a module is pinned with all its children, or has none."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from amp_recipes.numerics.diagnosis.outcome import Trial
-from amp_recipes.numerics.diagnosis.replay import Step
+from amp_recipes.numerics.diagnosis.replay import Replayable, replay
 from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Cause
 from amp_recipes.numerics.precision.loss_scale import LossScale
@@ -16,11 +16,11 @@ from amp_recipes.numerics.precision.loss_scale import LossScale
 _MOST_OF_THE_MODEL = 0.5
 
 
-def fitting_scale(step: Step, values: Sequence[float]) -> float | None:
+def fitting_scale(step: Replayable, values: Sequence[float]) -> float | None:
     """The first of the falling ``values`` at which the gradients are finite."""
 
     def fits(index: int) -> bool:
-        return step.replay(Trial(scale=values[index], backward=True)).ok
+        return replay(step, Trial(scale=values[index], backward=True)).ok
 
     if not values:
         return None
@@ -35,7 +35,7 @@ def fitting_scale(step: Step, values: Sequence[float]) -> float | None:
     return values[low_enough]
 
 
-def weigh_scale_below_one(step: Step, verdict: Verdict, trial: Trial, scale: LossScale) -> Verdict:
+def weigh_scale_below_one(step: Replayable, verdict: Verdict, trial: Trial, scale: LossScale) -> Verdict:
     """Gradients overflow even unscaled: choose between the verdict's pins and a scale below 1.
 
     A tiny scale starves the rest of the model without a sign, so it wins only where the loss is simply large: the
@@ -47,7 +47,7 @@ def weigh_scale_below_one(step: Step, verdict: Verdict, trial: Trial, scale: Los
     if lower is None:
         return verdict
     if verdict.pins and step.pins.share(verdict.pins) - step.pins.share() > _MOST_OF_THE_MODEL:
-        faintest = step.replay(replace(trial, pins=verdict.pins, sample=True)).faintest_gradient
+        faintest = replay(step, replace(trial, pins=verdict.pins, sample=True)).faintest_gradient
         if faintest * lower >= torch.finfo(torch.float16).smallest_normal:
             return Verdict(verdict.failure, scale=lower)
     remark = f"Its gradients need a loss scale of {lower:.2g}, at which the other modules' may round to zero."

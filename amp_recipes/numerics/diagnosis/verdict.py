@@ -1,13 +1,12 @@
-"""Why a step failed, and what follows from that."""
+"""Why a step failed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from amp_recipes.numerics.diagnosis.outcome import Outcome
-from amp_recipes.numerics.incident import Action, Cause, Phase
+from amp_recipes.numerics.incident import Cause, Phase
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.tracing.origin import Origin
 
@@ -28,7 +27,6 @@ class Verdict:
         remark: A sentence for the message.
         memory_was_short: Whether the diagnosis was given up for lack of memory.
         diverged: Whether pins were refused because the loss keeps growing.
-        out_of_patience: Whether this is one skipped batch too many.
     """
 
     failure: Outcome
@@ -41,7 +39,6 @@ class Verdict:
     remark: str = ""
     memory_was_short: bool = False
     diverged: bool = False
-    out_of_patience: bool = False
 
     @property
     def phase(self) -> Phase:
@@ -49,58 +46,3 @@ class Verdict:
             return "update"
         failure = self.failure
         return "backward" if failure.error_in_backward or (failure.forward_ok and not failure.ok) else "forward"
-
-
-class Remedy(Enum):
-    CARRY_ON = auto()
-    LOWER_SCALE = auto()
-    RETRY = auto()
-    PIN = auto()
-    TOLERATE = auto()  # the result stays as it is, and the step lands
-    SKIP = auto()
-    STOP = auto()
-    RAISE = auto()  # the step's own exception
-
-    @property
-    def action(self) -> Action:
-        actions = {"RETRY": Action.RETRIED, "PIN": Action.PINNED, "SKIP": Action.SKIPPED, "STOP": Action.STOPPED}
-        return actions.get(self.name, Action.REPORTED)
-
-
-@dataclass(frozen=True)
-class Policy:
-    """What the user allows."""
-
-    patience: int = 10
-    stop_on_incident: bool = False
-    replay: bool = True
-    may_pin: bool = False
-    max_fp32_share: float = 1.0
-
-
-def decide(verdict: Verdict, policy: Policy, *, training: bool, share: float, lands: Callable[[], bool]) -> Remedy:
-    """Choose the remedy.
-
-    Args:
-        share: The share of the weights in fp32 if the verdict's pins were added.
-        lands: Whether the gradients and buffers are finite in spite of the result. Asking may cost a replay.
-    """
-    failure = verdict.failure
-    if verdict.cause is None:
-        if verdict.scale is not None:
-            return Remedy.LOWER_SCALE
-        if failure.error:
-            return Remedy.RAISE
-        if not verdict.ranks:
-            return Remedy.CARRY_ON
-    elif policy.stop_on_incident or (training and verdict.cause in (Cause.STATE, Cause.OPTIMIZER)):
-        return Remedy.STOP
-    elif verdict.pins and policy.may_pin and share <= policy.max_fp32_share:
-        return Remedy.PIN
-    elif verdict.cause is Cause.TRANSIENT:
-        return Remedy.RETRY
-    elif verdict.scale is not None:
-        return Remedy.LOWER_SCALE
-    if not training:
-        return Remedy.STOP if failure.error else Remedy.TOLERATE
-    return Remedy.TOLERATE if failure.ok or (policy.replay and lands()) else Remedy.SKIP

@@ -70,7 +70,7 @@ class LossScale:
         lowest = min(1.0, self._start, self.ceiling) * (1.0 if was_falling else _LOWEST_SETTLED)
         if found >= lowest or _same(found, lowest) or _was_lowered_to(found, history):
             return None
-        self.lower_to(self._start)
+        self.set(self._start)
         return (
             f"The loss scale had collapsed to {found:.3g}, at which fp16 rounds gradients to zero. It starts again at "
             f"{self.value:g}, and the guard lowers it as far as needed. The steps since the collapse began may have "
@@ -85,7 +85,7 @@ class LossScale:
             values.append(value)
         return values
 
-    def lower_to(self, value: float) -> None:
+    def set(self, value: float) -> None:
         self.load_state_dict({"scale": value, "_growth_tracker": 0})
 
     def count_update(self, *, surely_finite: bool = True) -> None:
@@ -95,7 +95,7 @@ class LossScale:
         if self.scaler is not None and (due or not surely_finite):
             self.synchronise()
         elif due:
-            self.lower_to(self.value * self._state["growth_factor"])
+            self.set(self.value * self._state["growth_factor"])
 
     def synchronise(self) -> None:
         """Take over what the scaler holds now, within the floor and the ceiling."""

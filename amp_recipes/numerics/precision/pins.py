@@ -128,9 +128,6 @@ class Pins:
 
     @contextmanager
     def trying(self, further: Mapping[str, Scope]) -> Iterator[None]:
-        if not further:
-            yield
-            return
         kept = self.mapping
         try:
             self.apply(merge_pins(kept, further))

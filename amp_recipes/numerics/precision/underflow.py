@@ -25,7 +25,7 @@ class UnderflowWatch:
     backward pass is watched, node by node. Underflow shows as a faint gradient that goes into a node, and none that
     comes out. Each suspicion that comes to nothing makes the watch rest for longer.
 
-    For each backward pass: run it inside :meth:`watching`, sum each group of :meth:`witnesses`, and :meth:`judge`.
+    For each backward pass: run it inside :meth:`watching`, sum each group of :meth:`probes`, and :meth:`judge`.
     """
 
     def __init__(self, *, enabled: bool) -> None:
@@ -40,7 +40,7 @@ class UnderflowWatch:
         self._probe = _Probe()
         return self._probe.hooked(loss)
 
-    def witnesses(self, gradients: Sequence[Tensor]) -> tuple[Sequence[Tensor | float], ...]:
+    def probes(self, gradients: Sequence[Tensor]) -> tuple[Sequence[Tensor | float], ...]:
         """Groups of scalars, still on their device. Most passes have none, and all ranks have the same number."""
         if self._suspicious:
             probe, self._probe = self._probe or _Probe(), None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ class ModelState:
 
     Args:
         constants: Names of attributes that are no state, in any module.
+        spared: Objects whose changes are never undone, should the model hold them.
 
     Attributes:
         exempt: Names of buffers that are non-finite by design, such as masks, and are not checked.
@@ -43,8 +44,10 @@ class ModelState:
         metrics: The states of torchmetrics' metrics.
     """
 
-    def __init__(self, tree: ModuleTree, device: torch.device, constants: Collection[str] = ()) -> None:
-        self.tree, self.device = tree, device
+    def __init__(
+        self, tree: ModuleTree, device: torch.device, constants: Collection[str] = (), spared: Sequence[Any] = ()
+    ) -> None:
+        self.tree, self.device, self.spared = tree, device, spared
         self.exempt: set[str] = set()
         self.changes, self.surveys = Changes(), Survey()
         self._not_state = _NOT_STATE | set(constants)

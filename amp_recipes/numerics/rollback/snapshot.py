@@ -22,17 +22,17 @@ class Snapshot:
     """The state before one step.
 
     Args:
-        kept: The batch, and whatever else outside the model is to be restored with all that is in it.
+        batch: Its parts, which are restored with all that is in them.
         spared: Objects whose changes are never undone.
 
     Attributes:
         left: The names of what the first attempt may have changed for good, because there was no copy of it.
     """
 
-    def __init__(self, state: ModelState, kept: Any, *, training: bool, spared: Iterable[Any] = ()) -> None:
+    def __init__(self, state: ModelState, batch: Iterable[Any], *, training: bool, spared: Iterable[Any] = ()) -> None:
         self._state, self._training = state, training
         self.random = RandomState(state.device)
-        self.memento = Memento(spared)
+        self.memento = Memento([*state.spared, *spared])
         self.left: dict[str, None] = {}
         self._survey: Findings | None = None
         self._written: list[tuple[Part, int]] = []  # by the first attempt, each with its stamp from before
@@ -45,7 +45,8 @@ class Snapshot:
             if is_plain_iterator(kind):  # a second stream of batches
                 slot.holder[slot.key] = iterator = RewindableIterator(slot.holder[slot.key], state.device)
                 self._iterators.append((slot, iterator))
-        self.memento.keep(kept)
+        for part in batch:
+            self.memento.keep(part)
         self._slots = buffers + attributes
         self._uncopied = state.keep(self._slots, self.memento)
         if survey_is_due:
@@ -128,7 +129,7 @@ class Snapshot:
         """Those that the step made non-finite. Those that would raise the alarm at every step become exempt."""
         found = {}
         for name, before, now in self._changeable(metrics):
-            if not all(math.isfinite(witness) for witness in finite.witnesses([before])):
+            if not all(math.isfinite(probe) for probe in finite.finite_probes([before])):
                 self._state.exempt.add(name)
             elif not finite.is_finite(now):
                 found[name] = now

@@ -16,7 +16,7 @@ class Site:
     source: str | None = None
 
 
-class Birth(Enum):
+class OriginKind(Enum):
     COMPUTED = auto()  # by an op, from sound inputs
     LITERAL = auto()  # written on purpose, as a mask is
     DATA = auto()  # came with the batch
@@ -26,12 +26,12 @@ class Birth(Enum):
     RAISED = auto()  # no value: the op or the module's code raised an exception
 
 
-_MADE_BY_CODE = (Birth.COMPUTED, Birth.LITERAL, Birth.UNSEEN)
+_MADE_BY_CODE = (OriginKind.COMPUTED, OriginKind.LITERAL, OriginKind.UNSEEN)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The birth of a non-finite value.
+    """Where and how a non-finite value arose.
 
     Attributes:
         order: Its place among the origins of one attempt.
@@ -44,7 +44,7 @@ class Origin:
         inputs: The shapes and dtypes of the op's inputs.
     """
 
-    birth: Birth
+    kind: OriginKind
     site: Site
     order: int = 0
     value: str = "NaN"
@@ -64,17 +64,17 @@ class Origin:
     @property
     def innocent(self) -> bool:
         """Whether models hold such values by design."""
-        if self.birth is Birth.LITERAL:
+        if self.kind is OriginKind.LITERAL:
             return self.value != "NaN"
-        return self.birth in (Birth.DATA, Birth.STATE, Birth.UNSEEN) and self.value == "-inf"
+        return self.kind in (OriginKind.DATA, OriginKind.STATE, OriginKind.UNSEEN) and self.value == "-inf"
 
     @property
     def pinnable(self) -> bool:
         """Whether fp32 in its module is worth a try."""
-        made_here = self.in_half and self.birth in _MADE_BY_CODE and not self.innocent
+        made_here = self.in_half and self.kind in _MADE_BY_CODE and not self.innocent
         # A kernel for half-precision inputs may have fp32 results, as a norm's backward pass does.
         half_kernel = self.miscomputed and any(shape.startswith(("fp16", "bf16")) for shape in self.inputs)
-        return made_here or half_kernel or self.birth is Birth.RAISED
+        return made_here or half_kernel or self.kind is OriginKind.RAISED
 
 
 def blame(origins: Iterable[Origin]) -> Origin | None:
@@ -83,13 +83,13 @@ def blame(origins: Iterable[Origin]) -> Origin | None:
     def priority(origin: Origin) -> tuple[int, int]:
         # A batch may hold NaN by design, so an overflow beside it is the likelier culprit.
         reasons = (
-            origin.birth is Birth.STATE and not origin.innocent,
-            origin.pinnable and origin.birth is not Birth.UNSEEN,
-            origin.birth is Birth.DATA and not origin.innocent,
+            origin.kind is OriginKind.STATE and not origin.innocent,
+            origin.pinnable and origin.kind is not OriginKind.UNSEEN,
+            origin.kind is OriginKind.DATA and not origin.innocent,
             # An unseen kernel may only have passed on what another origin gave it.
-            origin.birth not in (Birth.RECEIVED, Birth.UNSEEN) and not origin.innocent,
-            origin.birth is not Birth.RECEIVED and not origin.innocent,
-            origin.birth is not Birth.RECEIVED,
+            origin.kind not in (OriginKind.RECEIVED, OriginKind.UNSEEN) and not origin.innocent,
+            origin.kind is not OriginKind.RECEIVED and not origin.innocent,
+            origin.kind is not OriginKind.RECEIVED,
             True,
         )
         return reasons.index(True), origin.order

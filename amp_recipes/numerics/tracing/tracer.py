@@ -15,7 +15,7 @@ from torch import Tensor
 from amp_recipes.numerics import finite, ops, slicing, torch_private
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.tracing.meter import Meter
-from amp_recipes.numerics.tracing.origin import Birth, Origin, Site
+from amp_recipes.numerics.tracing.origin import Origin, OriginKind, Site
 from amp_recipes.numerics.tracing.output_watch import watching_calls
 from amp_recipes.numerics.tracing.recomputation import Recomputation
 from amp_recipes.numerics.tracing.sites import Sites
@@ -143,7 +143,10 @@ class Tracer(torch_private.OpObserver):
             call.foreseen = wider.peak()
 
     def _note_error(self, call: _Call, error: Exception) -> None:
-        self._raised = (id(error), str(error)), self._inherited(call)[0] or (self._bear(Birth.RAISED, call.site),)
+        self._raised = (
+            (id(error), str(error)),
+            self._inherited(call)[0] or (self._add_origin(OriginKind.RAISED, call.site),),
+        )
 
     def _pass_on(self, call: _Call, output: Tensor) -> None:
         """For a result that could not be looked at. A taint counts only if its tensor proves non-finite."""
@@ -152,7 +155,7 @@ class Tracer(torch_private.OpObserver):
             taint = _merge(taint, self._taints.get(tensor.untyped_storage(), ()))
         if all(origin.innocent for origin in taint):
             dtype, backward = finite.dtype_name(output.dtype), torch_private.running_node() is not None
-            taint += (Origin(Birth.COMPUTED, call.site, len(self.born), dtype=dtype, backward=backward),)
+            taint += (Origin(OriginKind.COMPUTED, call.site, len(self.born), dtype=dtype, backward=backward),)
         self._taints[output.untyped_storage()] = taint
 
     def _look_at(self, output: Tensor, position: int, call: _Call) -> None:
@@ -190,14 +193,14 @@ class Tracer(torch_private.OpObserver):
         literals = [a for a in (*call.args, *call.kwargs.values()) if isinstance(a, float) and not math.isfinite(a)]
         if call.name == "lift_fresh" or (literals and not (kinds - read - set(map(_kind_of, literals)))):
             new = kinds - read
-            return self._bear(Birth.LITERAL, call.site, output, finite.worst(new)) if new else None
+            return self._add_origin(OriginKind.LITERAL, call.site, output, finite.worst(new)) if new else None
         if taint:
             weighs_masks = "softmax" in call.name or "attention" in call.name
-            from_mask = all(o.innocent and (o.birth is Birth.LITERAL or weighs_masks) for o in taint)
+            from_mask = all(o.innocent and (o.kind is OriginKind.LITERAL or weighs_masks) for o in taint)
             kinds -= read
             if not kinds or not (from_mask or read == {"NaN"}):  # NaN never becomes inf, so an inf is the op's own
                 return None
-        origin = self._bear(Birth.COMPUTED, call.site, output, finite.worst(kinds))
+        origin = self._add_origin(OriginKind.COMPUTED, call.site, output, finite.worst(kinds))
         self.born[-1] = origin = self._recomputed(origin, call, output)
         return origin
 
@@ -223,8 +226,8 @@ class Tracer(torch_private.OpObserver):
         sound = ops.may_overflow_inside(call.op, max(peaks, default=0.0), output.dtype)
         return replace(origin, true_peak=true_peak, miscomputed=not sound)
 
-    def _bear(self, birth: Birth, site: Site, tensor: Tensor | None = None, value: str = "NaN") -> Origin:
-        origin = Origin(birth, site, len(self.born), value, backward=torch_private.running_node() is not None)
+    def _add_origin(self, kind: OriginKind, site: Site, tensor: Tensor | None = None, value: str = "NaN") -> Origin:
+        origin = Origin(kind, site, len(self.born), value, backward=torch_private.running_node() is not None)
         if tensor is not None:
             origin = replace(origin, dtype=finite.dtype_name(tensor.dtype), device=str(tensor.device))
         self.born.append(origin)
@@ -237,21 +240,21 @@ class Tracer(torch_private.OpObserver):
             if (holder := self._holder(tensor, site, kinds)) is not None:
                 return (holder,)
             if not self._knows_batch:
-                return (self._bear(Birth.DATA, site, tensor, value),)
+                return (self._add_origin(OriginKind.DATA, site, tensor, value),)
         site = self._makers.get(storage) or replace(site, op=None)
-        return (self._bear(Birth.UNSEEN, site, tensor, value), *self._within_reach(site))
+        return (self._add_origin(OriginKind.UNSEEN, site, tensor, value), *self._within_reach(site))
 
     def _holder(self, tensor: Tensor, site: Site, kinds: frozenset[str]) -> Origin | None:
         """A new origin, if a non-finite tensor is part of the batch or of the model's state."""
-        birth, name = Birth.DATA, next((n for n, bad in self._bad_fields.items() if _overlap(bad, tensor)), None)
+        kind, name = OriginKind.DATA, next((n for n, bad in self._bad_fields.items() if _overlap(bad, tensor)), None)
         if name is None:
             for path, held_name, held in self._tree.named_state():
                 if _overlap(held, tensor):
-                    birth, name, site = Birth.STATE, held_name, replace(site, module=path)
+                    kind, name, site = OriginKind.STATE, held_name, replace(site, module=path)
                     break
             else:
                 return None
-        origin = replace(self._bear(birth, site, tensor, finite.worst(kinds or {"NaN"})), name=name)
+        origin = replace(self._add_origin(kind, site, tensor, finite.worst(kinds or {"NaN"})), name=name)
         self.born[-1] = origin
         return origin
 
@@ -266,7 +269,7 @@ class Tracer(torch_private.OpObserver):
         for tensor in ops.dense_tensors(held):
             if kinds := finite.non_finite_kinds(tensor):
                 found += self._taints.get(tensor.untyped_storage()) or filter(None, [self._holder(tensor, site, kinds)])
-        return tuple(origin for origin in found if not origin.innocent and origin.birth is not Birth.RAISED)
+        return tuple(origin for origin in found if not origin.innocent and origin.kind is not OriginKind.RAISED)
 
     def _at_border(self, path: str, tensors: list[Tensor], returning: bool) -> None:
         if not self._paused:
@@ -285,7 +288,7 @@ class Tracer(torch_private.OpObserver):
             else:
                 site = Site(path) if returning else self.sites.caller_of(path)
                 found = self._from_outside(tensor, site, finite.non_finite_kinds(tensor))
-                if found[0].birth is Birth.UNSEEN:  # data and state are blamed on the op that reads them
+                if found[0].kind is OriginKind.UNSEEN:  # data and state are blamed on the op that reads them
                     self._taints[storage] = found
                 taint = _merge(taint, found)
         if returning:
@@ -296,14 +299,14 @@ class Tracer(torch_private.OpObserver):
     def _note_reading(self, call: _Call) -> None:
         for tensor in call.inputs:
             taint = self._taints.get(tensor.untyped_storage(), ())
-            if any(not origin.innocent and origin.birth is not Birth.RECEIVED for origin in taint):
+            if any(not origin.innocent and origin.kind is not OriginKind.RECEIVED for origin in taint):
                 self.last_seen = taint
                 if call.name in ops.DECIDING and not finite.is_finite(tensor):
                     self.decided.update(taint)
 
     def _mark_received(self, tensors: list[Tensor], site: Site) -> None:
         # The result may still be on its way, so every tensor of the call is suspect; a taint counts only if non-finite.
-        taint: Taint = (Origin(Birth.RECEIVED, site, len(self.born)),)
+        taint: Taint = (Origin(OriginKind.RECEIVED, site, len(self.born)),)
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
         for tensor in floats:
             if not finite.is_finite(tensor):
@@ -340,3 +343,13 @@ def _overlap(held: Tensor, tensor: Tensor) -> bool:
         return False
     span = sum((size - 1) * stride for size, stride in zip(held.shape, held.stride(), strict=True)) + 1
     return 0 <= tensor.data_ptr() - held.data_ptr() < span * held.element_size()
+
+
+@contextmanager
+def tracing(tracer: Tracer | None) -> Iterator[None]:
+    if tracer is None:
+        yield
+        return
+    # Sequence numbers count by thread, and on an accelerator backward has threads of its own.
+    with torch.autograd.set_multithreading_enabled(False), tracer:
+        yield

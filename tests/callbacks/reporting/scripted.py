@@ -8,8 +8,8 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 
+from amp_recipes.callbacks.reporting import Reporter
 from amp_recipes.numerics.incident import Action, Cause, Incident, Status
-from amp_recipes.reporting import Reporter
 from tests.toys import placed
 
 

@@ -1,0 +1,111 @@
+"""The one engine that every host drives: it takes a batch's work, and sees it through."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import torch
+
+from amp_recipes.guard.audit import Audit
+from amp_recipes.guard.host import Host, Work
+from amp_recipes.guard.journal import Journal
+from amp_recipes.guard.options import Options
+from amp_recipes.guard.precision import Precision
+from amp_recipes.guard.recovery import Recovery
+from amp_recipes.guard.step import Step
+from amp_recipes.guard.update import Updates
+from amp_recipes.numerics.device_asserts import keeping_first_error
+from amp_recipes.numerics.diagnosis.diagnostician import Diagnostician
+from amp_recipes.numerics.gradients import parameters_of
+from amp_recipes.numerics.rollback.model_state import ModelState
+from amp_recipes.parallel import Parallel
+
+
+class Engine:
+    """Guards one model for one run.
+
+    Args:
+        constants: Names of attributes that the host keeps on modules, and that are not the model's state.
+
+    Attributes:
+        current: The step that is running.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        options: Options,
+        precision: Precision,
+        parallel: Parallel,
+        journal: Journal,
+        constants: Collection[str] = (),
+    ) -> None:
+        self._host, self._options, self._parallel = host, options, parallel
+        self._journal, self._record, self.precision = journal, journal.record, precision
+        tree = precision.pins.tree
+        self.state = ModelState(tree, parallel.ranks.device, constants, spared=[self._record.incidents])
+        self.updates = Updates(host, options, precision, parallel, journal)
+        self._audit = Audit(options, self._record, tree, uses_fp16=torch.float16 in precision.dtypes)
+        # By whether a step evaluates, and by how many ranks take it: those must remember the same.
+        self._diagnosticians: dict[tuple[bool, int], Diagnostician] = defaultdict(Diagnostician)
+        self._has_trained = False
+        self.current: Step | None = None
+
+    def train(self, work: Work) -> Step:
+        """Run a batch's forward and backward passes. ``counted`` of the result says whether they left gradients."""
+        if not self._has_trained:
+            self._has_trained = True
+            self.updates.check.before_training()
+            if self.precision.scale is not None:
+                self._journal.begin_scale(self.precision.scale)
+        self._journal.begin_step()
+        step = self._see_through(work)
+        report = self._audit.end_batch(step.pins.mapping)
+        if step.counted:
+            self._record.count_batch(skipping=step.skipping)
+            if report is not None:
+                self._journal.audit(step.number, report)
+        if step.recovering and self._parallel.needs_rebuild:
+            self._parallel.rebuild(step.gradients.weights)
+        return step
+
+    def evaluate(self, work: Work) -> Step:
+        """Run a batch that leaves no gradients. Each rank cures its own, until :meth:`pool_evaluation`."""
+        return self._see_through(work)
+
+    def pool_evaluation(self) -> None:
+        """Give every rank the pins and the incidents that the others found alone. A collective."""
+        ranks = self._parallel.ranks
+        if ranks.size == 1:
+            return
+        found = ranks.gather((self._journal.take_unshared(), self._record.fp32_modules))
+        for _, pins in found:
+            if pins != self._record.fp32_modules:
+                self.precision.pin(pins)
+        if any(ranks.gather(self._parallel.needs_rebuild)):
+            self._parallel.rebuild(parameters_of(self._host.optimizers))
+        self._journal.publish_shared([incident for incidents, _ in found for incident in incidents])
+
+    def follow_record(self) -> None:
+        """Go on from a record that has just been loaded."""
+        self.precision.follow_record()
+        self.updates.check.take_pending()
+        self._has_trained = False
+
+    @keeping_first_error
+    def _see_through(self, work: Work) -> Step:
+        parts = self.precision, self._parallel
+        step = Step(work, self._host.step, self.state, *parts, self.updates, self._audit, self._options)
+        outer, self.current = self.current, step
+        try:
+            if (attempt := step.attempt()).failed:
+                diagnostician = self._diagnosticians[step.evaluating, step.ranks.size]
+                Recovery(step, diagnostician, *parts, self._audit, self._journal, self._options).recover(attempt)
+                attempt.error = None  # its traceback leads back to the step
+        finally:
+            self.current = outer
+            if self._options.only_explains:
+                step.roll_back()
+            step.snapshot.release()
+        return step

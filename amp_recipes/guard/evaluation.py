@@ -1,0 +1,44 @@
+"""The work of a validation, test or inference step, in any host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import override
+
+from amp_recipes.guard.host import Work
+from amp_recipes.guard.step import Step
+from amp_recipes.numerics.nested import tensors_in
+
+
+class Evaluation(Work):
+    """No loss vouches for it, so what it returns, its metrics' states and its modules' outputs are checked.
+
+    Args:
+        further_results: Such as what ``function`` has logged.
+
+    Attributes:
+        output: What the latest run returned.
+    """
+
+    def __init__(
+        self,
+        stage: str,
+        function: Callable[[], Any],
+        inputs: Mapping[str, Any],
+        further_results: Callable[[], Sequence[Tensor]] = tuple,
+    ) -> None:
+        self.stage, self.inputs = stage, inputs
+        self._function, self._further_results = function, further_results
+        self.output: Any = None
+
+    @override
+    def run(self, step: Step) -> None:
+        self.output = None  # that of the run before takes memory
+        with step.watching_outputs():
+            self.output = self._function()
+        returned = tensors_in(self.output)
+        passed_on = set(map(id, step.fields().values())) if returned else set()  # targets may hold NaN
+        step.check_results([tensor for tensor in returned if id(tensor) not in passed_on] + [*self._further_results()])

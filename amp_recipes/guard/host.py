@@ -1,0 +1,93 @@
+"""What the engine asks of the loop that it guards: a `Host` for the run, and a `Work` for each batch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+if TYPE_CHECKING:
+    from amp_recipes.guard.step import Step
+
+
+class Host(Protocol):
+    """A training loop, as it is at this moment."""
+
+    @property
+    def step(self) -> int:
+        """The number under which incidents and scalars are filed."""
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+    @property
+    def schedulers(self) -> Sequence[Any]: ...
+
+    @property
+    def log_every(self) -> int:
+        """The steps between two rows of the totals; 0 for none."""
+
+    @property
+    def rehearsing(self) -> bool:
+        """Whether this run will be undone, as a search for a learning rate is. It reports nothing and never stops."""
+
+    def way_back(self) -> str:
+        """What to tell the user once an update has ruined the weights."""
+
+
+class PlainHost:
+    """A loop of the user's own, of which the guard knows only what it is shown."""
+
+    schedulers, log_every, rehearsing = (), 50, False
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.optimizers: list[Optimizer] = []
+
+    def way_back(self) -> str:
+        return "The run was stopped. Resume from a checkpoint that was saved before this step."
+
+
+class Work(ABC):
+    """One batch's forward and backward passes, which the engine may run several times.
+
+    Attributes:
+        inputs: The batch, by the names that messages use. It is restored before each replay.
+        stage: As in :class:`Incident`. In any but ``"train"``, a batch is never skipped.
+        weights: Those whose gradients are checked and restored. Work without any is not audited.
+        spared: Objects whose changes are never undone.
+        syncs_gradients: False while gradients are accumulated without averaging them over the ranks.
+        unscales_gradients: Whether the gradients are unscaled after each backward pass, not at the update.
+    """
+
+    inputs: Mapping[str, Any]
+    stage = "train"
+    weights: Sequence[Tensor] = ()
+    spared: Sequence[Any] = ()
+    syncs_gradients = True
+    unscales_gradients = False
+
+    @property
+    def batch(self) -> Any:
+        """What is saved of a failed step."""
+        return next(iter(self.inputs.values())) if len(self.inputs) == 1 else dict(self.inputs)
+
+    @abstractmethod
+    def run(self, step: Step) -> None:
+        """Run the batch once, and show it to ``step`` as it goes.
+
+        Training calls ``step.mark_gradients()`` once it has zeroed them. For each loss it then calls
+        ``step.check_loss``, multiplies it by ``step.scale``, and differentiates it inside ``step.backward_pass``.
+        Evaluation calls ``step.check_results``. If ``step.trial`` is set this run will not count, so it may leave out
+        the user's hooks.
+        """
+
+    def restore(self, step: Step) -> None:  # noqa: B027
+        """Undo what the last run did to the host's own state."""
+
+    def salvage(self, step: Step) -> bool:
+        """The batch is skipped on all ranks. Return True if it ran once more all the same, and that run must stay."""
+        return False

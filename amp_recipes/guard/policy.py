@@ -1,0 +1,110 @@
+"""Every rule that picks a remedy. Nothing here runs a model or changes anything."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from amp_recipes.numerics.diagnosis.verdict import Verdict
+from amp_recipes.numerics.incident import Action, Cause
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the user allows. With ``only_explains``, as in ``diagnose``, the first incident ends the step."""
+
+    patience: int = 10
+    stop_on_incident: bool = False
+    replay: bool = True
+    may_pin: bool = False
+    max_fp32_share: float = 1.0
+    only_explains: bool = False
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of the run.
+
+    Attributes:
+        fp32_share: The share of the weights in fp32 if the verdict's pins were added.
+        skipped_in_a_row: By rank.
+        gradients_usable: Whether the gradients and buffers are finite in spite of the result. None until it was asked,
+            which may cost a replay.
+    """
+
+    training: bool = True
+    rehearsing: bool = False
+    has_masters: bool = False
+    has_pins: bool = False
+    diverging: bool = False
+    fp32_share: float = 0.0
+    skipped_in_a_row: Mapping[int, int] = field(default_factory=dict)
+    gradients_usable: bool | None = None
+
+
+class Remedy(Enum):
+    ASK_GRADIENTS = auto()  # find out `gradients_usable`, and decide again
+    CARRY_ON = auto()
+    LOWER_SCALE = auto()
+    RETRY = auto()
+    PIN = auto()
+    TOLERATE = auto()  # the result stays as it is, and the step counts
+    EXPLAIN = auto()  # and do no more
+    SKIP = auto()  # on the verdict's ranks
+    SKIP_EVERYWHERE = auto()
+    STOP = auto()
+    STOP_DIVERGING = auto()
+    STOP_OUT_OF_PATIENCE = auto()
+    RAISE = auto()  # the step's own exception
+
+    @property
+    def action(self) -> Action:
+        actions = {"RETRY": Action.RETRIED, "PIN": Action.PINNED, "SKIP": Action.SKIPPED, "STOP": Action.STOPPED}
+        return actions.get(self.name.partition("_")[0], Action.REPORTED)
+
+
+def decide(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy:
+    remedy = _cure(verdict, facts, policy) or _without_cure(verdict, facts, policy)
+    return _skip(verdict) if facts.rehearsing and remedy.action is Action.STOPPED else remedy
+
+
+def _cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy | None:
+    failure = verdict.failure
+    if verdict.cause is None:
+        if verdict.scale is not None:
+            return Remedy.LOWER_SCALE
+        if failure.error or failure.out_of_memory:
+            return Remedy.RAISE
+        return None if verdict.ranks else Remedy.CARRY_ON
+    if policy.only_explains:
+        return Remedy.EXPLAIN
+    if policy.stop_on_incident or (facts.training and verdict.cause in (Cause.STATE, Cause.OPTIMIZER)):
+        return Remedy.STOP
+    # The masters' own autocast may be what an op refuses, so they bring the right to pin it.
+    may_pin = policy.may_pin or (facts.has_masters and bool(failure.error))
+    if verdict.pins and may_pin and facts.fp32_share <= policy.max_fp32_share:
+        return Remedy.STOP_DIVERGING if facts.training and facts.diverging and facts.has_pins else Remedy.PIN
+    if verdict.cause is Cause.TRANSIENT:
+        return Remedy.RETRY
+    return None if verdict.scale is None else Remedy.LOWER_SCALE
+
+
+def _without_cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy:
+    failure = verdict.failure
+    if not facts.training:  # leaving a batch out would falsify the metrics
+        return Remedy.STOP if failure.error else Remedy.TOLERATE
+    if failure.ok or facts.gradients_usable:
+        return Remedy.TOLERATE
+    if policy.replay and facts.gradients_usable is None:
+        return Remedy.ASK_GRADIENTS
+    skip, counts = _skip(verdict), facts.skipped_in_a_row
+    before = max(
+        (n for rank, n in counts.items() if skip is Remedy.SKIP_EVERYWHERE or rank in verdict.ranks), default=0
+    )
+    return Remedy.STOP_OUT_OF_PATIENCE if verdict.cause is not None and before + 1 >= policy.patience else skip
+
+
+def _skip(verdict: Verdict) -> Remedy:
+    """A rank that raises cannot keep the others company."""
+    return Remedy.SKIP_EVERYWHERE if verdict.failure.error else Remedy.SKIP

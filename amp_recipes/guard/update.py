@@ -1,0 +1,79 @@
+"""The optimizer's side of a step: the gradients that it gets, and the weights on which it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_recipes.guard.host import Host
+from amp_recipes.guard.journal import Journal
+from amp_recipes.guard.policy import Policy
+from amp_recipes.guard.precision import Precision
+from amp_recipes.guard.update_check import UpdateCheck
+from amp_recipes.numerics import finite
+from amp_recipes.numerics.precision import regions
+from amp_recipes.numerics.precision.masters import match_optimizer_state
+from amp_recipes.numerics.precision.underflow import UnderflowWatch
+from amp_recipes.numerics.ranks import Ranks
+from amp_recipes.numerics.rollback.memento import Memento
+from amp_recipes.parallel import Parallel
+
+
+class Updates:
+    """A host steps its optimizer inside :meth:`applying`, then calls ``check.after_update`` and :meth:`count`."""
+
+    def __init__(self, host: Host, policy: Policy, precision: Precision, parallel: Parallel, journal: Journal) -> None:
+        self._host, self._precision, self._parallel, self._journal = host, precision, parallel, journal
+        self.check = UpdateCheck(host, policy, precision, parallel, journal)
+        self.underflow = UnderflowWatch(enabled=torch.float16 in precision.dtypes and not policy.only_explains)
+        self._matched: dict[int, tuple[int, int]] = {}
+
+    def settings(self) -> Memento:
+        """The optimizers' settings and the schedulers, which a step may change."""
+        memento = Memento()
+        for scheduler in self._host.schedulers:
+            memento.keep(vars(scheduler), library_objects=False)
+        for optimizer in self._host.optimizers:
+            for group in optimizer.param_groups:
+                memento.keep_entries(group)
+                memento.keep(group.get("lr"))
+        memento.seal()
+        return memento
+
+    def poll_gradients(self, ranks: Ranks, gradients: Sequence[Tensor], flag: bool) -> tuple[float, bool]:
+        """A sum that is finite if all ranks' gradients are, and whether any rank raised ``flag``. One read."""
+        probes = self.underflow.probes(gradients)
+        total, flags, *zeros = ranks.sum_scalars(finite.finite_probes(gradients), [float(flag)], *probes)
+        if self.underflow.judge(total, *zeros):
+            self._journal.underflow(self._host.step)
+        scale = self._precision.scale
+        self.check.gradient_size = abs(total) / (scale.value if scale else 1.0)
+        return total, bool(flags)
+
+    @contextmanager
+    def applying(self, optimizer: Optimizer) -> Iterator[None]:
+        """Let the masters, if there are any, stand in for the weights."""
+        masters, pins = self._precision.masters, self._precision.pins
+        layout = (pins.retyped, len(optimizer.param_groups))
+        if self._precision.half_weight_dtypes and self._matched.get(id(optimizer)) != layout:
+            self._matched[id(optimizer)] = layout
+            match_optimizer_state(optimizer, with_masters=masters is not None)
+        if masters is None:
+            yield
+            return
+        # A step may call the optimizer inside its autocast.
+        with regions.without_autocast(), masters.updating(optimizer, pins.tree, keep_dtype=self._parallel.wraps):
+            yield
+
+    def count(self, *, surely_finite: bool) -> bool:
+        """Count an update towards the scale's growth. Return False if the scaler left it out after all."""
+        if (scale := self._precision.scale) is None:
+            return True
+        before = scale.value
+        scale.count_update(surely_finite=surely_finite)
+        self._journal.note_scale(scale)
+        return scale.value >= before

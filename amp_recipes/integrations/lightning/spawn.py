@@ -1,0 +1,33 @@
+"""Carry a spawned worker's record home to the callbacks of the main process."""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from typing import Any
+
+from amp_recipes.guard.record import Record
+
+_by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def register(callback: Any) -> str:
+    """Return a token by which a copy of ``callback`` in another process can find it."""
+    _by_token[token := uuid.uuid4().hex] = callback
+    return token
+
+
+class Parcel:
+    """The main process calls no hook when a worker ends, so being unpickled there delivers it."""
+
+    def __init__(self, callbacks: list[Any], record: Record) -> None:
+        self._contents = ([callback._token for callback in callbacks], record)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, self._contents
+
+
+def _deliver(tokens: list[str], record: Record) -> None:
+    for token in tokens:
+        if (callback := _by_token.get(token)) is not None:
+            callback._record = record
