@@ -5,11 +5,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from amp_recipes.guard.diagnose import diagnose
-from amp_recipes.numerics.incident import Action, Cause, Incident, NumericsError
+from amp_recipes.numerics.incident import Action, Cause, Incident, NumericsError, UsageError
 from amp_recipes.numerics.precision.pins import keep_in_fp32
 
 if TYPE_CHECKING:
+    from amp_recipes.guard.api import Guard
+    from amp_recipes.guard.diagnose import diagnose
     from amp_recipes.integrations.lightning.callbacks import (
         AmpGuard,
         Fp32Fallback,
@@ -25,22 +26,25 @@ __all__ = [
     "Cause",
     "CpuFp16",
     "Fp32Fallback",
+    "Guard",
     "Incident",
     "LossScaling",
     "MasterWeights",
     "NonFiniteCheck",
     "NumericsError",
+    "UsageError",
     "diagnose",
     "keep_in_fp32",
 ]
+_MODULES = {"Guard": "guard.api", "diagnose": "guard.diagnose", "CpuFp16": "integrations.lightning.cpu_fp16"}
 
 
 def __getattr__(name: str) -> Any:
-    """Import the callbacks on first use: serving a pinned model needs no Lightning, which is slow to import."""
+    """Import the guards on first use: serving a pinned model needs none, and only the callbacks need Lightning."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "cpu_fp16" if name == "CpuFp16" else "callbacks"
-    return getattr(importlib.import_module(f"{__name__}.integrations.lightning.{module}"), name)
+    module = _MODULES.get(name, "integrations.lightning.callbacks")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -68,6 +68,12 @@ class Journal:
         if self.record.note_scale(self._host.step, scale):
             self.status()
 
+    def note_loss(self, loss: float) -> None:
+        """For a host that does not chart its loss itself."""
+        self.record.trend.note(loss)
+        if self._last_status == self._host.step:
+            self._reporter.log([(self._host.step, {"train_loss": loss})])
+
     def underflow(self, step: int) -> None:
         """Warn, once in a run, that the gradients are lost."""
         if not self.rehearsing and not self._warned_of_underflow:

@@ -96,3 +96,12 @@ def merged(choices: Iterable[Mapping[str, Any]]) -> Options:
                 raise ValueError(f"Two callbacks set {name}, to {options[name]!r} and {value!r}. Set it on one alone.")
             options[name] = value
     return Options(**options)
+
+
+def with_every_ability(guard: str, keywords: Mapping[str, Any]) -> Options:
+    """The options of a guard that does all that ``AmpGuard`` does."""
+    usual = Options(master_weights=True)
+    given = {name: keywords.get(name, getattr(usual, name)) for name in (*_RULES, "fp32_modules")}
+    return Options(
+        **checked(guard, given, keywords.keys() - given), audits=True, may_pin=True, scales_half_weights=True
+    )

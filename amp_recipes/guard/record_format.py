@@ -16,6 +16,7 @@ from amp_recipes.numerics.module_tree import Scope
 _Check = Callable[[str, Any], None]  # takes a field's name and its value
 
 
+KEY = "amp_recipes"  # under which a checkpoint or a scaler's state holds the record
 FORMAT_VERSION = 1
 
 
@@ -44,6 +45,15 @@ def check_record(state: Any, holder: str, remedy: str) -> None:
             _OF_A_PLAIN_LOOP[name](name, state[name])
     except DamagedRecord as error:
         raise ValueError(f"{holder} is damaged: {error}. Repair that field, or {remedy}.") from None
+
+
+def check_scaler(state: Any) -> None:
+    try:
+        _SCALER("", state)
+    except DamagedRecord as error:
+        raise ValueError(
+            f"The scaler's state is damaged: {error}. Repair that field, or leave the state out."
+        ) from None
 
 
 def _value(kind: Any, wanted: str, accepts: Callable[[Any], bool] = lambda _: True) -> _Check:

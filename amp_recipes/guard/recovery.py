@@ -54,7 +54,8 @@ class Recovery:
         step.state.refresh()
         step.recovering = self._record.replaying = True
         try:
-            with self._parallel.replaying(backward=not step.evaluating, abandoned=step.abandoned):
+            abandoned = step.abandoned and step.ranks.size > 1  # a rank that is alone has not touched the wrapper
+            with self._parallel.replaying(backward=not step.evaluating, abandoned=abandoned):
                 self._until_it_ends(attempt)
         except BaseException:  # as after Ctrl-C, when a checkpoint may follow
             with suppress(Exception):  # the device may be lost
@@ -102,7 +103,7 @@ class Recovery:
         if attempt.error is not None:
             step.announce_error()
         step.failure, outcome = attempt.inspection, attempt.inspection.outcome()
-        if step.shares_buffers:  # DDP did so after the snapshot, and replays go round DDP
+        if step.shares_buffers and step.ranks.size > 1:  # DDP did so after the snapshot, and replays go round DDP
             step.shares_buffers = False
             self._parallel.share_buffers(step.snapshot.memento)
         self._roll_back()

@@ -206,7 +206,7 @@ class Step:
             self._check_forward(results, (), results)
 
     @contextmanager
-    def backward_pass(self, loss: Tensor, *, last: bool = False, widen: bool = False) -> Iterator[None]:
+    def backward_pass(self, *losses: Tensor, last: bool = False, widen: bool = False) -> Iterator[None]:
         """Around a backward pass: protect the gradients so far, and check the new ones. One read from the device.
 
         Args:
@@ -219,7 +219,7 @@ class Step:
             gradients.before_backward(factor=scale if unscales else 1.0, reduced=self.averages)
         watches = real and attempt.inspection.tracer is None
         with (
-            self._updates.underflow.watching(loss) if watches else nullcontext(),
+            self._updates.underflow.watching(losses) if watches else nullcontext(),
             gradients.discarding() if real and self.ranks.rank in self.skipping else nullcontext(),
             torch.autograd.set_detect_anomaly(True, check_nan=False) if torch.is_anomaly_enabled() else nullcontext(),
         ):

@@ -30,7 +30,7 @@ class Updates:
         self._host, self._precision, self._parallel, self._journal = host, precision, parallel, journal
         self.check = UpdateCheck(host, policy, precision, parallel, journal)
         self.underflow = UnderflowWatch(enabled=torch.float16 in precision.dtypes and not policy.only_explains)
-        self._matched: dict[int, tuple[int, int]] = {}
+        self._matched: dict[int, tuple[int, ...]] = {}
 
     def settings(self) -> Memento:
         """The optimizers' settings and the schedulers, which a step may change."""
@@ -58,7 +58,7 @@ class Updates:
     def applying(self, optimizer: Optimizer) -> Iterator[None]:
         """Let the masters, if there are any, stand in for the weights."""
         masters, pins = self._precision.masters, self._precision.pins
-        layout = (pins.retyped, len(optimizer.param_groups))
+        layout = (pins.retyped, len(optimizer.param_groups), id(optimizer.state))
         if self._precision.half_weight_dtypes and self._matched.get(id(optimizer)) != layout:
             self._matched[id(optimizer)] = layout
             match_optimizer_state(optimizer, with_masters=masters is not None)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -171,20 +171,40 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
                         yield tensor
 
 
+class BackwardCall(NamedTuple):
+    """A call of ``backward``, which ``accumulates``, or of ``autograd.grad``, which returns the gradients."""
+
+    run: Callable[[], Any]
+    roots: Sequence[Tensor]
+    gradients: Sequence[Tensor | None]
+    accumulates: bool
+
+
 @contextmanager
-def around_backward(context: Callable[[], Any]) -> Iterator[None]:
-    """Run every ``backward`` and ``autograd.grad`` inside ``context()``, however the caller imported them."""
+def intercepting_backward(handler: Callable[[BackwardCall], Any]) -> Iterator[None]:
+    """Have ``handler`` take the place of every ``backward`` and ``autograd.grad``, however they were imported."""
     original = getattr(torch.autograd, BACKWARD_ENTRY)
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return original(*args, **kwargs)
+    def intercept(roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, roots, gradients, *args, **kwargs)
+        tensors = [root for root in roots if isinstance(root, Tensor)]  # the others are edges of the graph
+        return handler(BackwardCall(run, tensors, gradients, kwargs["accumulate_grad"]))
 
-    setattr(torch.autograd, BACKWARD_ENTRY, wrapped)
+    setattr(torch.autograd, BACKWARD_ENTRY, intercept)
     try:
         yield
     finally:
         setattr(torch.autograd, BACKWARD_ENTRY, original)
+
+
+def around_backward(context: Callable[[], Any]) -> AbstractContextManager[None]:
+    """Run every ``backward`` and ``autograd.grad`` inside ``context()``."""
+
+    def handler(call: BackwardCall) -> Any:
+        with context():
+            return call.run()
+
+    return intercepting_backward(handler)
 
 
 def unscales_by_itself(optimizer: Optimizer) -> bool:

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
@@ -92,10 +93,19 @@ class Ddp(Parallel):
 
     @override
     def rebuild(self, weights: Sequence[Tensor]) -> None:
-        self._retire()
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False):
             # The new reducer would not know which weights the micro-batches so far have used.
             self.ranks.average_gradients(weights)
+        self._replace_reducer()
+
+    @override
+    def release(self) -> None:
+        if self.needs_rebuild and dist.is_initialized():
+            self._replace_reducer()
+
+    def _replace_reducer(self) -> None:
+        self._retire()
+        with torch.inference_mode(False), torch.enable_grad():
             hooks = torch_private.communication_hooks(self.wrapper)
             self.wrapper = wrapper = self._renew(self.wrapper)
             for hook, state in [] if torch_private.communication_hooks(wrapper) else hooks:

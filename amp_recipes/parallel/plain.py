@@ -53,3 +53,6 @@ class Parallel:
 
     def rebuild(self, weights: Sequence[Tensor]) -> None:
         """Put the wrapper in working order again, on all ranks together."""
+
+    def release(self) -> None:
+        """Leave the wrapper fit for use without the guard. It is no collective: a rank may be on its way out."""

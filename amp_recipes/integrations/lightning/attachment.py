@@ -21,6 +21,7 @@ from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.options import Options
 from amp_recipes.guard.precision import Precision, half_weight_dtypes
 from amp_recipes.guard.record import Record
+from amp_recipes.guard.support import UnsupportedSetup, check_model
 from amp_recipes.integrations.lightning import checkpoint, private, spawn, support
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
 from amp_recipes.integrations.lightning.host import TrainerHost, parallel_of
@@ -140,14 +141,14 @@ class Attachment:
         with self._record.masters.narrowing(self._module) if narrows else nullcontext():
             module = original(module)
         tree = ModuleTree(self._module)
-        support.check_model(tree)
+        check_model(tree)
         self._precision = precision_of(self._trainer, tree, self._options, self._record)
         return module
 
     def _set_up_strategy(self, original: Callable[[Trainer], None], trainer: Trainer) -> None:
         original(trainer)
         if self._precision is None:
-            raise support.UnsupportedSetup(
+            raise UnsupportedSetup(
                 f"amp-recipes does not support {type(trainer.strategy).__name__}: its setup does not call the "
                 "precision plugin's convert_module. Call super().setup(trainer) in it."
             )

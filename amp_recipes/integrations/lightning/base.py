@@ -10,9 +10,9 @@ from typing_extensions import override
 
 from amp_recipes.guard import options
 from amp_recipes.guard.record import Record, ShowsRecord
+from amp_recipes.guard.support import UnsupportedSetup
 from amp_recipes.integrations.lightning import checkpoint, spawn
 from amp_recipes.integrations.lightning.attachment import Attachment
-from amp_recipes.integrations.lightning.support import UnsupportedSetup
 
 
 class GuardCallback(ShowsRecord, Callback):

@@ -1,4 +1,7 @@
-"""The guard's part of a checkpoint: the master weights in `state_dict`, and one key for the rest."""
+"""The guard's part of a checkpoint: the master weights in `state_dict`, and one key for the rest.
+
+That key is not under "callbacks": a Trainer without the guard would warn of it, and a weights-only checkpoint lack it.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,9 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 from amp_recipes.guard.record import Record
-from amp_recipes.guard.record_format import check_record
+from amp_recipes.guard.record_format import KEY, check_record
 from amp_recipes.numerics.incident import NumericsError
 from amp_recipes.numerics.precision.pins import merge_pins
-
-# Not under "callbacks": a Trainer without the guard would warn of it, and a weights-only checkpoint would lack it.
-KEY = "amp_recipes"
 
 
 def trained_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,9 +13,8 @@ from lightning.pytorch.strategies import (
     XLAStrategy,
 )
 
-from amp_recipes.numerics import torch_private
+from amp_recipes.guard.support import UnsupportedSetup, check_optimizer
 from amp_recipes.numerics.gradients import parameters_of
-from amp_recipes.numerics.module_tree import ModuleTree
 
 _WITHOUT_GUARD = "or remove the guard and use amp_recipes.diagnose and keep_in_fp32 on one device"
 _FOREIGN_STRATEGIES = (DeepSpeedStrategy, XLAStrategy, SingleDeviceXLAStrategy)
@@ -26,10 +25,6 @@ _FOREIGN_PRECISIONS = (
     precision.TransformerEnginePrecision,
     precision.XLAPrecision,
 )
-
-
-class UnsupportedSetup(ValueError):
-    """The guard cannot work with this Trainer or model."""
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -51,15 +46,6 @@ def check_trainer(trainer: Trainer) -> None:
         )
 
 
-def check_model(tree: ModuleTree) -> None:
-    for path, module in tree.root.named_modules():
-        if torch_private.uses_cuda_graphs(module):
-            raise UnsupportedSetup(
-                f"amp-recipes does not support CUDA graphs, which {path or 'the model'} uses: a captured graph can be "
-                "neither traced nor pinned. Compile with mode='default' or 'max-autotune-no-cudagraphs'."
-            )
-
-
 def check_optimizers(trainer: Trainer, *, masters: bool) -> None:
     weights = parameters_of(trainer.optimizers)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -69,8 +55,4 @@ def check_optimizers(trainer: Trainer, *, masters: bool) -> None:
             "Add MasterWeights() or AmpGuard() to the callbacks, or leave the weights in fp32."
         )
     for optimizer in trainer.optimizers:
-        if masters and hasattr(optimizer, "consolidate_state_dict"):
-            raise UnsupportedSetup(
-                f"Master weights do not support {type(optimizer).__name__}, which shards the half-precision weights. "
-                "Use an optimizer that is not sharded, or keep the weights in fp32 with '16-mixed' or 'bf16-mixed'."
-            )
+        check_optimizer(optimizer, masters=masters)

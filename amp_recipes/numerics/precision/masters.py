@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -88,6 +88,14 @@ class Masters:
                 if id(tensor) not in values:
                     values[id(tensor)] = (self.value(tensor, slot) if id(tensor) in filled else state[name]).cpu()
                 state[name] = values[id(tensor)]
+
+    def exact_values(self, model: nn.Module, widened: Iterable[Tensor]) -> dict[str, Tensor]:
+        """Copies, on the host and by ``state_dict`` name, of the masters and of the tensors that pins have widened."""
+        wanted, values = set(map(id, widened)), {}
+        for name, tensor, slot in _entries(model):
+            if id(tensor) in wanted or (tensor.dtype in HALF_DTYPES and _key(tensor, slot) in self._masters):
+                values[name] = self.value(tensor, slot).to("cpu", copy=id(tensor) in wanted)
+        return values
 
     def tensors(self, model: nn.Module) -> list[Tensor]:
         """The up-to-date masters of the half-precision weights that train."""

@@ -143,6 +143,11 @@ class Pins:
             return 0.0
         return sum(pinned.values()) / sum(p.numel() for p in self.tree.root.parameters() if _can_retype(p))
 
+    def widened(self) -> list[Tensor]:
+        """The half-precision weights and buffers that are fp32 for now."""
+        held = (_state(self.tree.modules[path]).get(name) for path, name in self._promoted if path in self.tree.modules)
+        return [tensor for tensor in held if tensor is not None and is_dense(tensor)]
+
     def own_weights(self, path: str) -> int:
         return sum(p.numel() for p in _own(self.tree.modules[path]))
 

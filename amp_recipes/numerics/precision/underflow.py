@@ -34,11 +34,11 @@ class UnderflowWatch:
         self._suspicious = False
         self._probe: _Probe | None = None
 
-    def watching(self, loss: Tensor) -> AbstractContextManager[None]:
+    def watching(self, losses: Sequence[Tensor]) -> AbstractContextManager[None]:
         if not self._suspicious:
             return _UNWATCHED
         self._probe = _Probe()
-        return self._probe.hooked(loss)
+        return self._probe.hooked(losses)
 
     def probes(self, gradients: Sequence[Tensor]) -> tuple[Sequence[Tensor | float], ...]:
         """Groups of scalars, still on their device. Most passes have none, and all ranks have the same number."""
@@ -90,9 +90,9 @@ class _Probe:
         self.empty: dict[bool, list[Tensor]] = {True: [], False: []}
 
     @contextmanager
-    def hooked(self, loss: Tensor) -> Iterator[None]:
+    def hooked(self, losses: Sequence[Tensor]) -> Iterator[None]:
         with ExitStack() as hooks:
-            waiting: list[Any] = [loss.grad_fn]
+            waiting: list[Any] = [loss.grad_fn for loss in losses]
             seen: set[Any] = {None}
             while waiting:
                 if (node := waiting.pop()) not in seen and node.next_functions:

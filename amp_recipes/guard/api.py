@@ -1,0 +1,221 @@
+"""`Guard`, for a plain PyTorch loop. `docs/plain-loop.md` is its guide."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain, count
+from typing import Any, ParamSpec, Self, TypeVar
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+
+from amp_recipes.guard.engine import Engine
+from amp_recipes.guard.host import PlainHost
+from amp_recipes.guard.journal import Journal
+from amp_recipes.guard.loop import Loop
+from amp_recipes.guard.optimizer_watch import watch_optimizers
+from amp_recipes.guard.options import Options, with_every_ability
+from amp_recipes.guard.precision import Precision, trains_in_fp16, warn_of_unused_settings
+from amp_recipes.guard.record import Record, ShowsRecord
+from amp_recipes.guard.saved_state import SavedState
+from amp_recipes.guard.scaler import GuardScaler
+from amp_recipes.guard.support import check_model, wrapper_of
+from amp_recipes.numerics import device_asserts
+from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
+from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
+from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name
+from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.numerics.precision.loss_scale import LossScale
+from amp_recipes.numerics.sharding import refuse_sharded
+from amp_recipes.parallel import Parallel
+from amp_recipes.parallel.ddp import Ddp
+from amp_recipes.reporting.outputs import TensorBoardRun
+from amp_recipes.reporting.reporter import Reporter
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_open: weakref.WeakValueDictionary[int, Guard] = weakref.WeakValueDictionary()  # by the id of their model
+
+
+class Guard(ShowsRecord):
+    """Finds, explains and cures non-finite values in a loop of your own. A healthy run is unchanged.
+
+    Put the forward and backward passes into a function, which may then run more than once for a batch, and use the
+    guard's scaler. Make the guard once the model is on its device and in its dtype. Its pins last until it is closed.
+
+    Example:
+        >>> model = nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with Guard(model) as guard:
+        ...     @guard.protect
+        ...     def forward_backward(x):
+        ...         with guard.autocast():
+        ...             loss = model(x).square().mean()
+        ...         guard.scaler.scale(loss).backward()
+        ...         return loss
+        ...     for x in torch.randn(3, 8, 4):
+        ...         optimizer.zero_grad()
+        ...         loss = forward_backward(x)
+        ...         guard.scaler.step(optimizer)
+        ...         guard.scaler.update()
+        >>> guard.incidents
+        []
+
+    Args:
+        model: It may be compiled, or wrapped in DDP. Half-precision weights get fp32 masters.
+        dtype: What the loop computes in: ``torch.float16``, ``torch.bfloat16`` or ``torch.float32``.
+        log_dir: For ``incidents.jsonl``, saved batches and the TensorBoard dashboard.
+        options: Those of :class:`AmpGuard`.
+
+    Attributes:
+        scaler: A ``torch.amp.GradScaler``, which is disabled unless something is fp16.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        dtype: torch.dtype = torch.float16,
+        log_dir: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"Guard takes a torch.nn.Module as its first argument; got a {type(model).__name__}.")
+        if dtype not in (*HALF_DTYPES, torch.float32):
+            raise ValueError(f"Guard(dtype=...) must be torch.float16, torch.bfloat16 or torch.float32; got {dtype!r}.")
+        chosen, directory = with_every_ability("Guard", options), None if log_dir is None else os.fspath(log_dir)
+        if chosen.save_batches and directory is None:
+            raise ValueError("Guard(save_batches=...) needs a log_dir to save them in.")
+        refuse_sharded(model, "Guard")
+        wrapper, tree = wrapper_of(model), ModuleTree(model)
+        check_model(tree)
+        if (earlier := _open.get(id(tree.root))) is not None:  # as when a notebook's cell is run again
+            earlier.close()
+        self._dtype, self._device, self._record, host = dtype, tree.device, Record(), PlainHost()
+        stock, scale = _make_scale(tree, dtype, chosen)
+        self._precision = Precision(tree, chosen, self._record, dtype=dtype, scale=scale)
+        self._parallel = Parallel(tree.device) if wrapper is None else Ddp(wrapper, tree.device, self._precision.pins)
+        ranks, outputs = self._parallel.ranks, [] if directory is None else [TensorBoardRun(directory)]
+        rank = ranks.rank if ranks.size > 1 else 0
+        reporter = Reporter(directory, outputs, rank=rank, ranks=ranks.size, save_batches=chosen.save_batches)
+        self._host, self._journal = host, Journal(host, self._record, reporter)
+        self._loop = Loop(
+            Engine(host, chosen, self._precision, self._parallel, self._journal), self._parallel, self._journal
+        )
+        self._state = SavedState(self._loop, host, self._record)
+        self.scaler = GuardScaler(stock, self._loop, host, self._state)
+        self._hooks, self._kernels, self._emulates_cuda = ExitStack(), ExitStack(), False
+        watch_optimizers(self._hooks, self.scaler)
+        self._kernels.enter_context(device_asserts.ordinary_errors(self._device))
+        self._kernels.callback(reporter.close)
+        weakref.finalize(self, self._kernels.close)  # a script may never close its guard
+        _open[id(tree.root)] = self
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the latest training batch was skipped; under DDP, on every rank. A scheduler can wait for it."""
+        return self._loop.skipped
+
+    def protect(self, function: Callable[P, T]) -> Callable[P, T]:
+        """A decorator: each call of ``function`` becomes :meth:`run`."""
+        names = _argument_names(function)
+
+        @functools.wraps(function, updated=())
+        def protected(*args: P.args, **kwargs: P.kwargs) -> T:
+            return self._loop.train(function, args, kwargs, _by_name(names, args, kwargs))
+
+        return protected
+
+    def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call ``function``, which holds one batch's forward and backward passes and no update.
+
+        Its arguments are the batch: they are restored before a replay, and messages name them.
+
+        Returns:
+            What it returns. For a skipped batch that is the failed result, detached, or None if it raised.
+        """
+        return self.protect(function)(*args, **kwargs)
+
+    def evaluate(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call ``function`` for validation or inference. What cannot be cured is reported, and returned unchanged."""
+        return self._loop.evaluate(function, args, kwargs, _by_name(_argument_names(function), args, kwargs))
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Autocast for the guard's dtype and device. Code in it that is no module's, such as the loss, can be pinned.
+
+        In fp16 on a CPU it has :class:`CpuFp16`'s arithmetic, which then holds for the process until :meth:`close`.
+        """
+        self._loop.refuse_if_closed()
+        emulates = self._device.type == "cpu" and self._dtype == torch.float16
+        if emulates and not self._emulates_cuda:
+            self._emulates_cuda = True
+            self._kernels.enter_context(cuda_autocast_policy())
+            self._kernels.enter_context(fast_half_kernels())
+        with ExitStack() as stack:
+            if self._dtype in HALF_DTYPES:
+                stack.enter_context(torch.autocast(self._device.type, self._dtype, cache_enabled=not emulates))
+            stack.enter_context(self._loop.region())
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """The pins, the scale, the masters and the record, loadable with ``weights_only=True``.
+
+        Raises:
+            NumericsError: An update has made the weights non-finite, so that no checkpoint should be written.
+        """
+        return self._state.save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume, before or after the model and the optimizer have loaded theirs."""
+        self._state.load(state)
+
+    def close(self) -> None:
+        """Check the last update, write the logs, and take the pins off the model. A second call does nothing."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._loop.closed:
+            return
+        self._loop.closed = True
+        with closing(self._hooks), closing(self._kernels), device_asserts.unless_lost(error), ExitStack() as stack:
+            if error is None or not device_asserts.advise_if_lost(error):
+                stack.callback(self._parallel.release)
+                stack.callback(self._precision.remove)
+            if error is None:
+                self._journal.status(max(self._host.step - 1, 0))
+                self._journal.publish_shared(self._journal.take_unshared())
+                self._loop.engine.updates.check.check_weights_now(alone=True)
+
+
+def _make_scale(tree: ModuleTree, dtype: torch.dtype, options: Options) -> tuple[GradScaler, LossScale | None]:
+    stock = GradScaler(tree.device.type, enabled=dtype == torch.float16 or trains_in_fp16(tree))
+    if stock.is_enabled():
+        return stock, LossScale(options.scale_settings, stock)
+    warn_of_unused_settings(options, dtype_name(dtype))
+    return stock, None
+
+
+def _argument_names(function: Callable[..., Any]) -> list[str]:
+    if not callable(function):
+        raise TypeError(
+            f"The guard takes a function and its arguments, as in guard.run(f, x); got a {type(function).__name__}."
+        )
+    with suppress(TypeError, ValueError):  # a built-in may have no signature
+        found = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+        return [name for name, each in found.items() if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return []
+
+
+def _by_name(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(chain(names, map("args[{}]".format, count())), args, strict=False)), **kwargs}

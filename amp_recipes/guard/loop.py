@@ -1,0 +1,182 @@
+"""Drive the engine from a plain loop, and say so when the loop leaves something unprotected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from amp_recipes.guard.engine import Engine
+from amp_recipes.guard.evaluation import Evaluation
+from amp_recipes.guard.journal import Journal
+from amp_recipes.guard.precision import half_weight_dtypes
+from amp_recipes.guard.protected_call import ProtectedCall
+from amp_recipes.guard.step import Step
+from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.incident import UsageError
+from amp_recipes.numerics.precision import regions
+from amp_recipes.numerics.ranks import warn
+from amp_recipes.parallel import Parallel
+from amp_recipes.parallel.ddp import Ddp
+
+
+class Loop:
+    """The batches of a plain loop. Its updates are `scaler.py`'s.
+
+    Attributes:
+        batches: How many training batches have run; ``counted`` is how many of them left gradients.
+        skipped: Whether the latest did not, on any rank.
+    """
+
+    def __init__(self, engine: Engine, parallel: Parallel, journal: Journal) -> None:
+        self.engine, self._parallel, self._journal = engine, parallel, journal
+        self._tree, self._device = engine.state.tree, engine.state.device
+        self._wrapper = parallel.wrapper if isinstance(parallel, Ddp) else None
+        self._weights: list[Tensor] = list(self._tree.root.parameters())
+        self._ids = set(map(id, self._weights))
+        self._explored: set[object] = set()
+        self._checked_stamp: int | None = None
+        self._warned: set[str] = set()
+        self._has_run = False
+        self.batches = self.counted = 0
+        self.skipped = self.closed = False
+
+    def train(self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> Any:
+        if self.engine.current is not None:
+            return function(*args, **kwargs)  # it is a part of the step that is running
+        identity = getattr(function, "__code__", type(function))
+        if explores := identity not in self._explored:
+            self._explored.add(identity)
+            self._warn_of_graphs(inputs)
+        with self._checking_set_up():
+            self._pool_evaluation()
+            call = self._in_precision(function, args, kwargs)
+            work = ProtectedCall(call, inputs, self._weights, self._wrapper, explores=explores)
+            step = self.engine.train(work)
+        self.batches, self.counted, self.skipped = self.batches + 1, self.counted + step.counted, not step.counted
+        self._checked_stamp = torch_private.write_count(step.gradients.present())
+        if step.counted and not step.skipping:
+            self._journal.note_loss(step.current.loss / step.ranks.size)
+        if explores or not work.passes:
+            self._warn_of_gaps(work, step, explores)
+        return work.result
+
+    def evaluate(self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> Any:
+        if self.engine.current is not None:
+            return function(*args, **kwargs)
+        with self._checking_set_up():
+            self.engine.updates.check.check_weights_now(alone=True)  # the other ranks may not evaluate at all
+            work = Evaluation("validate", self._in_precision(function, args, kwargs), inputs)
+            self.engine.evaluate(work)
+        return work.output
+
+    def region(self) -> AbstractContextManager[None]:
+        """What the pins and the masters need around the user's code, inside its autocast."""
+        precision = self.engine.precision
+        return self._region() if precision.masters is not None or precision.pins.any else nullcontext()
+
+    def gradients_are_checked(self) -> bool:
+        """Whether the gradients are still those that the latest batch left."""
+        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        return self._checked_stamp == torch_private.write_count(gradients)
+
+    def holds_any(self, weights: Iterable[Tensor]) -> bool:
+        return any(id(weight) in self._ids for weight in weights)
+
+    def adopt(self, weights: Iterable[Tensor]) -> None:
+        """Check and restore the gradients of these too."""
+        self._weights += [weight for weight in weights if id(weight) not in self._ids]
+        self._ids = set(map(id, self._weights))
+        self.engine.state.refresh()  # they may be those of new modules
+
+    def refuse_if_closed(self) -> None:
+        if self.closed:
+            raise UsageError(
+                "This Guard is closed, by close(), by the end of its `with` block or by a newer Guard of the same "
+                "model, and protects nothing. Make a new Guard, and take its scaler."
+            )
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+    @contextmanager
+    def _region(self) -> Iterator[None]:
+        masters, pins = self.engine.precision.masters, self.engine.precision.pins
+        with ExitStack() as stack:
+            stack.enter_context(pins.step_region(self._device.type, half_weights=masters is not None))
+            if masters is not None:  # their autocast is for the forward passes
+                stack.enter_context(torch_private.around_backward(regions.without_autocast))
+            if "" in pins.mapping:
+                stack.enter_context(regions.fp32_region(pins.mapping[""]))
+            yield
+
+    def _in_precision(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
+        def call() -> Any:
+            with self.region():
+                return function(*convert(args), **convert(dict(kwargs)))
+
+        convert = self.engine.precision.step_arguments
+        return call
+
+    def _pool_evaluation(self) -> None:
+        """One more small collective in each step: a rank cannot know whether another has evaluated and pinned."""
+        ranks = self._parallel.ranks
+        if ranks.size > 1:
+            news = bool(self._journal.unshared) or self._parallel.needs_rebuild
+            if ranks.sum_scalars([float(news)])[0]:
+                self.engine.pool_evaluation()
+
+    def _checking_set_up(self) -> AbstractContextManager[Any]:
+        self.refuse_if_closed()
+        if self._has_run and self.batches:
+            return nullcontext()
+        halved = half_weight_dtypes(self._tree) - self.engine.precision.half_weight_dtypes
+        if not self._has_run and (self._tree.device != self._device or halved):
+            raise UsageError(
+                f"The model was {'cast to half precision' if halved else f'moved to {self._tree.device}'} after its "
+                "Guard was made. Make the Guard after model.to(...) and model.half()."
+            )
+        self._has_run = True
+        if not (dist.is_available() and dist.is_initialized()):
+            return nullcontext()
+        return nn.modules.module.register_module_forward_pre_hook(self._refuse_unknown_wrapper)
+
+    def _refuse_unknown_wrapper(self, module: nn.Module, _: Any) -> None:
+        if isinstance(module, DistributedDataParallel) and module is not self._wrapper:
+            raise UsageError(
+                "The step goes through a DistributedDataParallel that its Guard was not given, so a replay on one rank "
+                "would hang the others. Wrap the whole model once, and pass the wrapper: Guard(ddp_model)."
+            )
+
+    def _warn_of_graphs(self, inputs: Mapping[str, Any]) -> None:
+        for name, value in inputs.items():
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                self.warn_once(
+                    f"The argument {name} comes with a graph from outside the protected function, which a replay can "
+                    "neither run nor differentiate again. Compute it inside the function, or detach it."
+                )
+
+    def _warn_of_gaps(self, work: ProtectedCall, step: Step, explored: bool) -> None:
+        if work.found:
+            self.adopt(work.found)
+        own = set(map(id, self._tree.root.parameters()))
+        if not step.counted:
+            return
+        if not work.passes and work.result is None and not explored:
+            return  # it has passed over this batch on purpose
+        if not work.passes or not any(w.grad is not None and id(w) in own for w in self._weights):
+            self.warn_once(
+                "The protected function gave no gradient to the Guard's model, so nothing of the training is "
+                "protected. It must call that model and hold the backward pass; for inference use guard.evaluate."
+            )
+        elif any(id(weight) not in own for weight in work.found):
+            self.warn_once(
+                "The backward pass reaches weights outside the Guard's model. Their gradients are checked, but their "
+                "modules are neither restored nor pinned. To cover them: Guard(nn.ModuleList([model, other]))."
+            )

@@ -1,0 +1,146 @@
+"""The work of a plain loop: a function of the user's that holds forward and backward passes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
+
+from amp_recipes.guard.host import Work
+from amp_recipes.guard.step import Abandon, Step
+from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.incident import UsageError
+from amp_recipes.numerics.nested import map_tensors
+from amp_recipes.numerics.torch_private import BackwardCall
+
+
+class ProtectedCall(Work):
+    """It sees each backward pass begin, however the function starts it. A failed attempt runs on to its end.
+
+    Args:
+        wrapper: DDP's, if the model has one.
+        explores: Whether to look for weights that the backward passes reach, beside ``weights``.
+
+    Attributes:
+        result: What the latest attempt returned; detached if it failed, and None if it raised.
+        passes: How many backward passes the latest run has begun.
+        found: The further weights.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[], Any],
+        inputs: Mapping[str, Any],
+        weights: Sequence[Tensor],
+        wrapper: DistributedDataParallel | None,
+        *,
+        explores: bool,
+    ) -> None:
+        self._call, self.inputs, self.weights, self._wrapper, self._explores = call, inputs, weights, wrapper, explores
+        self.syncs_gradients = wrapper is None or wrapper.require_backward_grad_sync
+        self.result: Any = None
+        self.passes = 0
+        self.found: list[Tensor] = []
+        self._scaled: dict[int, tuple[Tensor, Tensor]] = {}  # by its id, each scaled loss and the loss itself
+        self._thread = threading.get_ident()
+        self._marked = False
+        self._first_failing_pass = 0  # or the last one; a trial of the forward passes alone can end before it
+
+    @override
+    def run(self, step: Step) -> None:
+        attempt, self.passes = step.current, 0
+        if attempt.trial is None:
+            self.result = None
+        try:
+            with torch_private.intercepting_backward(partial(_on_backward, self, step)):
+                result = self._call()
+        except (Exception, SystemExit):
+            if attempt.trial is None and not attempt.failed:
+                self._first_failing_pass = self.passes + 1
+            raise
+        finally:
+            self._scaled = {}
+            self._mark_gradients(step)
+        if not self.passes:
+            step.check_loss([result] if isinstance(result, Tensor) and result.requires_grad else [])
+        if attempt.trial is None:
+            self.result = map_tensors(result, Tensor.detach) if attempt.failed else result
+
+    def note_scaled(self, scaled: Tensor, loss: Tensor) -> None:
+        self._scaled[id(scaled)] = (scaled, loss)
+
+    def on_backward(self, step: Step, call: BackwardCall) -> Any:
+        if threading.get_ident() != self._thread or torch_private.running_node() is not None:
+            return call.run()  # such as that of a checkpointed segment, inside ours
+        if not self._is_scaled(call):
+            if not call.accumulates:
+                return call.run()
+            if step.loss_scale is not None:
+                raise UsageError(
+                    "A backward pass in the protected function bypasses the loss scale, so fp16 would lose small "
+                    "gradients. Write guard.scaler.scale(loss).backward(). If the loop is not in fp16, give the Guard "
+                    "its dtype."
+                )
+        self._check_losses(step, call.roots)
+        if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's
+            gradients, inspection = call.run(), step.current.inspection
+            with inspection.unobserved():
+                step.check_gradients([gradient for gradient in gradients if gradient is not None])
+            inspection.judges_forward &= not inspection.found.bad_gradients
+            return gradients
+        if self._explores:
+            self._adopt_weights(step, call.roots)
+        if self._wrapper is not None:
+            self.syncs_gradients = self._wrapper.require_backward_grad_sync
+        self._mark_gradients(step)
+        with step.backward_pass(*call.roots):
+            return call.run()
+
+    def _check_losses(self, step: Step, roots: Sequence[Tensor]) -> None:
+        self.passes += 1
+        if step.trial is None and not step.current.failed:
+            self._first_failing_pass = self.passes
+        step.check_loss([self._scaled[id(root)][1] if id(root) in self._scaled else root for root in roots])
+        if not all(id(root) in self._scaled for root in roots):
+            step.current.loss /= step.scale
+        if step.trial is not None and not step.trial.backward and self.passes >= self._first_failing_pass:
+            raise Abandon
+
+    def _is_scaled(self, call: BackwardCall) -> bool:
+        if any(id(tensor) in self._scaled for tensor in (*call.roots, *call.gradients)):
+            return True
+        scaling = {scaled.grad_fn for scaled, _ in self._scaled.values()}
+        return bool(scaling) and any(node in scaling for node in _graph_behind(call.roots))
+
+    def _mark_gradients(self, step: Step) -> None:
+        """As late as can be, since the function may zero them."""
+        if not self._marked:
+            self._marked = True
+            step.mark_gradients()
+
+    def _adopt_weights(self, step: Step, roots: Sequence[Tensor]) -> None:
+        """Those of a loss, say. Each replay would otherwise add to their gradients."""
+        known = set(map(id, step.gradients.weights))
+        leaves = (getattr(node, "variable", None) for node in _graph_behind(roots))
+        found = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in known]
+        step.gradients.weights += found
+        self.found += found
+
+
+def _graph_behind(roots: Sequence[Tensor]) -> Iterator[Any]:
+    pending: list[Any] = [root.grad_fn for root in roots]
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [parent for parent, _ in node.next_functions]
+
+
+_on_backward = torch.compiler.disable(ProtectedCall.on_backward)  # the function may be compiled

@@ -1,0 +1,234 @@
+"""The updates of a plain loop: a `GradScaler` that reports to the engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from amp_recipes.guard.host import PlainHost
+from amp_recipes.guard.loop import Loop
+from amp_recipes.guard.protected_call import ProtectedCall
+from amp_recipes.guard.record_format import KEY
+from amp_recipes.guard.saved_state import SavedState
+from amp_recipes.guard.support import check_optimizer
+from amp_recipes.numerics import finite, torch_private
+from amp_recipes.numerics.gradients import attach_gradient, parameters_of
+from amp_recipes.numerics.incident import UsageError
+
+
+@dataclass
+class _Turn:
+    """One optimizer's way to its next update.
+
+    Attributes:
+        batches: The loop's count at its last update; ``counted`` likewise.
+        size: How many weights it had then.
+        due: Whether it has anything to apply. None until that is asked.
+        checked: Whether the guard's check still vouched for the gradients at that time.
+    """
+
+    batches: int = 0
+    counted: int = 0
+    size: int = -1
+    due: bool | None = None
+    checked: bool = False
+    unscaled: bool = False
+
+
+class GuardScaler(GradScaler):
+    """It does nothing for an optimizer whose batches were all skipped, and lets masters stand in for half weights.
+
+    The arithmetic is that of ``stock``, an ordinary scaler, whose attributes show through.
+    """
+
+    def __init__(self, stock: GradScaler, loop: Loop, host: PlainHost, state: SavedState) -> None:
+        self._stock, self._loop, self._host, self._state = stock, loop, host, state
+        self._precision, self._updates = loop.engine.precision, loop.engine.updates
+        self._turns: dict[int, _Turn] = {}
+        self._numbered_at = 0
+        self._stock_needs_update, self._surely_finite, self._stepping = False, True, False
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_stock":  # while it is being copied
+            raise AttributeError(name)
+        return getattr(self._stock, name)
+
+    @override
+    @torch.compiler.disable
+    def scale(self, outputs: Any) -> Any:
+        self._loop.refuse_if_closed()
+        step = self._loop.engine.current
+        if step is None or not isinstance(step.work, ProtectedCall):
+            self._warn_of_no_protection()
+            return self._stock.scale(outputs)
+        if not isinstance(outputs, Tensor):
+            return (
+                type(outputs)(map(self.scale, outputs))
+                if isinstance(outputs, list | tuple)
+                else map(self.scale, outputs)
+            )
+        if step.trial is None or step.loss_scale is None:
+            scaled = self._stock.scale(outputs)
+        else:
+            scaled = outputs * torch.full((), step.scale, dtype=torch.float32, device=outputs.device)
+        step.work.note_scaled(scaled, outputs)
+        return scaled
+
+    @override
+    def unscale_(self, optimizer: Optimizer) -> None:
+        if self._begin(optimizer, "scaler.unscale_").due:
+            self._unscale(optimizer)
+
+    @override
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        turn = self._begin(optimizer, "scaler.step")
+        try:
+            if not turn.due:
+                return None
+            self._stepping = True
+            self._state.restore_optimizer(optimizer)
+            with self._updates.applying(optimizer):
+                result = self._apply(optimizer, turn, *args, **kwargs)
+            self._updates.check.after_update(optimizer)
+            return result
+        finally:
+            self._stepping = False
+            self._end(turn)
+
+    @override
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        self._refuse_inside("scaler.update")
+        if self._stock_needs_update:
+            self._stock.update(new_scale)
+            self._updates.count(surely_finite=self._surely_finite and new_scale is None)
+        elif new_scale is not None and self._precision.scale is not None:
+            self._precision.scale.set(float(new_scale))
+        self._stock_needs_update, self._surely_finite = False, True
+        for turn in self._turns.values():  # a loop may unscale, and then choose not to step
+            turn.due, turn.unscaled = None, False
+
+    @override
+    def get_scale(self) -> float:
+        step, scale = self._loop.engine.current, self._precision.scale
+        return step.scale if step is not None and not step.evaluating else scale.value if scale else 1.0
+
+    @override
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._change(growth_factor=new_factor)
+
+    @override
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._change(backoff_factor=new_factor)
+
+    @override
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._change(growth_interval=new_interval)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        """An ordinary scaler's, which ignores the one further key: the guard's whole state."""
+        return {**self._stock.state_dict(), KEY: self._state.save()}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if KEY in state_dict:
+            self._state.load(state_dict[KEY])
+        elif state_dict:
+            self._state.load_scale(state_dict)
+
+    def before_direct_step(self, optimizer: Optimizer) -> None:
+        """Called before any optimizer of the process steps."""
+        if self._stepping or not self._loop.holds_any(parameters_of([optimizer])):
+            return
+        turn = self._begin(optimizer, f"{type(optimizer).__name__}.step", warns=False)
+        if turn.batches != self._loop.batches and (self.is_enabled() or self._precision.masters is not None):
+            raise UsageError(
+                f"{type(optimizer).__name__}.step was called directly, which leaves out the guard's "
+                f"{'loss scale' if self.is_enabled() else 'master weights'}. "
+                "Write guard.scaler.step(optimizer), and then guard.scaler.update()."
+            )
+        if not turn.due:
+            optimizer.zero_grad()  # so that it has nothing to apply
+
+    def after_direct_step(self, optimizer: Optimizer) -> None:
+        if not self._stepping and (turn := self._turns.get(id(optimizer))) is not None:
+            self._updates.check.after_update(optimizer)
+            self._end(turn)
+
+    def _begin(self, optimizer: Optimizer, call: str, *, warns: bool = True) -> _Turn:
+        self._refuse_inside(call)
+        loop, weights = self._loop, parameters_of([optimizer])
+        if (turn := self._turns.get(id(optimizer))) is None:
+            check_optimizer(optimizer, masters=self._precision.masters is not None)
+            turn = self._turns[id(optimizer)] = _Turn()
+            self._host.optimizers.append(optimizer)
+        if turn.due is None:
+            turn.checked = loop.gradients_are_checked() and turn.size == len(weights)
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            if turn.batches == loop.batches:  # its gradients come from elsewhere, or its closure will make them
+                turn.due = bool(gradients) or not self.is_enabled()
+                if gradients and warns:
+                    self._warn_of_no_protection()
+            else:
+                # With several optimizers, the batch that counted may have been another one's.
+                any_left = any(finite.peak(g) != 0 for g in gradients) if loop.skipped else bool(gradients)
+                turn.due = loop.counted > turn.counted and any_left
+        if turn.size != len(weights):
+            turn.size = len(weights)
+            loop.adopt(weights)
+        return turn
+
+    def _end(self, turn: _Turn) -> None:
+        loop = self._loop
+        turn.batches, turn.counted, turn.due, turn.unscaled = loop.batches, loop.counted, None, False
+        if self._numbered_at != loop.batches:  # two optimizers that step for one batch make one step
+            self._numbered_at = loop.batches
+            self._host.step += 1
+
+    def _unscale(self, optimizer: Optimizer) -> None:
+        if not self.is_enabled():
+            return
+        # An ordinary scaler refuses fp16 gradients, and with masters they are meant to be clipped in fp32.
+        half = [(w, w.grad) for w in parameters_of([optimizer]) if w.dtype in finite.HALF_DTYPES and w.grad is not None]
+        while half:
+            weight, gradient = half.pop()
+            attach_gradient(weight, gradient.float())
+        self._stock.unscale_(optimizer)
+        self._turns[id(optimizer)].unscaled = self._stock_needs_update = True
+        for weight in parameters_of([optimizer]) if self._precision.masters is None else ():
+            if weight.grad is not None and weight.grad.dtype != weight.dtype:
+                weight.grad = weight.grad.to(weight.dtype)
+
+    def _apply(self, optimizer: Optimizer, turn: _Turn, *args: Any, **kwargs: Any) -> Any:
+        fused = torch_private.unscales_by_itself(optimizer)
+        if not (turn.unscaled or fused):
+            self._unscale(optimizer)
+        self._stock_needs_update = self.is_enabled()
+        self._surely_finite &= turn.checked
+        if turn.checked and not fused and "closure" not in kwargs:
+            return optimizer.step(*args, **kwargs)  # the scaler would stall the device to learn what the guard knows
+        return self._stock.step(optimizer, *args, **kwargs)
+
+    def _change(self, **settings: float) -> None:
+        if self._precision.scale is not None:
+            self._precision.scale.load_state_dict({**self._stock.state_dict(), **settings})
+
+    def _refuse_inside(self, call: str) -> None:
+        self._loop.refuse_if_closed()
+        if self._loop.engine.current is not None:
+            raise UsageError(
+                f"{call} was called inside a protected function, which may run several times for a batch. Keep the "
+                "forward and backward passes in it, and move unscaling, clipping and the update after it."
+            )
+
+    def _warn_of_no_protection(self) -> None:
+        self._loop.warn_once(
+            "The guard's scaler is used for a backward pass that ran outside any protected function, where nothing "
+            "is checked or cured. Put the forward and backward passes into a function with @guard.protect."
+        )
