@@ -155,6 +155,7 @@ class Survey:
                 elif isinstance(value, nn.Module):
                     self.modules[f"{name}[{len(self.modules)}]"] = value
                 elif (holder := holder_for(kind)) and len(parts := holder.parts(value)) <= _MOST_ITEMS:
+                    parts = list(parts)  # at once, since another thread may be changing it
                     now = self._fingerprints[id(value)] = _fingerprint(parts, len(parts))
                     before = earlier.get(id(value), now) if comparable else now
                     # Appending to a long container is undone in any case.
