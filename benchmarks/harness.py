@@ -1,4 +1,4 @@
-"""What the speed, memory and diagnosis benchmarks share: a quiet Trainer, a clock, and a count of live bytes."""
+"""What the speed, memory and diagnosis benchmarks share: a quiet Trainer, a plain loop, a clock, a count of bytes."""
 
 import logging
 import platform
@@ -6,7 +6,8 @@ import tempfile
 import time
 import warnings
 import weakref
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import lightning as L
 import torch
@@ -14,8 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from amp_recipes import CpuFp16
+from amp_recipes import CpuFp16, Guard
+from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
+from amp_recipes.numerics.torch_private import around_backward
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -52,6 +55,41 @@ def fit(model, batches, precision, callbacks=(), **options):
         trainer.fit(model, DataLoader(batches, batch_size=None))
 
 
+def loop(model, batches, precision, *, guarded):
+    """What :func:`fit` does with a :class:`Timed`, as a plain loop. Returns the guard, if there is one."""
+    dtype = torch.float32 if precision == "32-true" else torch.float16
+    stored, clock = torch.float16 if precision == "16-true" else torch.float32, model.clock
+    net, optimizer = model.net.to(DEVICE, stored), model.configure_optimizers()
+    batches = [[t.to(DEVICE, stored if t.is_floating_point() else None) for t in batch] for batch in batches]
+    mixed, guard = precision == "16-mixed", None
+    scaler = torch.amp.GradScaler(DEVICE, enabled=mixed)
+    autocast = partial(torch.autocast, DEVICE, dtype, cache_enabled=DEVICE != "cpu") if mixed else nullcontext
+
+    def forward_backward(*batch):
+        with autocast(), clock.running():
+            loss = model.loss_of(net, batch)
+        scaler.scale(loss).backward()
+        return loss
+
+    with ExitStack() as stack:
+        if DEVICE == "cpu" and dtype == torch.float16:
+            stack.enter_context(fast_half_kernels())
+            stack.enter_context(cuda_autocast_policy() if mixed else nullcontext())
+        # A Guard makes its checks inside loss.backward(). This comes below them, so they are not the model's time.
+        stack.enter_context(around_backward(clock.running))
+        if guarded:
+            guard = stack.enter_context(Guard(net, dtype=dtype))
+            scaler, autocast, forward_backward = guard.scaler, guard.autocast, guard.protect(forward_backward)
+        for batch in batches:
+            clock.on_train_batch_start()
+            optimizer.zero_grad()
+            forward_backward(*batch)
+            scaler.step(optimizer)
+            scaler.update()
+        clock.on_train_epoch_end()
+    return guard
+
+
 def print_row(*cells, header=False):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     if header:
@@ -76,16 +114,14 @@ class Timed(L.LightningModule):
         return self.configure_callbacks()[0]
 
     def training_step(self, batch):
-        self.clock.start()
-        loss = self.loss_of(self.net, batch)
-        self.clock.stop()
+        with self.clock.running():
+            loss = self.loss_of(self.net, batch)
         self.clock.forwards[-1] += 1
         return loss
 
     def backward(self, loss):
-        self.clock.start()
-        loss.backward()
-        self.clock.stop()
+        with self.clock.running():  # the callback makes its checks around this hook
+            loss.backward()
 
     def on_before_optimizer_step(self, optimizer):
         self.clock.start()
@@ -121,6 +157,12 @@ class Clock(L.Callback):
 
     def stop(self):
         self.in_model[-1] += now() - self._part_began
+
+    @contextmanager
+    def running(self):
+        self.start()
+        yield
+        self.stop()
 
 
 class LiveBytes(TorchDispatchMode):

@@ -1,8 +1,9 @@
 """What a healthy step costs with the guard, and with other tools that look for NaN.
 
-    python -m benchmarks.speed [--models resnet18 transformer mlp] [--setups ...] [--rounds 3]
+    python -m benchmarks.speed [--models resnet18 transformer mlp] [--setups ...] [--rounds 3] [--guard-only]
 
-Short runs of each variant take turns in one process, and each figure is a ratio of medians to stock Lightning's.
+Short runs of each variant take turns in one process: under Lightning with AmpGuard, and in a plain loop with Guard.
+Each figure compares medians with those of the same host, unguarded.
 The guard's figures include its audit, as the extra time of an audited step spread over the steps between two audits.
 """
 
@@ -18,9 +19,11 @@ from transformers.debug_utils import DebugUnderflowOverflow
 
 from amp_recipes import AmpGuard
 from amp_recipes.guard.audit import DEFAULT_AUDIT_EVERY
-from benchmarks.harness import Timed, announce, fit, print_row
+from benchmarks.harness import Timed, announce, fit, loop, print_row
 
 SETUPS = {"no-scaler": "32-true", "scaler": "16-mixed", "masters": "16-true"}
+OTHER_TOOLS = ["anomaly mode", "DebugUnderflowOverflow", "isfinite hooks"]
+HOSTS = ["Lightning", "plain loop"]
 WARM_UP = 2
 
 
@@ -36,7 +39,7 @@ def transformer():
 
 def mlp():
     net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
-    return net, (torch.randn(64, 64), torch.randint(10, (64,))), 400
+    return net, (torch.randn(64, 64), torch.randint(10, (64,))), 100
 
 
 MODELS = {model.__name__: model for model in (resnet18, transformer, mlp)}
@@ -51,38 +54,54 @@ def check_output(module, inputs, output):
         raise FloatingPointError(type(module).__name__)
 
 
-def run(make, precision, variant):
+def run(make, precision, host, variant):
     torch.manual_seed(0)
     net, batch, steps = make()
-    # This epsilon keeps stock Lightning finite on fp16 weights.
-    model, callbacks = Timed(net, cross_entropy, lr=1e-5, eps=1e-4), []
-    if variant == "guard":
-        callbacks.append(AmpGuard())
-    elif variant == "DebugUnderflowOverflow":
+    # This epsilon keeps an unguarded run finite on fp16 weights.
+    model, batches = Timed(net, cross_entropy, lr=1e-5, eps=1e-4), (WARM_UP + steps) * [batch]
+    if variant == "DebugUnderflowOverflow":
         DebugUnderflowOverflow(net)
     elif variant == "isfinite hooks":
         for module in net.modules():
             module.register_forward_hook(check_output)
-    fit(model, (WARM_UP + steps) * [batch], precision, callbacks, detect_anomaly=variant == "anomaly mode")
-    assert not any(guard.incidents for guard in callbacks)
+    if host == "Lightning":
+        guard = AmpGuard() if variant == "guard" else None
+        fit(model, batches, precision, [guard] if guard else [], detect_anomaly=variant == "anomaly mode")
+    else:
+        guard = loop(model, batches, precision, guarded=variant == "guard")
+    assert guard is None or not guard.incidents
     return model.clock
 
 
-def measure(make, precision, variants, rounds):
-    whole, outside, first = defaultdict(list), defaultdict(list), defaultdict(list)
+def measure(make, precision, tools, rounds):
+    """Yields a row for each host. The other tools run under Lightning alone."""
+    runs = [(host, variant) for host in HOSTS for variant in ("unguarded", "guard")]
+    runs += [("Lightning", tool) for tool in tools]
+    clocks = defaultdict(list)
     for turn in range(rounds):
-        for variant in variants if turn % 2 else reversed(variants):
-            clock = run(make, precision, variant)
-            first[variant].append(clock.steps[0])
-            whole[variant] += clock.steps[WARM_UP:]
-            outside[variant] += [step - model for step, model in zip(clock.steps, clock.in_model, strict=True)][
-                WARM_UP:
-            ]
-    stock = median(whole["stock"])
-    audit = max(min(first["guard"]) - min(first["stock"]), 0) / DEFAULT_AUDIT_EVERY
-    own = median(outside["guard"]) - median(outside["stock"]) + audit
-    ratios = [(median(whole[variant]) + audit * (variant == "guard")) / stock for variant in variants[1:]]
-    return f"{1000 * stock:.3g} ms", f"{own / stock:.1%}", *(f"{ratio:.2f}" for ratio in ratios)
+        for host, variant in runs if turn % 2 else reversed(runs):
+            clocks[host, variant].append(run(make, precision, host, variant))
+    for host in HOSTS:
+        unguarded, guarded = clocks[host, "unguarded"], clocks[host, "guard"]
+        step = whole_step(unguarded)
+        audit = max(first_step(guarded) - first_step(unguarded), 0) / DEFAULT_AUDIT_EVERY
+        own = outside_model(guarded) - outside_model(unguarded) + audit
+        times = f"{1000 * step:.3g} ms", f"{1000 * own:.3g} ms", f"{own / step:.1%}"
+        others = (f"{whole_step(clocks[host, tool]) / step:.2f}" if clocks[host, tool] else "" for tool in tools)
+        yield host, *times, f"{(whole_step(guarded) + audit) / step:.2f}", *others
+
+
+def first_step(clocks):
+    return min(clock.steps[0] for clock in clocks)
+
+
+def whole_step(clocks):
+    return median(step for clock in clocks for step in clock.steps[WARM_UP:])
+
+
+def outside_model(clocks):
+    pairs = (zip(clock.steps[WARM_UP:], clock.in_model[WARM_UP:], strict=True) for clock in clocks)
+    return median(step - model for run in pairs for step, model in run)
 
 
 def main():
@@ -92,14 +111,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--guard-only", action="store_true", help="leave out the other tools")
     options = parser.parse_args()
-    variants = ["stock", "guard"] + ["anomaly mode", "DebugUnderflowOverflow", "isfinite hooks"] * (
-        not options.guard_only
-    )
+    tools = [] if options.guard_only else OTHER_TOOLS
     announce()
-    print_row("model", "set-up", "stock step", "guard's own time", *variants[1:], header=True)
+    print_row("model", "set-up", "host", "unguarded step", "guard's own time", "share", "guard", *tools, header=True)
     for name in options.models:
         for setup in options.setups:
-            print_row(name, setup, *measure(MODELS[name], SETUPS[setup], variants, options.rounds))
+            for row in measure(MODELS[name], SETUPS[setup], tools, options.rounds):
+                print_row(name, setup, *row)
 
 
 if __name__ == "__main__":
