@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from amp_recipes import AmpGuard, diagnose
+from amp_recipes import AmpGuard, Guard, diagnose
 from amp_recipes.numerics.kernel_overrides import wrap_kernel
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.tracing.meter import Meter
@@ -140,6 +140,35 @@ def test_underflow_inside_the_backward_op_of_softmax_is_counted():
         scores.softmax(-1).backward(gradient)
     assert not scores.grad.any()
     assert meter.report().grad_underflow == 1
+
+
+@pytest.mark.parametrize("cache_enabled", [False, True])
+def test_an_error_in_a_custom_backward_is_blamed_on_the_module_of_its_function(cache_enabled):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, weight = ctx.saved_tensors
+            return gradient @ weight.T, x.T @ gradient  # outside autocast, so fp16 meets fp32
+
+    class Fused(nn.Linear):
+        def forward(self, x):
+            return Product.apply(x, self.weight)
+
+    net = nn.Sequential(nn.Linear(4, 4), nn.GELU(), Fused(4, 4, bias=False), nn.Linear(4, 1)).to(DEVICE)
+
+    def forward_backward(x):
+        with torch.autocast(DEVICE.type, torch.float16, cache_enabled=cache_enabled):
+            loss = net(x).float().mean()
+        guard.scaler.scale(loss).backward()
+
+    with Guard(net, init_scale=8.0) as guard:
+        guard.run(forward_backward, torch.ones(2, 4, device=DEVICE))
+    assert summary(guard) == [(0, "precision", "2", "pinned")]
 
 
 def unseen(function, into):

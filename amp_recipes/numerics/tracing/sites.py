@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from amp_recipes.numerics import torch_private
@@ -61,8 +62,10 @@ class Sites:
     def of_node(self, node: Node) -> Site:
         if (weight := getattr(node, "variable", None)) is not None:
             return Site(self._owners.get(id(weight), ""), "accumulate_grad")
-        index = bisect.bisect_right(self._numbers, torch_private.sequence_number(node)) - 1
-        return self._sites[index] if index >= 0 else Site("", node.name())
+        # A custom Function's node is made before its first op, which may make a later node, as a cached cast does.
+        number, custom = torch_private.sequence_number(node), isinstance(node, BackwardCFunction)
+        index = bisect.bisect_left(self._numbers, number) if custom else bisect.bisect_right(self._numbers, number) - 1
+        return self._sites[index] if 0 <= index < len(self._sites) else Site("", node.name())
 
     def of_error(self, error: BaseException) -> Site:
         module, source = self._tree.locate(reversed(list(traceback.walk_tb(error.__traceback__))))
