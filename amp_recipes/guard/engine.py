@@ -17,7 +17,6 @@ from amp_recipes.guard.step import Step
 from amp_recipes.guard.update import Updates
 from amp_recipes.numerics.device_asserts import keeping_first_error
 from amp_recipes.numerics.diagnosis.diagnostician import Diagnostician
-from amp_recipes.numerics.gradients import parameters_of
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.parallel import Parallel
 
@@ -84,7 +83,7 @@ class Engine:
             if pins != self._record.fp32_modules:
                 self.precision.pin(pins)
         if any(ranks.gather(self._parallel.needs_rebuild)):
-            self._parallel.rebuild(parameters_of(self._host.optimizers))
+            self._parallel.rebuild(list(self.state.tree.root.parameters()))
         self._journal.publish_shared([incident for incidents, _ in found for incident in incidents])
 
     def follow_record(self) -> None:

@@ -153,6 +153,8 @@ class Loop:
                 "The step goes through a DistributedDataParallel that its Guard was not given, so a replay on one rank "
                 "would hang the others. Wrap the whole model once, and pass the wrapper: Guard(ddp_model)."
             )
+        if isinstance(module, DistributedDataParallel) and torch_private.expects_uneven_inputs(module):
+            raise UsageError("Guard does not support DDP's join(). Give every rank the same number of batches.")
 
     def _warn_of_graphs(self, inputs: Mapping[str, Any]) -> None:
         for name, value in inputs.items():

@@ -69,6 +69,8 @@ class ProtectedCall(Work):
             self._mark_gradients(step)
         if not self.passes:
             step.check_loss([result] if isinstance(result, Tensor) and result.requires_grad else [])
+        elif attempt.trial is None and step.ranks.size > 1:
+            step.check_loss([])  # another rank may have raised since the last backward pass
         if attempt.trial is None:
             self.result = map_tensors(result, Tensor.detach) if attempt.failed else result
 
@@ -93,14 +95,17 @@ class ProtectedCall(Work):
             with inspection.unobserved():
                 step.check_gradients([gradient for gradient in gradients if gradient is not None])
             inspection.judges_forward &= not inspection.found.bad_gradients
+            step.current.recoverable = True
             return gradients
         if self._explores:
             self._adopt_weights(step, call.roots)
-        if self._wrapper is not None:
+        if self._wrapper is not None and step.trial is None:  # a rank may run a trial alone
             self.syncs_gradients = self._wrapper.require_backward_grad_sync
         self._mark_gradients(step)
         with step.backward_pass(*call.roots):
-            return call.run()
+            call.run()
+        step.current.recoverable = True  # the other ranks will wait in a further check
+        return ()
 
     def _check_losses(self, step: Step, roots: Sequence[Tensor]) -> None:
         self.passes += 1

@@ -83,7 +83,7 @@ class Step:
         self.evaluating = work.stage != "train"
         # Ranks may evaluate unequal numbers of batches, so each is on its own until a collective shows otherwise.
         self.ranks = parallel.alone if self.evaluating else parallel.ranks
-        self._collectives = torch_private.collectives_so_far() if self.ranks.size < parallel.ranks.size else None
+        self._collectives = torch_private.collectives_so_far() if parallel.ranks.size > 1 else None
         self.shares_buffers, self.replays_exactly = parallel.shares_buffers, not parallel.compresses
         self.snapshot = Snapshot(state, work.inputs.values(), training=bool(work.weights), spared=work.spared)
         self._settings = None if self.evaluating else updates.settings()
@@ -143,6 +143,8 @@ class Step:
 
     def announce_error(self) -> None:
         """Tell the other ranks, which wait in their next check, that this one has raised."""
+        if self.ranks.size > 1 and torch_private.collectives_so_far() == self._collectives:
+            self._parallel.catch_up(buffers=self.shares_buffers)
         self._poll((), (), raised=True)
 
     def roll_back(self, trial: Trial | None = None) -> None:
@@ -284,7 +286,7 @@ class Step:
 
     def _join_if_communicated(self) -> None:
         """If an evaluation took part in a collective, all ranks are in it, and must replay it together."""
-        before, self._collectives = self._collectives, None
+        before = None if self.recovering else self._collectives
         if before is not None and torch_private.collectives_so_far() != before:
             self.ranks = self._parallel.ranks
 

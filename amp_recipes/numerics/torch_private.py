@@ -279,8 +279,21 @@ def detach_reducer(ddp: DistributedDataParallel) -> None:
 
 def renew_reducer(ddp: DistributedDataParallel) -> DistributedDataParallel:
     """Give ``ddp`` a new reducer for its weights as they are now, as unpickling it does. Its hooks are dropped."""
-    ddp.__setstate__({**ddp.__getstate__(), "_comm_hooks": [], "_static_graph_delay_allreduce_enqueued": False})
+    fresh = {"_comm_hooks": [], "_static_graph_delay_allreduce_enqueued": False, "require_forward_param_sync": True}
+    ddp.__setstate__(ddp.__getstate__() | fresh)
     return ddp
+
+
+def communicate_as_before_forward(ddp: DistributedDataParallel, *, buffers: bool) -> None:
+    """Agree on the buckets, which happens once in a reducer's life, and share the ``buffers``."""
+    ddp.reducer._rebuild_buckets()
+    if buffers:
+        ddp._sync_buffers()
+
+
+def expects_uneven_inputs(ddp: DistributedDataParallel) -> bool:
+    """Whether ``ddp`` was given to a ``Join``."""
+    return ddp._join_config.enable
 
 
 def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.patching import patch
 from amp_recipes.numerics.precision.pins import Pins
 from amp_recipes.numerics.rollback.memento import Memento
@@ -81,6 +82,10 @@ class Ddp(Parallel):
         self.ranks.broadcast(copy for copy, *by_rank in zip(copies, *held, strict=True) if all(by_rank))
 
     @override
+    def catch_up(self, *, buffers: bool) -> None:
+        torch_private.communicate_as_before_forward(self.wrapper, buffers=buffers)
+
+    @override
     @contextmanager
     def replaying(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
         wrapper = self.wrapper
@@ -100,7 +105,9 @@ class Ddp(Parallel):
 
     @override
     def release(self) -> None:
-        if self.needs_rebuild and dist.is_initialized():
+        # Another rank may have retyped half weights alone, and new reducers talk to each other.
+        half = any(weight.dtype in HALF_DTYPES for weight in self.wrapper.parameters())
+        if (half or self.needs_rebuild) and dist.is_initialized():
             self._replace_reducer()
 
     def _replace_reducer(self) -> None:

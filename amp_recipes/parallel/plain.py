@@ -42,6 +42,9 @@ class Parallel:
     def share_buffers(self, memento: Memento) -> None:
         """Do the same to the copies in ``memento``."""
 
+    def catch_up(self, *, buffers: bool) -> None:
+        """Join the collectives with which the wrapper begins a forward pass, if a step raised before the call."""
+
     def replaying(self, *, backward: bool, abandoned: bool) -> AbstractContextManager[None]:
         """Run steps without the wrapper.
 

@@ -149,6 +149,50 @@ def test_a_detached_reducer_ignores_backward_passes(process_group):
     assert ddp.module.bias.grad == 1
 
 
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_a_renewed_reducer_serves_retyped_weights_and_starts_afresh(process_group, static_graph):
+    def hook(seen, bucket):
+        seen.append(bucket.buffer().dtype)
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    ddp, seen = DistributedDataParallel(nn.Linear(1, 1), static_graph=static_graph), []
+    for dtype in (torch.float32, torch.float64):
+        ddp.register_comm_hook(seen, hook)
+        for _ in range(3):
+            ddp(torch.ones(1, dtype=dtype)).sum().backward()
+        with torch.no_grad():
+            ddp(torch.ones(1, dtype=dtype))
+        assert not ddp.require_forward_param_sync
+        torch_private.detach_reducer(ddp)
+        assert torch_private.renew_reducer(ddp.double()) is ddp
+        assert ddp.require_forward_param_sync and torch_private.communication_hooks(ddp) == []
+    assert seen == [torch.float32] * 3 + [torch.float64] * 3
+    assert ddp.module.bias.grad == 6
+
+
+def test_the_collectives_before_a_forward_pass_can_be_run_without_it(process_group):
+    def collectives(call):
+        counts, ddp = [], DistributedDataParallel(nn.BatchNorm1d(1))
+        for _ in range(3):
+            before = torch_private.collectives_so_far()
+            call(ddp)
+            counts.append(torch_private.collectives_so_far() - before)
+            ddp(torch.ones(2, 1)).sum().backward()
+        return counts
+
+    expected = collectives(lambda ddp: ddp(torch.ones(2, 1)))
+    assert collectives(lambda ddp: torch_private.communicate_as_before_forward(ddp, buffers=True)) == expected
+    assert expected[1] > expected[2] > 0
+
+
+def test_a_wrapper_shows_whether_it_was_given_to_a_join(process_group):
+    ddp = DistributedDataParallel(nn.Linear(1, 1))
+    assert not torch_private.expects_uneven_inputs(ddp)
+    ddp.join()
+    assert torch_private.expects_uneven_inputs(ddp)
+
+
 def test_a_scaler_shows_whether_it_has_been_used():
     scaler = torch.amp.GradScaler("cpu")
     assert not torch_private.has_scaled(scaler)
