@@ -11,6 +11,7 @@ from amp_recipes.numerics.precision.pins import keep_in_fp32
 if TYPE_CHECKING:
     from amp_recipes.guard.api import Guard
     from amp_recipes.guard.diagnose import diagnose
+    from amp_recipes.integrations.attach import attach
     from amp_recipes.integrations.lightning.callbacks import (
         AmpGuard,
         Fp32Fallback,
@@ -33,10 +34,16 @@ __all__ = [
     "NonFiniteCheck",
     "NumericsError",
     "UsageError",
+    "attach",
     "diagnose",
     "keep_in_fp32",
 ]
-_MODULES = {"Guard": "guard.api", "diagnose": "guard.diagnose", "CpuFp16": "integrations.lightning.cpu_fp16"}
+_MODULES = {
+    "Guard": "guard.api",
+    "attach": "integrations.attach",
+    "diagnose": "guard.diagnose",
+    "CpuFp16": "integrations.lightning.cpu_fp16",
+}
 
 
 def __getattr__(name: str) -> Any:

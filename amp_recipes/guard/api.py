@@ -14,24 +14,26 @@ from typing import Any, ParamSpec, Self, TypeVar
 import torch
 from torch import nn
 from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 
 from amp_recipes.guard.engine import Engine
 from amp_recipes.guard.host import PlainHost
 from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.loop import Loop
 from amp_recipes.guard.optimizer_watch import watch_optimizers
-from amp_recipes.guard.options import Options, with_every_ability
+from amp_recipes.guard.options import with_every_ability
 from amp_recipes.guard.precision import Precision, trains_in_fp16, warn_of_unused_settings
 from amp_recipes.guard.record import Record, ShowsRecord
 from amp_recipes.guard.saved_state import SavedState
 from amp_recipes.guard.scaler import GuardScaler
-from amp_recipes.guard.support import check_model, wrapper_of
+from amp_recipes.guard.support import check_model, refuse_quantized, wrapper_of
 from amp_recipes.numerics import device_asserts
 from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.precision.loss_scale import LossScale
+from amp_recipes.numerics.ranks import Ranks
 from amp_recipes.numerics.sharding import refuse_sharded
 from amp_recipes.parallel import Parallel
 from amp_recipes.parallel.ddp import Ddp
@@ -86,36 +88,71 @@ class Guard(ShowsRecord):
         log_dir: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"Guard takes a torch.nn.Module as its first argument; got a {type(model).__name__}.")
         if dtype not in (*HALF_DTYPES, torch.float32):
             raise ValueError(f"Guard(dtype=...) must be torch.float16, torch.bfloat16 or torch.float32; got {dtype!r}.")
-        chosen, directory = with_every_ability("Guard", options), None if log_dir is None else os.fspath(log_dir)
-        if chosen.save_batches and directory is None:
+        self._set_up(model, dtype, {**options, "log_dir": log_dir})
+
+    def _set_up(
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        options: Mapping[str, Any],
+        *,
+        scaler: GradScaler | None = None,
+        directory: str | None = None,
+        together: bool = False,
+    ) -> None:
+        """A framework may bring a ``scaler``, a ``directory`` for the incidents, and ranks that work ``together``."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"A guard takes a torch.nn.Module as its model; got a {type(model).__name__}.")
+        log_dir = options.get("log_dir")
+        self._options = with_every_ability("Guard", {key: value for key, value in options.items() if key != "log_dir"})
+        directory = directory if log_dir is None else os.fspath(log_dir)
+        if self._options.save_batches and directory is None:
             raise ValueError("Guard(save_batches=...) needs a log_dir to save them in.")
         refuse_sharded(model, "Guard")
         wrapper, tree = wrapper_of(model), ModuleTree(model)
         check_model(tree)
+        refuse_quantized(tree)
         if (earlier := _open.get(id(tree.root))) is not None:  # as when a notebook's cell is run again
             earlier.close()
-        self._dtype, self._device, self._record, host = dtype, tree.device, Record(), PlainHost()
-        stock, scale = _make_scale(tree, dtype, chosen)
-        self._precision = Precision(tree, chosen, self._record, dtype=dtype, scale=scale)
-        self._parallel = Parallel(tree.device) if wrapper is None else Ddp(wrapper, tree.device, self._precision.pins)
-        ranks, outputs = self._parallel.ranks, [] if directory is None else [TensorBoardRun(directory)]
-        rank = ranks.rank if ranks.size > 1 else 0
-        reporter = Reporter(directory, outputs, rank=rank, ranks=ranks.size, save_batches=chosen.save_batches)
-        self._host, self._journal = host, Journal(host, self._record, reporter)
-        self._loop = Loop(
-            Engine(host, chosen, self._precision, self._parallel, self._journal), self._parallel, self._journal
+        self._given_scaler, self._together = scaler, together or wrapper is not None
+        self._record, self._host, ranks = Record(), PlainHost(), Ranks(tree.device, together=self._together)
+        reporter = Reporter(
+            directory,
+            [] if log_dir is None else [TensorBoardRun(os.fspath(log_dir))],
+            rank=ranks.rank if ranks.size > 1 else 0,
+            ranks=ranks.size,
+            save_batches=self._options.save_batches,
         )
-        self._state = SavedState(self._loop, host, self._record)
-        self.scaler = GuardScaler(stock, self._loop, host, self._state)
+        self._journal = Journal(self._host, self._record, reporter)
+        self._state = SavedState(self._host, self._record)
+        self.scaler = GuardScaler(self._host, self._state)
         self._hooks, self._kernels, self._emulates_cuda = ExitStack(), ExitStack(), False
-        watch_optimizers(self._hooks, self.scaler)
-        self._kernels.enter_context(device_asserts.ordinary_errors(self._device))
         self._kernels.callback(reporter.close)
         weakref.finalize(self, self._kernels.close)  # a script may never close its guard
+        self._start(model, wrapper, dtype)
+        watch_optimizers(self._hooks, self.scaler)
+
+    def _start(self, model: nn.Module, wrapper: DistributedDataParallel | None, dtype: torch.dtype) -> None:
+        """Make the engine, for the model as it is now. A framework that moves or wraps the model calls this again."""
+        tree = ModuleTree(model)
+        self._model, self._dtype, self._device = model, dtype, tree.device
+        stock = self._given_scaler or GradScaler(
+            tree.device.type, enabled=dtype == torch.float16 or trains_in_fp16(tree)
+        )
+        scale = LossScale(self._options.scale_settings, stock) if stock.is_enabled() else None
+        if scale is None:
+            warn_of_unused_settings(self._options, dtype_name(dtype))
+        self._precision = precision = Precision(tree, self._options, self._record, dtype=dtype, scale=scale)
+        plain = Parallel(tree.device, together=self._together)
+        self._parallel = parallel = plain if wrapper is None else Ddp(wrapper, tree.device, precision.pins)
+        self._loop = Loop(
+            Engine(self._host, self._options, precision, parallel, self._journal), parallel, self._journal
+        )
+        self._state.follow(self._loop)
+        self.scaler.follow(self._loop, stock)
+        self._kernels.enter_context(device_asserts.ordinary_errors(tree.device))
         _open[id(tree.root)] = self
 
     @property
@@ -196,14 +233,6 @@ class Guard(ShowsRecord):
                 self._journal.status(max(self._host.step - 1, 0))
                 self._journal.publish_shared(self._journal.take_unshared())
                 self._loop.engine.updates.check.check_weights_now(alone=True)
-
-
-def _make_scale(tree: ModuleTree, dtype: torch.dtype, options: Options) -> tuple[GradScaler, LossScale | None]:
-    stock = GradScaler(tree.device.type, enabled=dtype == torch.float16 or trains_in_fp16(tree))
-    if stock.is_enabled():
-        return stock, LossScale(options.scale_settings, stock)
-    warn_of_unused_settings(options, dtype_name(dtype))
-    return stock, None
 
 
 def _argument_names(function: Callable[..., Any]) -> list[str]:

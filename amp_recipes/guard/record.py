@@ -82,6 +82,9 @@ class Record:
         del self.scale_history[:-_MOST_SCALE_CHANGES]
         return True
 
+    def start_afresh(self) -> None:
+        vars(self).update(vars(Record()))
+
     def begin_run(self, model: nn.Module) -> None:
         self.model, self.ruined_by, self.skipped_in_a_row = weakref.ref(model), None, {}
 

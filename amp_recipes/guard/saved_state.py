@@ -20,18 +20,24 @@ from amp_recipes.numerics.incident import NumericsError
 class SavedState:
     """It may be loaded before or after the model's state and the optimizer's, which have the last word."""
 
-    def __init__(self, loop: Loop, host: PlainHost, record: Record) -> None:
-        self._loop, self._host, self._record = loop, host, record
-        self._engine, self._model = loop.engine, loop.engine.state.tree.root
+    def __init__(self, host: PlainHost, record: Record) -> None:
+        self._host, self._record = host, record
         self._loaded: dict[str, Mapping[str, Tensor]] = {}  # optimizer state that waits for its optimizer, by weight
         self._seen: dict[int, object] = {}  # by its id, each optimizer's `state`, which loading replaces
 
-    def save(self) -> dict[str, Any]:
-        precision, record = self._engine.precision, self._record
-        if record.ruined_by is not None:
-            raise NumericsError(record.ruined_by)
+    def follow(self, loop: Loop) -> None:
+        self._loop, self._engine, self._model = loop, loop.engine, loop.engine.state.tree.root
+
+    def refuse_ruined_weights(self) -> None:
+        if self._record.ruined_by is not None:
+            raise NumericsError(self._record.ruined_by)
         if not self._loop.closed:
             self._engine.updates.check.check_weights_now(alone=True)  # as a rule only rank zero saves
+
+    def save(self) -> dict[str, Any]:
+        self.refuse_ruined_weights()
+        precision, record = self._engine.precision, self._record
+        if not self._loop.closed:
             precision.save_scale()
         masters = record.masters.exact_values(self._model, precision.pins.widened())
         states = {id(weight): state for each in self._host.optimizers for weight, state in each.state.items()}

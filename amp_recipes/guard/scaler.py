@@ -47,8 +47,12 @@ class GuardScaler(GradScaler):
     The arithmetic is that of ``stock``, an ordinary scaler, whose attributes show through.
     """
 
-    def __init__(self, stock: GradScaler, loop: Loop, host: PlainHost, state: SavedState) -> None:
-        self._stock, self._loop, self._host, self._state = stock, loop, host, state
+    def __init__(self, host: PlainHost, state: SavedState) -> None:
+        self._host, self._state = host, state
+
+    def follow(self, loop: Loop, stock: GradScaler) -> None:
+        self._stock, self._loop = stock, loop
+        self._host.optimizers.clear()
         self._precision, self._updates = loop.engine.precision, loop.engine.updates
         self._turns: dict[int, _Turn] = {}
         self._numbered_at = 0

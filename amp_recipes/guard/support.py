@@ -24,6 +24,15 @@ def check_model(tree: ModuleTree) -> None:
             )
 
 
+def refuse_quantized(tree: ModuleTree) -> None:
+    for name, weight in tree.root.named_parameters():
+        if any(kind.__module__.startswith("bitsandbytes") for kind in type(weight).__mro__):
+            raise UnsupportedSetup(
+                f"amp-recipes does not support bitsandbytes' 8-bit and 4-bit layers, as in QLoRA: {name} is a "
+                f"{type(weight).__name__}, which cannot move to fp32. Load the base model in half precision."
+            )
+
+
 def check_optimizer(optimizer: Optimizer, *, masters: bool) -> None:
     if masters and hasattr(optimizer, "consolidate_state_dict"):
         raise UnsupportedSetup(

@@ -24,7 +24,7 @@ ModuleChoice = Mapping[str, str] | Iterable[str]
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _RECIPES = os.path.join(_PACKAGE, "recipes", "")  # their models are blamed like any user's
-_FRAMEWORKS = ("torch", "lightning", "lightning_utilities", "pytorch_lightning")
+_FRAMEWORKS = ("torch", "lightning", "lightning_utilities", "lightning_fabric", "pytorch_lightning", "accelerate")
 
 
 @functools.cache

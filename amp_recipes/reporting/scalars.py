@@ -30,7 +30,7 @@ class Scalars:
         if values == self._values:
             if step == self._step:
                 return rows
-            row = {name: value for name, value in values.items() if value or name in _WRITTEN_AT_ZERO}
+            row = counters(status)
         else:
             row = values
             # Charts join points with straight lines, which would spread a jump over all the steps before it.
@@ -57,6 +57,11 @@ def audit_scalars(report: AuditReport) -> dict[str, float]:
     if report.grad_underflow is not None:
         scalars["amp/grad_underflow"] = report.grad_underflow
     return scalars
+
+
+def counters(status: Status) -> dict[str, float]:
+    """The totals as one short row: counts that are still zero are left out."""
+    return {name: value for name, value in _status_scalars(status).items() if value or name in _WRITTEN_AT_ZERO}
 
 
 def is_own_row(names: Iterable[str]) -> bool:

@@ -78,17 +78,6 @@ def test_a_strategy_that_would_leave_the_guard_off_is_refused():
         fit(Net(), make_batches(), AmpGuard(), strategy=Terse())
 
 
-def test_a_trainer_of_the_other_lightning_package_is_refused():
-    other = pytest.importorskip("pytorch_lightning")
-
-    class Model(other.LightningModule):
-        training_step = configure_optimizers = lambda *_: None
-
-    trainer = other.Trainer(callbacks=[AmpGuard()], logger=False, enable_checkpointing=False, accelerator="cpu")
-    with pytest.raises(ValueError, match="not with pytorch_lightning"):
-        trainer.fit(Model(), loader(make_batches()))
-
-
 def test_a_guard_that_is_added_too_late_is_never_silently_off():
     guard = AmpGuard()
     adding = L.pytorch.callbacks.LambdaCallback(on_fit_start=lambda trainer, *_: trainer.callbacks.append(guard))

@@ -12,7 +12,6 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins import HalfPrecision
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
@@ -26,6 +25,7 @@ from amp_recipes.integrations.lightning import checkpoint, private, spawn, suppo
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
 from amp_recipes.integrations.lightning.host import TrainerHost, parallel_of
 from amp_recipes.integrations.lightning.loggers import TrainerReporter
+from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.precision import PluginContexts, precision_of
 from amp_recipes.integrations.lightning.stepping import Stepping
 from amp_recipes.numerics import device_asserts
@@ -82,7 +82,7 @@ class Attachment:
         stack.callback(steps.logs.drop)
         for stage in ("train", "val", "test", "predict"):
             patch(stack, plugin, f"{stage}_step_context", contexts.step_context)
-        if isinstance(plugin, HalfPrecision) and plugin.precision == "16-true":
+        if class_of(plugin, "plugins.HalfPrecision") and plugin.precision == "16-true":
             patch(stack, plugin, "convert_input", contexts.convert_input)
         patch(stack, plugin, "backward", contexts.backward)
         for name in ("validation_step", "test_step", "predict_step"):
@@ -137,7 +137,7 @@ class Attachment:
 
     def _convert_module(self, original: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
         """The model is now complete and restored, and neither DDP nor an optimizer has seen it."""
-        narrows = self._options.master_weights and isinstance(self._trainer.precision_plugin, HalfPrecision)
+        narrows = self._options.master_weights and class_of(self._trainer.precision_plugin, "plugins.HalfPrecision")
         with self._record.masters.narrowing(self._module) if narrows else nullcontext():
             module = original(module)
         tree = ModuleTree(self._module)

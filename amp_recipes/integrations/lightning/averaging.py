@@ -9,10 +9,10 @@ from itertools import chain
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.private import averaged_model, guard_average_transfers
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.patching import patch
@@ -33,10 +33,10 @@ def feed_averaged_models(stack: ExitStack, trainer: Trainer, masters: Masters | 
         if (average := averaged_model(callback)) is None:
             continue
         view = partial(_View, average.module if isinstance(average, AveragedModel) else average, masters)
-        if isinstance(callback, WeightAveraging):
+        if class_of(callback, "callbacks.WeightAveraging"):
             patch(stack, average, "update_parameters", partial(_read, view))
             guard_average_transfers(stack, callback, partial(_write, view))
-        elif isinstance(callback, StochasticWeightAveraging):
+        elif class_of(callback, "callbacks.StochasticWeightAveraging"):
             patch(stack, callback, "update_parameters", partial(_read, view, position=1))
             patch(stack, callback, "transfer_weights", partial(_write, view, position=1))
 

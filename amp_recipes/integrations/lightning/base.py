@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from amp_recipes.guard import options
@@ -13,9 +13,10 @@ from amp_recipes.guard.record import Record, ShowsRecord
 from amp_recipes.guard.support import UnsupportedSetup
 from amp_recipes.integrations.lightning import checkpoint, spawn
 from amp_recipes.integrations.lightning.attachment import Attachment
+from amp_recipes.integrations.lightning.package import EitherCallback
 
 
-class GuardCallback(ShowsRecord, Callback):
+class GuardCallback(ShowsRecord, EitherCallback):
     """The first of these among a Trainer's callbacks attaches the engine for all of them."""
 
     _attachment: Attachment | None = None
@@ -84,6 +85,20 @@ class GuardCallback(ShowsRecord, Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, saved: dict[str, Any]) -> None:
         if (self._attachment is None or self._attachment.closed) and _guards_of(trainer)[0] is self:
             checkpoint.write_after_run(self._record, pl_module, saved)
+
+    def on_after_setup(self, **_: Any) -> None:
+        """A hook of Fabric's."""
+        self._refuse("Fabric", "guard = attach(fabric, model), before fabric.setup")
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """A hook of transformers' Trainer."""
+        self._refuse("transformers.Trainer", "attach(trainer)")
+
+    def _refuse(self, host: str, line: str) -> None:
+        raise UnsupportedSetup(
+            f"{type(self).__name__} is a callback for Lightning's Trainer, and would guard nothing under {host}. "
+            f"Take it out of the callbacks, and write: from amp_recipes import attach; {line}."
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_attachment": None}

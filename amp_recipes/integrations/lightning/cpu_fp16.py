@@ -5,16 +5,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins.precision import MixedPrecision
 from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from amp_recipes.integrations.lightning.package import EitherMixedPrecision, class_of
 from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 
 
-class CpuFp16(MixedPrecision):
+class CpuFp16(EitherMixedPrecision):
     """Real ``16-mixed`` precision on a CPU, with CUDA's autocast policy, at about fp32's speed.
 
     Lightning turns ``precision="16-mixed"`` into bf16 on a CPU, where nothing overflows. With this plugin the ops
@@ -36,6 +36,15 @@ class CpuFp16(MixedPrecision):
             raise TypeError(f"CpuFp16(scaler=...) takes a torch.amp.GradScaler('cpu') or None, but got {scaler!r}.")
         super().__init__("16-mixed", "cpu", scaler)
         self._run: ExitStack | None = None
+
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        if not class_of(module, "LightningModule") or vars(module).get("_trainer") is None:
+            raise ValueError(
+                "CpuFp16 is a plugin for Lightning's Trainer. Give Fabric its own instead: "
+                "Fabric(plugins=lightning.fabric.plugins.MixedPrecision('16-mixed', 'cpu'))."
+            )
+        return module
 
     @override
     def connect(

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 from typing_extensions import override
 
+from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.reporting.outputs import Output
 from amp_recipes.reporting.reporter import Reporter
 from amp_recipes.reporting.scalars import is_own_row
@@ -30,11 +33,12 @@ class TrainerReporter(Reporter):
 
 class _LoggerOutput(Output):
     def __init__(self, logger: Logger) -> None:
-        self._logger, self.name = logger, type(logger).__name__
+        self._logger: Any = logger
+        self.name = type(logger).__name__
 
     @override
     def open(self) -> None:
-        if isinstance(self._logger, TensorBoardLogger):
+        if class_of(self._logger, "loggers.TensorBoardLogger"):
             self.show_dashboard(self._logger.experiment)
 
     @override
@@ -48,7 +52,7 @@ class _LoggerOutput(Output):
     @override
     def after_disk_error(self) -> None:
         """Clear the logger of records that the disk refused, or Lightning's own next flush would raise for them."""
-        if isinstance(self._logger, CSVLogger):
+        if class_of(self._logger, "loggers.CSVLogger"):
             unwritten = self._logger.experiment.metrics
             unwritten[:] = [row for row in unwritten if not is_own_row(row)]
         super().after_disk_error()

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from amp_recipes.guard.step import Step
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
+from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.private import manual_step_count
 from amp_recipes.integrations.lightning.training import TrainingWork
 from amp_recipes.numerics import finite
@@ -88,8 +88,8 @@ class ManualWork(TrainingWork):
         with step.backward_pass(loss):
             backward()
             # With a static graph, Lightning would average the first gradients later, when they may have become fp32.
-            if isinstance(self.trainer.strategy, DDPStrategy):
-                DDPStrategy.post_backward(self.trainer.strategy, loss)
+            if ddp := class_of(self.trainer.strategy, "strategies.DDPStrategy"):
+                ddp.post_backward(self.trainer.strategy, loss)
 
     @override
     def restore(self, step: Step) -> None:

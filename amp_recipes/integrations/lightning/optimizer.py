@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.update import Updates
+from amp_recipes.integrations.lightning.package import classes
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
 from amp_recipes.numerics.patching import patch
@@ -41,7 +42,9 @@ class OptimizerSteps:
         module = trainer.lightning_module
         self._automatic = module.automatic_optimization
         hooks = {type(holder).on_after_backward for holder in (module, *trainer.callbacks)}  # type: ignore[attr-defined]
-        self.has_backward_hook = bool(hooks - {Callback.on_after_backward, LightningModule.on_after_backward})
+        self.has_backward_hook = bool(
+            hooks - {kind.on_after_backward for kind in classes("Callback", "LightningModule")}
+        )
         # Otherwise the user's code may change the gradients after the guard's check, and the scaler must look again.
         self._gradients_stay_finite = self._automatic and not self.has_backward_hook
 

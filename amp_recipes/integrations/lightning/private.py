@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
-from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
+from amp_recipes.integrations.lightning.package import classes
 from amp_recipes.numerics.patching import patch
 
 # Attributes of a LightningModule that no step changes, or that must not be rolled back.
@@ -67,7 +66,7 @@ def guard_closures(stack: ExitStack, trainer: Trainer, run: Callable[[ClosurePar
 
 def undoing_calls(closure: Callable[[], Any]) -> Callable[[], None]:
     """A function after which Lightning takes ``closure`` for not having been called from now on."""
-    if not isinstance(closure, Closure):
+    if not isinstance(closure, classes("loops.optimization.automatic.Closure")):
         return lambda: None
     return partial(setattr, closure, "_result", closure._result)
 
@@ -86,7 +85,7 @@ def detects_anomalies(trainer: Trainer) -> bool:
 
 def is_batch_iterator(value: Any) -> bool:
     """Whether ``value`` is what a step that takes ``dataloader_iter`` is given."""
-    return isinstance(value, _DataFetcherWrapper)
+    return isinstance(value, classes("loops.fetchers._DataFetcherWrapper"))
 
 
 def manual_step_count(trainer: Trainer) -> Any:
@@ -122,7 +121,7 @@ def averaged_model(callback: Callback) -> nn.Module | None:
     return getattr(callback, "_average_model", None)
 
 
-def guard_average_transfers(stack: ExitStack, callback: WeightAveraging, transfer: Callable[..., None]) -> None:
+def guard_average_transfers(stack: ExitStack, callback: Callback, transfer: Callable[..., None]) -> None:
     """Have ``transfer(original, model)`` take the place of each call that writes the average into the model."""
     for name in ("_swap_models", "_copy_average_to_current"):
         patch(stack, callback, name, transfer)

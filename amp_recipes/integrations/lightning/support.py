@@ -4,37 +4,25 @@ from __future__ import annotations
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import precision
-from lightning.pytorch.strategies import (
-    DDPStrategy,
-    DeepSpeedStrategy,
-    SingleDeviceStrategy,
-    SingleDeviceXLAStrategy,
-    XLAStrategy,
-)
 
 from amp_recipes.guard.support import UnsupportedSetup, check_optimizer
+from amp_recipes.integrations.lightning.package import classes
 from amp_recipes.numerics.gradients import parameters_of
 
 _WITHOUT_GUARD = "or remove the guard and use amp_recipes.diagnose and keep_in_fp32 on one device"
-_FOREIGN_STRATEGIES = (DeepSpeedStrategy, XLAStrategy, SingleDeviceXLAStrategy)
-_FOREIGN_PRECISIONS = (
-    precision.BitsandbytesPrecision,
-    precision.DeepSpeedPrecision,
-    precision.FSDPPrecision,
-    precision.TransformerEnginePrecision,
-    precision.XLAPrecision,
+_STRATEGIES = classes("strategies.SingleDeviceStrategy", "strategies.DDPStrategy")
+_FOREIGN_STRATEGIES = classes(*(f"strategies.{name}Strategy" for name in ("DeepSpeed", "XLA", "SingleDeviceXLA")))
+_FOREIGN_PRECISIONS = classes(
+    *(
+        f"plugins.precision.{name}Precision"
+        for name in ("Bitsandbytes", "DeepSpeed", "FSDP", "TransformerEngine", "XLA")
+    )
 )
 
 
 def check_trainer(trainer: Trainer) -> None:
-    if not isinstance(trainer, Trainer):
-        raise UnsupportedSetup(
-            f"amp-recipes works with lightning.pytorch, not with {type(trainer).__module__.partition('.')[0]}. "
-            "Import Trainer and LightningModule from `lightning`."
-        )
     strategy = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or isinstance(strategy, _FOREIGN_STRATEGIES):
+    if not isinstance(strategy, _STRATEGIES) or isinstance(strategy, _FOREIGN_STRATEGIES):
         raise UnsupportedSetup(
             f"amp-recipes does not support {type(strategy).__name__}: it cannot roll back a step whose weights are "
             f"sharded or whose graph runs elsewhere. Use one device or strategy='ddp', {_WITHOUT_GUARD}."

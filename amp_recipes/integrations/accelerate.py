@@ -1,0 +1,115 @@
+"""A guard for accelerate. The Accelerator takes the guard's scaler, and so scales, steps and saves through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from amp_recipes.guard.support import UnsupportedSetup, wrapper_of
+from amp_recipes.integrations.hosted import HostedGuard, refuse_second_guard
+from amp_recipes.numerics.incident import UsageError
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_FOREIGN = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "XLA": "XLA", "MEGATRON_LM": "Megatron-LM"}
+
+
+class AccelerateGuard(HostedGuard):
+    """What it uses that accelerate does not document is tested in `tests/hosts/test_undocumented.py`."""
+
+    def __init__(self, accelerator: Accelerator, model: nn.Module, options: Mapping[str, Any]) -> None:
+        self._accelerator = accelerator
+        self._refuse_unsupported(model)
+        self._set_up(
+            model,
+            self._computes_in(),
+            options,
+            scaler=accelerator.scaler,
+            directory=self._output_directory(),
+            together=True,
+        )
+        self._replace(accelerator, "scaler", self.scaler)
+        self._patch(accelerator, "prepare_model", self._prepare_model)
+        self._patch(accelerator, "unscale_gradients", self._unscale_gradients)
+        self._patch(accelerator, "autocast", self._autocast)
+        self._patch(accelerator, "load_state", self._load_state)
+        self._patch(
+            accelerator, "log", lambda log, values, *args, **kwargs: log(self._with_counters(values), *args, **kwargs)
+        )
+        self._hooks.enter_context(accelerator.register_save_state_pre_hook(lambda *_: self._check_before_saving()))
+
+    def _output_directory(self) -> str | None:
+        return self._accelerator.project_dir
+
+    def _computes_in(self) -> torch.dtype:
+        """accelerate ignores fp16 on a CPU."""
+        return (
+            _DTYPES.get(self._accelerator.mixed_precision, torch.float32)
+            if self._accelerator.native_amp
+            else torch.float32
+        )
+
+    def _refuse_unsupported(self, model: nn.Module) -> None:
+        accelerator = self._accelerator
+        if (
+            foreign := "fp8"
+            if accelerator.mixed_precision == "fp8"
+            else _FOREIGN.get(accelerator.distributed_type.name)
+        ):
+            raise UnsupportedSetup(
+                f"amp-recipes does not support {foreign}: it cannot roll back or pin a step whose weights are sharded "
+                "or in another format. Use one device or DDP, in fp16, bf16 or fp32."
+            )
+        refuse_second_guard(accelerator, "prepare_model")
+        if accelerator._optimizers or self._is_prepared(model):
+            raise UsageError(
+                "attach came too late: the model or an optimizer is prepared already, and would step without the "
+                "guard. Call it before accelerator.prepare(...), or before trainer.train()."
+            )
+
+    def _is_prepared(self, model: nn.Module) -> bool:
+        return isinstance(model, nn.Module) and any(
+            vars(part).get("_is_accelerate_prepared") for part in model.modules()
+        )
+
+    def _prepare_model(self, original: Callable[..., nn.Module], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not self._holds(model):
+            return original(model, *args, **kwargs)
+        self._stop()
+        prepared = original(model, *args, **kwargs)
+        whole = prepared if self._is_whole(model) else self._model
+        self._start(whole, wrapper_of(whole), self._computes_in())
+        return prepared
+
+    def _unscale_gradients(self, _: Callable[..., None], optimizer: Any = None) -> None:
+        """accelerate's own does nothing outside fp16 autocast, where fp16 weights have a scale all the same."""
+        given = self._accelerator._optimizers if optimizer is None else optimizer
+        for each in given if isinstance(given, list | tuple) else [given]:
+            while hasattr(each, "step_was_skipped"):
+                each = each.optimizer
+            self.scaler.unscale_(each)
+
+    @contextmanager
+    def _autocast(
+        self, original: Callable[..., AbstractContextManager[None]], *args: Any, **kwargs: Any
+    ) -> Iterator[None]:
+        with original(*args, **kwargs), self._loop.region():
+            yield
+
+    def _load_state(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except FileNotFoundError as error:
+            if not str(error.filename).endswith("scaler.pt"):
+                raise
+        self._accelerator.scaler = None  # an unguarded run that had no scaler wrote this state
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._accelerator.scaler = self.scaler

@@ -1,0 +1,98 @@
+"""A guard for Lightning Fabric. Its precision plugin scales and steps through the guard's scaler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from amp_recipes.guard.record_format import KEY
+from amp_recipes.guard.support import UnsupportedSetup, wrapper_of
+from amp_recipes.integrations.hosted import HostedGuard, class_names, refuse_second_guard
+from amp_recipes.numerics.incident import UsageError
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+_DTYPES = {"16": torch.float16, "bf16": torch.bfloat16}
+_FOREIGN = ("DeepSpeed", "FSDP", "ModelParallel", "XLA", "DataParallel", "Bitsandbytes", "TransformerEngine")
+
+
+class FabricGuard(HostedGuard):
+    """What it uses that Fabric does not document is tested in `tests/hosts/test_undocumented.py`."""
+
+    def __init__(self, fabric: Fabric, model: nn.Module, options: Mapping[str, Any]) -> None:
+        plugin: Any = fabric.strategy.precision
+        _refuse_unsupported(fabric)
+        dtype = _DTYPES.get(plugin.precision.partition("-")[0], torch.float32)
+        directory = next((logger.log_dir for logger in fabric.loggers if logger.log_dir), None)
+        self._set_up(model, dtype, options, scaler=getattr(plugin, "scaler", None), directory=directory, together=True)
+        if getattr(plugin, "scaler", None) is not None:
+            self._replace(plugin, "scaler", self.scaler)
+        else:  # fp16 weights need a scale, and a skipped batch must not be applied
+            self._patch(plugin, "backward", lambda backward, loss, *a, **k: backward(self.scaler.scale(loss), *a, **k))
+            self._patch(plugin, "unscale_gradients", lambda _, optimizer: self.scaler.unscale_(optimizer))
+            self._patch(plugin, "optimizer_step", self._optimizer_step)
+        self._patch(plugin, "convert_module", self._convert_module)
+        self._patch(plugin, "convert_input", self._convert_input)
+        self._patch(fabric.strategy, "setup_module", self._setup_module)
+        self._patch(fabric, "save", self._save)
+        self._patch(fabric, "load", self._load)
+        self._patch(fabric, "log_dict", lambda log, metrics, step=None: log(self._with_counters(metrics), step))
+
+    def _convert_module(self, original: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+        """The first thing that ``setup`` does to a module; :meth:`_setup_module` is the last."""
+        if not self._holds(module):
+            return original(module)
+        self._stop()
+        with self._record.masters.narrowing(module):
+            return original(module)
+
+    def _setup_module(self, original: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+        wrapped = original(module)
+        if self._holds(module):
+            self._start(self._model, wrapper_of(wrapped) if self._is_whole(module) else None, self._dtype)
+        return wrapped
+
+    def _convert_input(self, original: Callable[[Any], Any], inputs: Any) -> Any:
+        """Fabric casts the inputs before any module sees them. With pins, autocast does that where it is needed."""
+        return inputs if self._precision.pins.any and self._loop.engine.current is not None else original(inputs)
+
+    def _optimizer_step(self, _: Callable[..., Any], optimizer: Any, **kwargs: Any) -> Any:
+        result = self.scaler.step(optimizer, **kwargs)
+        self.scaler.update()
+        return result
+
+    def _save(self, original: Callable[..., None], path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        original(path, {**state, KEY: self.state_dict()}, *args, **kwargs)
+
+    def _load(
+        self, original: Callable[..., dict[str, Any]], path: Any, state: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        rest = original(path, state, *args, **kwargs)
+        if state is not None and KEY in rest:
+            self.load_state_dict(rest.pop(KEY))
+        return rest
+
+
+def _refuse_unsupported(fabric: Fabric) -> None:
+    names = [
+        name.partition(".")[2] for part in (fabric.strategy, fabric.strategy.precision) for name in class_names(part)
+    ]
+    if foreign := next(
+        (name for name in sorted(names) if name.removeprefix("SingleDevice").startswith(_FOREIGN)), None
+    ):
+        raise UnsupportedSetup(
+            f"amp-recipes does not support {foreign}: it cannot roll back or pin a step whose weights are sharded or "
+            "in another format. Use one device or strategy='ddp', with a plain precision such as '16-mixed'."
+        )
+    refuse_second_guard(fabric, "log_dict")
+    if fabric.world_size > 1 and not torch.distributed.is_initialized():
+        raise UsageError("attach came too early: the ranks are not there yet. Call it after fabric.launch().")
+    if fabric._models_setup:
+        raise UsageError(
+            "attach came too late: a model is set up already, and the guard must see that happen. "
+            "Call it before fabric.setup(...)."
+        )

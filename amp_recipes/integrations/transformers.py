@@ -1,0 +1,113 @@
+"""A guard for transformers' Trainer and its subclasses. Their updates and checkpoints go through accelerate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from amp_recipes.guard.support import UnsupportedSetup, wrapper_of
+from amp_recipes.integrations.accelerate import AccelerateGuard
+from amp_recipes.numerics.rollback.memento import Memento
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+
+class TrainerGuard(AccelerateGuard):
+    """A ``TrainerCallback`` would not do: it sees neither the batch nor the loss."""
+
+    def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
+        self._trainer: Any = trainer
+        if trainer.args.deepspeed or trainer.args.fsdp or trainer.args.n_gpu > 1:
+            what = "DeepSpeed" if trainer.args.deepspeed else "FSDP" if trainer.args.fsdp else "nn.DataParallel"
+            raise UnsupportedSetup(
+                f"amp-recipes does not support {what}, which this Trainer would use. Use DDP, by starting the script "
+                "with torchrun, or one device, as with CUDA_VISIBLE_DEVICES=0."
+            )
+        model: Any = trainer.model
+        super().__init__(trainer.accelerator, model, options)
+        self._cast_for_evaluation = False
+        self._patch(trainer, "training_step", self._training_step)
+        self._patch(trainer, "prediction_step", self._prediction_step)
+        self._patch(trainer, "evaluation_loop", self._evaluation_loop)
+        self._patch(trainer, "save_model", self._save_model)
+        self._patch(trainer, "log", self._log)
+
+    @override
+    def _output_directory(self) -> str | None:
+        return self._trainer.args.output_dir
+
+    @override
+    def _is_prepared(self, model: nn.Module) -> bool:
+        return False  # an evaluation prepares it, and does no harm
+
+    @override
+    def _prepare_model(self, original: Callable[..., nn.Module], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if model is self._trainer.model and not self._is_whole(model):
+            self._stop()  # model_init has made another
+            self._record.start_afresh()
+            self._start(model, None, self._dtype)
+        return super()._prepare_model(original, model, *args, **kwargs)
+
+    def _training_step(
+        self, original: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        self._host.step, own_state = self._trainer.state.global_step, self._own_state()
+
+        def training_step(inputs: Any) -> Tensor:
+            if self.replaying:
+                own_state.restore()
+            return original(model, inputs, *args, **kwargs)
+
+        loss = self.run(training_step, inputs)
+        if self.skipped:
+            own_state.restore()
+        return torch.tensor(math.nan, device=self._device) if loss is None else loss
+
+    def _prediction_step(
+        self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._cast_for_evaluation:
+            self._cast_for_evaluation = False
+            self._start(model, wrapper_of(self._trainer.model_wrapped), self._dtype)
+        own_state, labels = self._own_state(), None
+
+        def prediction_step(inputs: Any) -> Any:
+            nonlocal labels  # they are no result, and may hold NaN by design
+            if self.replaying:
+                own_state.restore()
+            loss, logits, labels = original(model, inputs, *args, **kwargs)
+            return loss, logits
+
+        return *self.evaluate(prediction_step, inputs), labels
+
+    def _evaluation_loop(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        if (trainer.args.fp16_full_eval or trainer.args.bf16_full_eval) and not trainer.is_in_train:
+            self._stop()
+            self._cast_for_evaluation = True
+        output = original(*args, **kwargs)
+        self._loop.engine.pool_evaluation()
+        return output
+
+    def _save_model(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._check_before_saving()
+        original(*args, **kwargs)
+
+    def _log(self, original: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs or "train_loss" in logs:  # the others are an evaluation's, whose dict the caller returns
+            logs = self._with_counters(logs)
+        original(logs, *args, **kwargs)
+
+    def _own_state(self) -> Memento:
+        """A subclass may count tokens and collect metrics in its step, as TRL's do."""
+        memento, attributes = Memento(), vars(self._trainer)
+        memento.keep_entries(attributes)
+        memento.keep(attributes.get("_metrics"), library_objects=False)
+        memento.seal()
+        return memento
