@@ -199,7 +199,8 @@ class Guard(ShowsRecord):
         with ExitStack() as stack:
             if self._dtype in HALF_DTYPES:
                 stack.enter_context(torch.autocast(self._device.type, self._dtype, cache_enabled=not emulates))
-            stack.enter_context(self._loop.region())
+            if self._loop.engine.current is None or "" in self._precision.pins.mapping:  # a step is in the region
+                stack.enter_context(self._loop.region())
             yield
 
     def state_dict(self) -> dict[str, Any]:

@@ -58,7 +58,8 @@ class Loop:
             work = ProtectedCall(call, inputs, self._weights, self._wrapper, explores=explores)
             step = self.engine.train(work)
         self.batches, self.counted, self.skipped = self.batches + 1, self.counted + step.counted, not step.counted
-        self._checked_stamp = torch_private.write_count(step.gradients.present())
+        if step.loss_scale is not None:  # only an enabled scaler has a read to save
+            self._checked_stamp = torch_private.write_count(step.gradients.present())
         if step.counted and not step.skipping:
             self._journal.note_loss(step.current.loss / step.ranks.size)
         if explores or not work.passes:
@@ -81,8 +82,8 @@ class Loop:
 
     def gradients_are_checked(self) -> bool:
         """Whether the gradients are still those that the latest batch left."""
-        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
-        return self._checked_stamp == torch_private.write_count(gradients)
+        present = (gradient for weight in self._weights if (gradient := weight.grad) is not None)
+        return self._checked_stamp is not None and self._checked_stamp == torch_private.write_count(list(present))
 
     def holds_any(self, weights: Iterable[Tensor]) -> bool:
         return any(id(weight) in self._ids for weight in weights)

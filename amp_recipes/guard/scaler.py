@@ -174,7 +174,7 @@ class GuardScaler(GradScaler):
             self._host.optimizers.append(optimizer)
         if turn.due is None:
             turn.checked = loop.gradients_are_checked() and turn.size == len(weights)
-            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
             if turn.batches == loop.batches:  # its gradients come from elsewhere, or its closure will make them
                 turn.due = bool(gradients) or not self.is_enabled()
                 if gradients and warns:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -95,12 +95,14 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
-def stamps(tensors: Iterable[Tensor]) -> list[int]:
+def stamps(tensors: Sequence[Tensor]) -> list[int]:
     """For each tensor a number that changes when it is written to or given other memory, unless through ``.data``."""
+    with suppress(RuntimeError):  # asking each tensor for its kind first would double the time
+        return [t.data_ptr() + t._version for t in tensors]
     return [(id(t) if t.is_sparse else t.data_ptr()) + (0 if t.is_inference() else t._version) for t in tensors]
 
 
-def write_count(tensors: Iterable[Tensor]) -> int:
+def write_count(tensors: Sequence[Tensor]) -> int:
     return sum(stamps(tensors))
 
 
