@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -232,7 +233,9 @@ class Guard(ShowsRecord):
                 stack.callback(self._precision.remove)
             if error is None:
                 self._journal.status(max(self._host.step - 1, 0))
-                self._journal.publish_shared(self._journal.take_unshared())
+                if (late := self._journal.take_unshared()) and self._parallel.ranks.rank:  # only rank zero logs
+                    warnings.warn(f"{len(late)} incident(s) came too late for the log: {late[0].message}", stacklevel=2)
+                self._journal.publish_shared(late)
                 self._loop.engine.updates.check.check_weights_now(alone=True)
 
 

@@ -76,8 +76,6 @@ class Engine:
     def pool_evaluation(self) -> None:
         """Give every rank the pins and the incidents that the others found alone. A collective."""
         ranks = self._parallel.ranks
-        if ranks.size == 1:
-            return
         found = ranks.gather((self._journal.take_unshared(), self._record.fp32_modules))
         for _, pins in found:
             if pins != self._record.fp32_modules:

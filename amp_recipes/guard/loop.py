@@ -128,7 +128,7 @@ class Loop:
     def _pool_evaluation(self) -> None:
         """One more small collective in each step: a rank cannot know whether another has evaluated and pinned."""
         ranks = self._parallel.ranks
-        if ranks.size > 1:
+        if ranks.size > 1 or self._parallel.needs_rebuild:
             news = bool(self._journal.unshared) or self._parallel.needs_rebuild
             if ranks.sum_scalars([float(news)])[0]:
                 self.engine.pool_evaluation()

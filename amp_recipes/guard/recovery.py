@@ -54,7 +54,7 @@ class Recovery:
         step.state.refresh()
         step.recovering = self._record.replaying = True
         try:
-            abandoned = step.abandoned and step.ranks.size > 1  # a rank that is alone has not touched the wrapper
+            abandoned = step.abandoned and step.ranks is self._parallel.ranks  # alone, it has not touched the wrapper
             with self._parallel.replaying(backward=not step.evaluating, abandoned=abandoned):
                 self._until_it_ends(attempt)
         except BaseException:  # as after Ctrl-C, when a checkpoint may follow

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 from amp_recipes.numerics.torch_private import collectives_so_far
 from tests.setups.models import PIN, Embeds, Net, assert_same, make_batch, make_batches, state_of
+from tests.setups.pair import LOOPBACK
 from tests.setups.two_ranks import SyncedNorm
 
 
@@ -346,6 +348,33 @@ def test_a_pin_that_one_rank_finds_in_evaluation_reaches_both(pair, name, half, 
     assert (guarded.story, guarded.status.fp32_modules) == ([(finder, "precision", "pinned")], PIN)
     unguarded = pair.run(train, None, pin_at=2, dtype=torch.float32 if half else torch.float16, **setup)[0]
     torch.testing.assert_close(guarded.state, unguarded.state, rtol=0, atol=1e-3 if half else 2e-5, check_dtype=False)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@with_setups("batch-norm", "static")
+def test_a_wrapper_on_a_single_rank_follows_retyped_weights(one_rank, setup):
+    guarded = evaluate_between(0, [2], 0, through_wrapper=True, half=True, **setup)
+    assert (guarded.status.fp32_modules, guarded.updates) == (PIN, 6)
+
+
+def end_with_evaluation(rank):
+    with warnings.catch_warnings(record=True, action="always") as caught, Script({}) as script:
+        script.train(steps=range(1))
+        script.evaluate(make_batches({0: "nan"}, count=rank))
+    return [str(warning.message) for warning in caught if "validate" in str(warning.message)], script.result().story
+
+
+def test_a_rank_warns_on_closing_of_what_rank_zero_never_learnt(pair):
+    first, ((warning,), story) = pair.run(end_with_evaluation)
+    assert (first, story) == (([], []), [(1, "data", "reported")])
+    assert "rank 1" in warning
 
 
 FAULTS = {0: {1: "nan"}, 1: {2: "overflow", 4: "nan"}}
