@@ -48,6 +48,7 @@ class AutocastToFp16(nn.RNN):
         return super().forward(x)
 
 
+@pytest.mark.simulated
 def test_masters_do_not_take_a_bf16_rnn_to_simulated_fp16():
     def make():
         recurrent = Recurrent(AutocastToFp16)
@@ -58,10 +59,11 @@ def test_masters_do_not_take_a_bf16_rnn_to_simulated_fp16():
     assert (guard.incidents, type(model.net[2].rnn)) == ([], AutocastToFp16)
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("pins", [["0"], {"": "own", "0": "all"}])
 def test_a_bf16_rnn_takes_the_fp32_output_of_a_pin(pins):
-    model = nn.Sequential(nn.Linear(4, 16), Apply(lambda x: 1e6 * x), Recurrent(AutocastToFp16)).bfloat16()
-    assert keep_in_fp32(model, pins)(torch.ones(3, 4).bfloat16()).isfinite().all()
+    model = nn.Sequential(nn.Linear(4, 16), Apply(lambda x: 1e6 * x), Recurrent(AutocastToFp16)).to(DEVICE).bfloat16()
+    assert keep_in_fp32(model, pins)(torch.ones(3, 4, device=DEVICE).bfloat16()).isfinite().all()
 
 
 @pytest.mark.simulated

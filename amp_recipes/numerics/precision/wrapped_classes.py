@@ -82,6 +82,8 @@ def _call(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs
         return regions.call_in_half(weights, method, args, kwargs)
     if kind == "norm":
         return regions.call_norm(method, args, kwargs)
+    if kind == "bf16" and next(module.parameters()).is_cpu:  # where autocast keeps to its own dtype
+        return regions.call_in_half(torch.bfloat16, method, args, kwargs)
     if kind == "bf16":
         return regions.call_in_half(None, functools.partial(regions.call_in_bf16, method), (args, kwargs), {})
     if kind == "own" and weights is not None:  # its children need an autocast to go back to
