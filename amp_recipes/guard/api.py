@@ -133,7 +133,7 @@ class Guard(ShowsRecord):
         self._kernels.callback(reporter.close)
         weakref.finalize(self, self._kernels.close)  # a script may never close its guard
         self._start(model, wrapper, dtype)
-        watch_optimizers(self._hooks, self.scaler)
+        watch_optimizers(self._kernels, self.scaler)
 
     def _start(self, model: nn.Module, wrapper: DistributedDataParallel | None, dtype: torch.dtype) -> None:
         """Make the engine, for the model as it is now. A framework that moves or wraps the model calls this again."""
@@ -167,6 +167,11 @@ class Guard(ShowsRecord):
 
         @functools.wraps(function, updated=())
         def protected(*args: P.args, **kwargs: P.kwargs) -> T:
+            if torch.compiler.is_compiling():
+                self._loop.warn_once(
+                    "torch.compile does not reach into a protected function from outside. Compile the model, or put "
+                    "@torch.compile below @guard.protect."
+                )
             return self._loop.train(function, args, kwargs, _by_name(names, args, kwargs))
 
         return protected
@@ -221,6 +226,7 @@ class Guard(ShowsRecord):
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
+        self._loop.refuse_if_closed()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

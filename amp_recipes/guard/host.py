@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
@@ -21,7 +21,7 @@ class Host(Protocol):
         """The number under which incidents and scalars are filed."""
 
     @property
-    def optimizers(self) -> Sequence[Optimizer]: ...
+    def optimizers(self) -> Collection[Optimizer]: ...
 
     @property
     def schedulers(self) -> Sequence[Any]: ...
@@ -45,7 +45,7 @@ class PlainHost:
 
     def __init__(self) -> None:
         self.step = 0
-        self.optimizers: list[Optimizer] = []
+        self.optimizers: Collection[Optimizer] = ()
 
     def way_back(self) -> str:
         return "The run was stopped. Resume from a checkpoint that was saved before this step."

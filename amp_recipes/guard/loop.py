@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -37,20 +38,20 @@ class Loop:
         self._tree, self._device = engine.state.tree, engine.state.device
         self._wrapper = parallel.wrapper if isinstance(parallel, Ddp) else None
         self._weights: list[Tensor] = list(self._tree.root.parameters())
-        self._ids = set(map(id, self._weights))
+        self._own = set(map(id, self._weights))
         self._explored: set[object] = set()
-        self._checked_stamp: int | None = None
+        self._checked: list[int] = []
         self._warned: set[str] = set()
         self._has_run = False
         self.batches = self.counted = 0
         self.skipped = self.closed = False
 
+    @torch.compiler.disable
     def train(self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> Any:
         if self.engine.current is not None:
             return function(*args, **kwargs)  # it is a part of the step that is running
         identity = getattr(function, "__code__", type(function))
         if explores := identity not in self._explored:
-            self._explored.add(identity)
             self._warn_of_graphs(inputs)
         with self._checking_set_up():
             self._pool_evaluation()
@@ -58,14 +59,16 @@ class Loop:
             work = ProtectedCall(call, inputs, self._weights, self._wrapper, explores=explores)
             step = self.engine.train(work)
         self.batches, self.counted, self.skipped = self.batches + 1, self.counted + step.counted, not step.counted
-        if step.loss_scale is not None:  # only an enabled scaler has a read to save
-            self._checked_stamp = torch_private.write_count(step.gradients.present())
+        self._checked = work.checked
+        if work.passes:
+            self._explored.add(identity)
         if step.counted and not step.skipping:
             self._journal.note_loss(step.current.loss / step.ranks.size)
         if explores or not work.passes:
-            self._warn_of_gaps(work, step, explores)
+            self._warn_of_gaps(work, step)
         return work.result
 
+    @torch.compiler.disable
     def evaluate(self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> Any:
         if self.engine.current is not None:
             return function(*args, **kwargs)
@@ -80,18 +83,19 @@ class Loop:
         precision = self.engine.precision
         return self._region() if precision.masters is not None or precision.pins.any else nullcontext()
 
-    def gradients_are_checked(self) -> bool:
-        """Whether the gradients are still those that the latest batch left."""
-        present = (gradient for weight in self._weights if (gradient := weight.grad) is not None)
-        return self._checked_stamp is not None and self._checked_stamp == torch_private.write_count(list(present))
+    def has_checked(self, gradients: Iterable[Tensor]) -> bool:
+        """Whether they are still as they passed the latest batch's check."""
+        return set(self._checked).issuperset(torch_private.stamps(gradients))
 
     def holds_any(self, weights: Iterable[Tensor]) -> bool:
-        return any(id(weight) in self._ids for weight in weights)
+        """Between batches only the model's own count: the others, as a GAN's critic's, may have a loop of their own."""
+        held = self._own if self.engine.current is None else set(map(id, self._weights))
+        return not held.isdisjoint(map(id, weights))
 
     def adopt(self, weights: Iterable[Tensor]) -> None:
         """Check and restore the gradients of these too."""
-        self._weights += [weight for weight in weights if id(weight) not in self._ids]
-        self._ids = set(map(id, self._weights))
+        self._weights[:] = {id(weight): weight for weight in (*self._weights, *weights)}.values()
+        self._own = set(map(id, self._tree.root.parameters()))
         self.engine.state.refresh()  # they may be those of new modules
 
     def refuse_if_closed(self) -> None:
@@ -101,6 +105,7 @@ class Loop:
                 "model, and protects nothing. Make a new Guard, and take its scaler."
             )
 
+    @torch.compiler.disable
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
@@ -165,21 +170,19 @@ class Loop:
                     "neither run nor differentiate again. Compute it inside the function, or detach it."
                 )
 
-    def _warn_of_gaps(self, work: ProtectedCall, step: Step, explored: bool) -> None:
+    def _warn_of_gaps(self, work: ProtectedCall, step: Step) -> None:
         if work.found:
             self.adopt(work.found)
-        own = set(map(id, self._tree.root.parameters()))
-        if not step.counted:
-            return
-        if not work.passes and work.result is None and not explored:
+        if not work.passes and work.result is None and self._explored:
             return  # it has passed over this batch on purpose
-        if not work.passes or not any(w.grad is not None and id(w) in own for w in self._weights):
+        trains = work.passes and self.holds_any(weight for weight in self._weights if weight.grad is not None)
+        if step.counted and not trains:
             self.warn_once(
                 "The protected function gave no gradient to the Guard's model, so nothing of the training is "
                 "protected. It must call that model and hold the backward pass; for inference use guard.evaluate."
             )
-        elif any(id(weight) not in own for weight in work.found):
+        elif not self._own.issuperset(map(id, work.found)):
             self.warn_once(
-                "The backward pass reaches weights outside the Guard's model. Their gradients are checked, but their "
-                "modules are neither restored nor pinned. To cover them: Guard(nn.ModuleList([model, other]))."
+                "The backward pass reaches weights outside the Guard's model. Their gradients are scaled and checked, "
+                "but their modules are neither restored nor pinned. To cover them: Guard(nn.ModuleList([model, other]))"
             )

@@ -20,12 +20,11 @@ def watch_optimizers(stack: ExitStack, scaler: GuardScaler) -> None:
     """Until ``stack`` closes. A guard that is dropped without being closed is not kept alive."""
     stack.enter_context(_HOOKS)
     _scalers.add(scaler)
-    stack.callback(_scalers.discard, scaler)
 
 
-def _before(optimizer: Optimizer, *_: Any) -> None:
+def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for scaler in list(_scalers):
-        scaler.before_direct_step(optimizer)
+        scaler.before_direct_step(optimizer, has_closure=any(map(callable, (*args[1:], *kwargs.values()))))
 
 
 def _after(optimizer: Optimizer, *_: Any) -> None:

@@ -16,7 +16,7 @@ from amp_recipes.guard.host import Work
 from amp_recipes.guard.step import Abandon, Step
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.incident import UsageError
-from amp_recipes.numerics.nested import map_tensors
+from amp_recipes.numerics.nested import map_tensors, tensors_in
 from amp_recipes.numerics.torch_private import BackwardCall
 
 
@@ -31,6 +31,7 @@ class ProtectedCall(Work):
         result: What the latest attempt returned; detached if it failed, and None if it raised.
         passes: How many backward passes the latest run has begun.
         found: The further weights.
+        checked: The stamps of the gradients as they passed their last check.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class ProtectedCall(Work):
         self.result: Any = None
         self.passes = 0
         self.found: list[Tensor] = []
+        self.checked: list[int] = []
         self._scaled: dict[int, tuple[Tensor, Tensor]] = {}  # by its id, each scaled loss and the loss itself
         self._thread = threading.get_ident()
         self._marked = False
@@ -66,9 +68,11 @@ class ProtectedCall(Work):
             raise
         finally:
             self._scaled = {}
-            self._mark_gradients(step)
-        if not self.passes:
-            step.check_loss([result] if isinstance(result, Tensor) and result.requires_grad else [])
+            if not self.passes:
+                self._mark_gradients(step)
+        if not self.passes:  # it may have seen a NaN itself, and returned early
+            step.check_loss(losses := _losses_in(result))
+            attempt.inspection.gradients((), losses)  # so that having no gradients does not count as having good ones
         elif attempt.trial is None and step.ranks.size > 1:
             step.check_loss([])  # another rank may have raised since the last backward pass
         if attempt.trial is None:
@@ -91,6 +95,8 @@ class ProtectedCall(Work):
                 )
         self._check_losses(step, call.roots)
         if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's
+            if not self._marked:
+                step.mark_gradients()  # for now: the function may set them by hand, or zero them and go on
             gradients, inspection = call.run(), step.current.inspection
             with inspection.unobserved():
                 step.check_gradients([gradient for gradient in gradients if gradient is not None])
@@ -104,6 +110,8 @@ class ProtectedCall(Work):
         self._mark_gradients(step)
         with step.backward_pass(*call.roots):
             call.run()
+        if step.loss_scale is not None:  # only an enabled scaler has a read to save
+            self.checked = torch_private.stamps(step.gradients.present())
         step.current.recoverable = True  # the other ranks will wait in a further check
         return ()
 
@@ -136,6 +144,12 @@ class ProtectedCall(Work):
         found = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in known]
         step.gradients.weights += found
         self.found += found
+
+
+def _losses_in(result: Any) -> list[Tensor]:
+    if isinstance(result, float):
+        return [torch.tensor(result)]
+    return [tensor for tensor in tensors_in(result) if tensor.numel() == 1 or tensor is result]
 
 
 def _graph_behind(roots: Sequence[Tensor]) -> Iterator[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from amp_recipes.guard.host import PlainHost
 from amp_recipes.guard.loop import Loop
 from amp_recipes.guard.record import Record
-from amp_recipes.guard.record_format import check_record, check_scaler
+from amp_recipes.guard.record_format import check_record
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.incident import NumericsError
 
@@ -23,7 +24,7 @@ class SavedState:
     def __init__(self, host: PlainHost, record: Record) -> None:
         self._host, self._record = host, record
         self._loaded: dict[str, Mapping[str, Tensor]] = {}  # optimizer state that waits for its optimizer, by weight
-        self._seen: dict[int, object] = {}  # by its id, each optimizer's `state`, which loading replaces
+        self._seen: WeakKeyDictionary[Optimizer, object] = WeakKeyDictionary()  # each `state`, which loading replaces
 
     def follow(self, loop: Loop) -> None:
         self._loop, self._engine, self._model = loop, loop.engine, loop.engine.state.tree.root
@@ -64,16 +65,15 @@ class SavedState:
 
     def load_scale(self, state: Mapping[str, Any]) -> None:
         """Take over from an ordinary scaler."""
-        check_scaler(state)
         if self._engine.precision.scale is not None:
             self._record.loss_scale = dict(state)
             self._engine.follow_record()
 
     def restore_optimizer(self, optimizer: Optimizer) -> None:
         """An optimizer casts the state that it loads to its weights' dtype, in which Adam's squares are zero."""
-        if self._seen.get(id(optimizer)) is optimizer.state:
+        if self._seen.get(optimizer) is optimizer.state:
             return
-        self._seen[id(optimizer)] = optimizer.state
+        self._seen[optimizer] = optimizer.state
         rounded = False
         for name, weight in self._model.named_parameters():
             state = optimizer.state.get(weight, {})

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,7 +17,7 @@ from typing_extensions import override
 from amp_recipes.guard.host import PlainHost
 from amp_recipes.guard.loop import Loop
 from amp_recipes.guard.protected_call import ProtectedCall
-from amp_recipes.guard.record_format import KEY
+from amp_recipes.guard.record_format import KEY, check_scaler
 from amp_recipes.guard.saved_state import SavedState
 from amp_recipes.guard.support import check_optimizer
 from amp_recipes.numerics import finite, torch_private
@@ -52,16 +55,19 @@ class GuardScaler(GradScaler):
 
     def follow(self, loop: Loop, stock: GradScaler) -> None:
         self._stock, self._loop = stock, loop
-        self._host.optimizers.clear()
         self._precision, self._updates = loop.engine.precision, loop.engine.updates
-        self._turns: dict[int, _Turn] = {}
+        self._turns: WeakKeyDictionary[Optimizer, _Turn] = WeakKeyDictionary()
+        self._latest: Optimizer | None = None  # kept alive, since its update is checked later
+        self._host.optimizers = self._turns
         self._numbered_at = 0
         self._stock_needs_update, self._surely_finite, self._stepping = False, True, False
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_stock":  # while it is being copied
-            raise AttributeError(name)
         return getattr(self._stock, name)
+
+    @override
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self._stock,)  # a copy has no guard, so it is an ordinary scaler
 
     @override
     @torch.compiler.disable
@@ -91,7 +97,7 @@ class GuardScaler(GradScaler):
 
     @override
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        turn = self._begin(optimizer, "scaler.step")
+        turn = self._begin(optimizer, "scaler.step", has_closure=bool(args or kwargs))
         try:
             if not turn.due:
                 return None
@@ -103,7 +109,7 @@ class GuardScaler(GradScaler):
             return result
         finally:
             self._stepping = False
-            self._end(turn)
+            self._end(optimizer, turn)
 
     @override
     def update(self, new_scale: float | Tensor | None = None) -> None:
@@ -141,55 +147,59 @@ class GuardScaler(GradScaler):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        scale = {k: v for k, v in state_dict.items() if k != KEY} if isinstance(state_dict, Mapping) else state_dict
+        if scale != {}:  # a disabled scaler's is empty
+            check_scaler(scale)
         if KEY in state_dict:
             self._state.load(state_dict[KEY])
-        elif state_dict:
-            self._state.load_scale(state_dict)
+        if scale:
+            self._state.load_scale(scale)
 
-    def before_direct_step(self, optimizer: Optimizer) -> None:
+    def before_direct_step(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         """Called before any optimizer of the process steps."""
-        if self._stepping or not self._loop.holds_any(parameters_of([optimizer])):
+        if self._stepping or self._loop.closed or not self._loop.holds_any(parameters_of([optimizer])):
             return
-        turn = self._begin(optimizer, f"{type(optimizer).__name__}.step", warns=False)
-        if turn.batches != self._loop.batches and (self.is_enabled() or self._precision.masters is not None):
+        turn = self._begin(optimizer, f"{type(optimizer).__name__}.step", has_closure=has_closure)
+        scaled = self.is_enabled() and not turn.unscaled
+        if turn.due and turn.batches != self._loop.batches and (scaled or self._precision.masters is not None):
             raise UsageError(
                 f"{type(optimizer).__name__}.step was called directly, which leaves out the guard's "
-                f"{'loss scale' if self.is_enabled() else 'master weights'}. "
+                f"{'loss scale' if scaled else 'master weights'}. "
                 "Write guard.scaler.step(optimizer), and then guard.scaler.update()."
             )
         if not turn.due:
             optimizer.zero_grad()  # so that it has nothing to apply
 
     def after_direct_step(self, optimizer: Optimizer) -> None:
-        if not self._stepping and (turn := self._turns.get(id(optimizer))) is not None:
+        if not self._stepping and (turn := self._turns.get(optimizer)) is not None and turn.due is not None:
             self._updates.check.after_update(optimizer)
-            self._end(turn)
+            self._end(optimizer, turn)
 
-    def _begin(self, optimizer: Optimizer, call: str, *, warns: bool = True) -> _Turn:
+    def _begin(self, optimizer: Optimizer, call: str, *, has_closure: bool = False) -> _Turn:
         self._refuse_inside(call)
         loop, weights = self._loop, parameters_of([optimizer])
-        if (turn := self._turns.get(id(optimizer))) is None:
+        if (turn := self._turns.get(optimizer)) is None:
             check_optimizer(optimizer, masters=self._precision.masters is not None)
-            turn = self._turns[id(optimizer)] = _Turn()
-            self._host.optimizers.append(optimizer)
+            turn = self._turns[optimizer] = _Turn()
         if turn.due is None:
-            turn.checked = loop.gradients_are_checked() and turn.size == len(weights)
             gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
             if turn.batches == loop.batches:  # its gradients come from elsewhere, or its closure will make them
                 turn.due = bool(gradients) or not self.is_enabled()
-                if gradients and warns:
+                if gradients and not has_closure:
                     self._warn_of_no_protection()
             else:
                 # With several optimizers, the batch that counted may have been another one's.
                 any_left = any(finite.peak(g) != 0 for g in gradients) if loop.skipped else bool(gradients)
                 turn.due = loop.counted > turn.counted and any_left
+            turn.checked = self.is_enabled() and turn.batches != loop.batches and loop.has_checked(gradients)
+            self._surely_finite &= turn.checked or not turn.due
         if turn.size != len(weights):
             turn.size = len(weights)
             loop.adopt(weights)
         return turn
 
-    def _end(self, turn: _Turn) -> None:
-        loop = self._loop
+    def _end(self, optimizer: Optimizer, turn: _Turn) -> None:
+        loop, self._latest = self._loop, optimizer
         turn.batches, turn.counted, turn.due, turn.unscaled = loop.batches, loop.counted, None, False
         if self._numbered_at != loop.batches:  # two optimizers that step for one batch make one step
             self._numbered_at = loop.batches
@@ -204,7 +214,7 @@ class GuardScaler(GradScaler):
             weight, gradient = half.pop()
             attach_gradient(weight, gradient.float())
         self._stock.unscale_(optimizer)
-        self._turns[id(optimizer)].unscaled = self._stock_needs_update = True
+        self._turns[optimizer].unscaled = self._stock_needs_update = True
         for weight in parameters_of([optimizer]) if self._precision.masters is None else ():
             if weight.grad is not None and weight.grad.dtype != weight.dtype:
                 weight.grad = weight.grad.to(weight.dtype)
@@ -214,7 +224,6 @@ class GuardScaler(GradScaler):
         if not (turn.unscaled or fused):
             self._unscale(optimizer)
         self._stock_needs_update = self.is_enabled()
-        self._surely_finite &= turn.checked
         if turn.checked and not fused and "closure" not in kwargs:
             return optimizer.step(*args, **kwargs)  # the scaler would stall the device to learn what the guard knows
         return self._stock.step(optimizer, *args, **kwargs)
@@ -233,6 +242,6 @@ class GuardScaler(GradScaler):
 
     def _warn_of_no_protection(self) -> None:
         self._loop.warn_once(
-            "The guard's scaler is used for a backward pass that ran outside any protected function, where nothing "
-            "is checked or cured. Put the forward and backward passes into a function with @guard.protect."
+            "A backward pass ran outside any protected function, where the guard checks and cures nothing. Put the "
+            "forward and backward passes into a function with @guard.protect."
         )

@@ -9,6 +9,7 @@ from torch import nn
 from torch.autograd import grad
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.tensorboard import SummaryWriter
 from torchmetrics import SumMetric
 
 from amp_recipes.numerics import torch_private
@@ -226,3 +227,46 @@ def test_an_observer_that_is_set_aside_sees_nothing():
             x.sin()
         x.cos()
     assert seen == ["cos"]
+
+
+def test_every_way_to_start_a_backward_pass_is_intercepted():
+    def handler(call):
+        calls.append(call)
+        return call.run()
+
+    calls, x, seed = [], torch.ones((), requires_grad=True), torch.tensor(5.0)
+    losses = [x * 2, x * 3, x * 4]
+    with torch_private.intercepting_backward(handler):
+        losses[0].backward()
+        torch.autograd.backward([losses[1]], [seed])
+        assert grad(losses[2], x) == (4,)  # imported by its name beforehand
+    (x * 1).backward()
+    assert [call.accumulates for call in calls] == [True, True, False]
+    assert all(call.roots[0] is loss for call, loss in zip(calls, losses, strict=True))
+    assert calls[1].gradients[0] is seed
+    assert x.grad == 2 + 15 + 1
+
+
+def test_an_intercepted_backward_pass_runs_only_if_the_handler_runs_it():
+    x = torch.ones((), requires_grad=True)
+    with pytest.raises(KeyError), torch_private.intercepting_backward(lambda call: {}["refused"]):
+        (x * 2).backward()
+    assert x.grad is None
+    (x * 3).backward()
+    assert x.grad == 3
+
+
+def test_a_writer_whose_event_files_were_dropped_no_longer_touches_them(tmp_path):
+    def full_disk():
+        raise OSError("No space left on device (simulated)")
+
+    writer = SummaryWriter(tmp_path)
+    files = writer.file_writer
+    files.flush = full_disk
+    with pytest.raises(OSError):
+        writer.close()
+    torch_private.drop_event_files(writer)
+    writer.flush()
+    writer.close()
+    assert files not in vars(writer).values()
+    files.close()
