@@ -1,4 +1,4 @@
-"""`Guard`, for a plain PyTorch loop. `docs/plain-loop.md` is its guide."""
+"""`Guard`, for a plain PyTorch loop. `docs/training-loop.md` is its guide."""
 
 from __future__ import annotations
 
