@@ -83,7 +83,7 @@ class Loop:
         precision = self.engine.precision
         return self._region() if precision.masters is not None or precision.pins.any else nullcontext()
 
-    def has_checked(self, gradients: Iterable[Tensor]) -> bool:
+    def has_checked(self, gradients: list[Tensor]) -> bool:
         """Whether they are still as they passed the latest batch's check."""
         return set(self._checked).issuperset(torch_private.stamps(gradients))
 
