@@ -86,7 +86,7 @@ def measure(make, precision, tools, rounds):
         step = whole_step(unguarded)
         audit = max(first_step(guarded) - first_step(unguarded), 0) / DEFAULT_AUDIT_EVERY
         own = outside_model(guarded) - outside_model(unguarded) + audit
-        times = f"{1000 * step:.3g} ms", f"{1000 * own:.3g} ms", f"{own / step:.1%}"
+        times = f"{1000 * step:.2f} ms", f"{1000 * own:.2f} ms", f"{own / step:.1%}"
         others = (f"{whole_step(clocks[host, tool]) / step:.2f}" if clocks[host, tool] else "" for tool in tools)
         yield host, *times, f"{(whole_step(guarded) + audit) / step:.2f}", *others
 
