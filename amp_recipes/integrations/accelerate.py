@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from accelerate import Accelerator
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_FOREIGN = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "XLA": "XLA", "MEGATRON_LM": "Megatron-LM"}
+_FOREIGN = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "XLA": "XLA", "MEGATRON_LM": "Megatron-LM", "fp8": "fp8"}
 
 
 class AccelerateGuard(HostedGuard):
@@ -35,9 +35,12 @@ class AccelerateGuard(HostedGuard):
             together=True,
         )
         self._replace(accelerator, "scaler", self.scaler)
+        self._hooks.callback(self._give_scaler_back)
         self._patch(accelerator, "prepare_model", self._prepare_model)
         self._patch(accelerator, "unscale_gradients", self._unscale_gradients)
         self._patch(accelerator, "autocast", self._autocast)
+        self._patch(accelerator, "accumulate", self._accumulate)
+        self._patch(accelerator, "save_model", self._save_model)
         self._patch(accelerator, "load_state", self._load_state)
         self._patch(
             accelerator, "log", lambda log, values, *args, **kwargs: log(self._with_counters(values), *args, **kwargs)
@@ -57,11 +60,7 @@ class AccelerateGuard(HostedGuard):
 
     def _refuse_unsupported(self, model: nn.Module) -> None:
         accelerator = self._accelerator
-        if (
-            foreign := "fp8"
-            if accelerator.mixed_precision == "fp8"
-            else _FOREIGN.get(accelerator.distributed_type.name)
-        ):
+        if foreign := _FOREIGN.get(accelerator.distributed_type.name) or _FOREIGN.get(accelerator.mixed_precision):
             raise UnsupportedSetup(
                 f"amp-recipes does not support {foreign}: it cannot roll back or pin a step whose weights are sharded "
                 "or in another format. Use one device or DDP, in fp16, bf16 or fp32."
@@ -83,12 +82,15 @@ class AccelerateGuard(HostedGuard):
             return original(model, *args, **kwargs)
         self._stop()
         prepared = original(model, *args, **kwargs)
-        whole = prepared if self._is_whole(model) else self._model
+        # The Trainer prepares the bare model again to evaluate it, and goes on training through the old wrapper.
+        whole = prepared if self._is_whole(model) and prepared is not model else self._model
         self._start(whole, wrapper_of(whole), self._computes_in())
         return prepared
 
     def _unscale_gradients(self, _: Callable[..., None], optimizer: Any = None) -> None:
         """accelerate's own does nothing outside fp16 autocast, where fp16 weights have a scale all the same."""
+        if not self.scaler.is_enabled():
+            return
         given = self._accelerator._optimizers if optimizer is None else optimizer
         for each in given if isinstance(given, list | tuple) else [given]:
             while hasattr(each, "step_was_skipped"):
@@ -101,6 +103,22 @@ class AccelerateGuard(HostedGuard):
     ) -> Iterator[None]:
         with original(*args, **kwargs), self._loop.region():
             yield
+
+    def _accumulate(self, original: Callable[..., Any], *models: nn.Module) -> Any:
+        if self._loop.engine.current is not None:
+            raise UsageError(
+                "accelerator.accumulate was called inside a protected function, and would count each replay as a "
+                "batch. Put `with accelerator.accumulate(model):` around the call of that function."
+            )
+        return original(*models)
+
+    def _give_scaler_back(self) -> None:
+        for optimizer in self._accelerator._optimizers:
+            optimizer.scaler = self._given_scaler
+
+    def _save_model(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._check_before_saving()
+        original(*args, **kwargs)
 
     def _load_state(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

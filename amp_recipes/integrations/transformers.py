@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,8 @@ from amp_recipes.numerics.rollback.memento import Memento
 
 if TYPE_CHECKING:
     from transformers import Trainer
+
+_OWN_FILE = "amp_recipes.pt"  # outside fp16, where an unguarded Trainer could not resume beside a scaler.pt
 
 
 class TrainerGuard(AccelerateGuard):
@@ -32,10 +35,13 @@ class TrainerGuard(AccelerateGuard):
         model: Any = trainer.model
         super().__init__(trainer.accelerator, model, options)
         self._cast_for_evaluation = False
+        self._latest_loss: Tensor | float = math.nan
         self._patch(trainer, "training_step", self._training_step)
         self._patch(trainer, "prediction_step", self._prediction_step)
         self._patch(trainer, "evaluation_loop", self._evaluation_loop)
         self._patch(trainer, "save_model", self._save_model)
+        self._patch(trainer, "_save_scaler", self._save_scaler)
+        self._patch(trainer, "_load_scaler", self._load_scaler)
         self._patch(trainer, "log", self._log)
 
     @override
@@ -67,7 +73,11 @@ class TrainerGuard(AccelerateGuard):
         loss = self.run(training_step, inputs)
         if self.skipped:
             own_state.restore()
-        return torch.tensor(math.nan, device=self._device) if loss is None else loss
+        if loss is None:
+            loss = torch.tensor(math.nan, device=self._trainer.args.device)
+        if self._trainer.args.logging_nan_inf_filter:  # which would log a skipped batch as a loss of about zero
+            loss = self._latest_loss = loss.where(loss.isfinite(), self._latest_loss)
+        return loss
 
     def _prediction_step(
         self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
@@ -95,14 +105,24 @@ class TrainerGuard(AccelerateGuard):
         self._loop.engine.pool_evaluation()
         return output
 
-    def _save_model(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._check_before_saving()
-        original(*args, **kwargs)
+    def _save_scaler(self, original: Callable[[str], None], folder: str) -> None:
+        if self._given_scaler is not None:
+            original(folder)
+        elif self._trainer.args.should_save:
+            torch.save(self.state_dict(), Path(folder, _OWN_FILE))
+
+    def _load_scaler(self, original: Callable[..., None], folder: str | None) -> None:
+        if folder is not None and Path(folder, _OWN_FILE).exists():
+            self.load_state_dict(torch.load(Path(folder, _OWN_FILE), weights_only=True))
+        else:
+            original(folder)
 
     def _log(self, original: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs or "train_loss" in logs:  # the others are an evaluation's, whose dict the caller returns
-            logs = self._with_counters(logs)
-        original(logs, *args, **kwargs)
+        if "loss" not in logs and "train_loss" not in logs:
+            return original(logs, *args, **kwargs)
+        original(row := self._with_counters(logs), *args, **kwargs)
+        # The Trainer adds to the row, and returns it from train().
+        logs.update({name: value for name, value in row.items() if not name.startswith("amp/")})
 
     def _own_state(self) -> Memento:
         """A subclass may count tokens and collect metrics in its step, as TRL's do."""
