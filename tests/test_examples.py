@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.hosts.hugging_face import forget_accelerate, logged, story
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -28,3 +30,27 @@ def test_resnet18_inference_is_cured_of_the_simulated_fault():
     assert [(incident.cause, incident.module) for incident in found["guard"].incidents] == [("kernel", "conv1")]
     in_fp32 = found["model"](found["images"])
     torch.testing.assert_close(found["logits"].float(), in_fp32, rtol=0, atol=0.1)
+
+
+@pytest.fixture
+def run_with_accelerate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    forget_accelerate()
+    yield lambda name: runpy.run_path(str(EXAMPLES / name))
+    forget_accelerate()
+
+
+def test_the_accelerate_loop_skips_its_bad_batch_and_learns(run_with_accelerate, capsys):
+    guard = run_with_accelerate("accelerate_loop.py")["guard"]
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert losses[-1] < 0.5 * losses[0] and story(guard) == [("data", "skipped")] * 3
+
+
+def test_the_trainer_pins_one_layer_and_learns_where_the_unguarded_one_logs_zero(run_with_accelerate):
+    found = run_with_accelerate("transformers_trainer.py")
+    with found["guard"] as guard:
+        losses = logged(found["trainer"])
+    assert 0 < losses[-1] < 0.9 * losses[0] and list(guard.fp32_modules) == ["model.layers.1.mlp.down_proj"]
+
+    unguarded = found["Trainer"](found["model"], found["arguments"], train_dataset=found["texts"])
+    assert unguarded.train().training_loss == 0
