@@ -59,6 +59,7 @@ class Tracer(torch_private.OpObserver):
         self.last_seen: Taint = ()
         self._tree, self._knows_batch = tree, bool(fields)
         self._bad_fields = {name: tensor for name, tensor in fields.items() if not finite.is_finite(tensor)}
+        self._bad_copies: list[tuple[str, Tensor]] = []
         self._taints: WeakKeyDictionary[Any, Taint] = WeakKeyDictionary()  # by storage, which views share
         # The op that made each storage; None once it has been handed on, still finite, to or by a module.
         self._makers: WeakKeyDictionary[Any, Site | None] = WeakKeyDictionary()
@@ -123,6 +124,8 @@ class Tracer(torch_private.OpObserver):
         made = [t for t in ops.dense_tensors([call.returned]) if id(t.untyped_storage()) not in read]
         if name == "lift_fresh":  # the op by which torch.tensor and from_numpy hand over their result
             made, call.inputs = arguments, []
+        if name in ("_to_copy", "to") and not call.site.module and self._copies_bad_field(call, made):
+            return call.returned
         self._makers.update((tensor.untyped_storage(), call.site) for tensor in made)
         if attends and "backward" not in name and "bwd" not in name:
             made[1:] = [tensor for tensor in made[1:] if tensor.dtype != torch.float32]  # all but the logsumexp
@@ -131,6 +134,22 @@ class Tracer(torch_private.OpObserver):
             if floating and not _memory_permitting(self._look_at, output, position, call):
                 self._pass_on(call, output)
         return call.returned
+
+    def _copies_bad_field(self, call: _Call, made: list[Tensor]) -> bool:
+        """A loop may cast or move the batch first. Bad data is still blamed on the module that reads it."""
+        for source, copy in zip(call.inputs, made, strict=False):
+            name = self._bad_field_of(source)
+            if name is None or source.untyped_storage() in self._taints:
+                continue
+            if finite.non_finite_kinds(source) == finite.non_finite_kinds(copy):
+                self._bad_copies.append((name, copy))
+                return True
+        return False
+
+    def _bad_field_of(self, tensor: Tensor) -> str | None:
+        return next(
+            (name for name, bad in (*self._bad_fields.items(), *self._bad_copies) if _overlap(bad, tensor)), None
+        )
 
     def _before_writing(self, call: _Call, written: list[Tensor]) -> None:
         overwritten = [tensor for tensor in call.inputs if any(tensor is other for other in written)]
@@ -246,7 +265,7 @@ class Tracer(torch_private.OpObserver):
 
     def _holder(self, tensor: Tensor, site: Site, kinds: frozenset[str]) -> Origin | None:
         """A new origin, if a non-finite tensor is part of the batch or of the model's state."""
-        kind, name = OriginKind.DATA, next((n for n, bad in self._bad_fields.items() if _overlap(bad, tensor)), None)
+        kind, name = OriginKind.DATA, self._bad_field_of(tensor)
         if name is None:
             for path, held_name, held in self._tree.named_state():
                 if _overlap(held, tensor):
