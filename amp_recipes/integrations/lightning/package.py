@@ -31,7 +31,10 @@ else:
         pass
 
     class EitherMixedPrecision(*classes("plugins.MixedPrecision")):
-        pass
+        def _clip_gradients(self, *args, **kwargs):
+            """Each package's does nothing, and says nothing, for a LightningModule of the other."""
+            for kind in classes("plugins.MixedPrecision"):
+                kind._clip_gradients(self, *args, **kwargs)
 
 
 __all__ = ["EitherCallback", "EitherMixedPrecision", "class_of", "classes"]
