@@ -1,9 +1,22 @@
 import pytest
 import torch
 
+from tests.setups.pair import Pair
+
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def pair():
+    with Pair() as processes:
+        yield processes
+
+
+def pytest_itemcollected(item):
+    if "pair" in item.fixturenames:
+        item.add_marker(pytest.mark.cpu_only("the simulated device has no collectives"))

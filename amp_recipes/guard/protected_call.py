@@ -90,8 +90,8 @@ class ProtectedCall(Work):
             if step.loss_scale is not None:
                 raise UsageError(
                     "A backward pass in the protected function bypasses the loss scale, so fp16 would lose small "
-                    "gradients. Write guard.scaler.scale(loss).backward(). If the loop is not in fp16, give the Guard "
-                    "its dtype."
+                    "gradients. Write guard.scaler.scale(loss).backward(), or the host's accelerator.backward(loss) "
+                    "or fabric.backward(loss). If the loop is not in fp16, give the Guard its dtype."
                 )
         self._check_losses(step, call.roots)
         if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's

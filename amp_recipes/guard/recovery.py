@@ -204,7 +204,7 @@ class Recovery:
             stage=step.work.stage,
             done=done,
             several_ranks=world > 1,
-            advice=trend.advice() if rising else None,
+            advice=trend.advice() if rising else step.pin_advice if "" in verdict.pins else None,
         )
         # A step that raised has no result with which to wait for the other ranks.
         shared = step.ranks.size == world or (remedy.action is Action.STOPPED and attempt.error is not None)

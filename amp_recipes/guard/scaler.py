@@ -94,6 +94,10 @@ class GuardScaler(GradScaler):
     def unscale_(self, optimizer: Optimizer) -> None:
         if self._begin(optimizer, "scaler.unscale_").due:
             self._unscale(optimizer)
+        elif self._loop.skipped and (weights := [w for w in parameters_of([optimizer]) if w.requires_grad]):
+            smallest = min(weights, key=Tensor.numel)
+            if smallest.grad is None:  # clip_grad_value_ raises if there is no gradient at all
+                smallest.grad = torch.zeros_like(smallest)
 
     @override
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -64,7 +64,10 @@ class Step:
         recovering: Whether the first attempt failed.
         abandoned: Whether an attempt has raised, on any rank.
         has_updated: Set by a work in which an optimizer has stepped.
+        pin_advice: Set by a host that knows better than ``keep_in_fp32`` how to do without a pin of ``""``.
     """
+
+    pin_advice: str | None = None
 
     def __init__(
         self,

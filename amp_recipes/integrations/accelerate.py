@@ -40,12 +40,12 @@ class AccelerateGuard(HostedGuard):
         self._patch(accelerator, "unscale_gradients", self._unscale_gradients)
         self._patch(accelerator, "autocast", self._autocast)
         self._patch(accelerator, "accumulate", self._accumulate)
-        self._patch(accelerator, "save_model", self._save_model)
+        self._patch(accelerator, "save_model", self._save)
         self._patch(accelerator, "load_state", self._load_state)
         self._patch(
             accelerator, "log", lambda log, values, *args, **kwargs: log(self._with_counters(values), *args, **kwargs)
         )
-        self._hooks.enter_context(accelerator.register_save_state_pre_hook(lambda *_: self._check_before_saving()))
+        self._patch(accelerator, "save_state", self._save)
 
     def _output_directory(self) -> str | None:
         return self._accelerator.project_dir
@@ -116,9 +116,9 @@ class AccelerateGuard(HostedGuard):
         for optimizer in self._accelerator._optimizers:
             optimizer.scaler = self._given_scaler
 
-    def _save_model(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._check_before_saving()
-        original(*args, **kwargs)
+    def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._check_before_saving()  # accelerate's own hook comes after it has deleted the oldest checkpoint
+        return original(*args, **kwargs)
 
     def _load_state(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from amp_recipes.guard.record_format import KEY
 from amp_recipes.guard.support import UnsupportedSetup, wrapper_of
@@ -18,10 +19,14 @@ if TYPE_CHECKING:
 
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16}
 _FOREIGN = ("DeepSpeed", "FSDP", "ModelParallel", "XLA", "DataParallel", "Bitsandbytes", "TransformerEngine")
+_INPUT_TOO_LARGE = (
+    "That cast is Fabric's, of the model's input. The guard can leave it out, but keep_in_fp32 cannot. "
+    "Normalise the input before it reaches the model."
+)
 
 
 class FabricGuard(HostedGuard):
-    """What it uses that Fabric does not document is tested in `tests/hosts/test_undocumented.py`."""
+    """What it uses that Fabric does not document is tested in `tests/hosts/test_fabric.py`."""
 
     def __init__(self, fabric: Fabric, model: nn.Module, options: Mapping[str, Any]) -> None:
         plugin: Any = fabric.strategy.precision
@@ -32,11 +37,12 @@ class FabricGuard(HostedGuard):
         if getattr(plugin, "scaler", None) is not None:
             self._replace(plugin, "scaler", self.scaler)
         else:  # fp16 weights need a scale, and a skipped batch must not be applied
-            self._patch(plugin, "backward", lambda backward, loss, *a, **k: backward(self.scaler.scale(loss), *a, **k))
+            self._patch(fabric, "backward", self._backward)
             self._patch(plugin, "unscale_gradients", lambda _, optimizer: self.scaler.unscale_(optimizer))
             self._patch(plugin, "optimizer_step", self._optimizer_step)
         self._patch(plugin, "convert_module", self._convert_module)
         self._patch(plugin, "convert_input", self._convert_input)
+        self._patch(plugin, "forward_context", self._forward_context)
         self._patch(fabric.strategy, "setup_module", self._setup_module)
         self._patch(fabric, "save", self._save)
         self._patch(fabric, "load", self._load)
@@ -53,12 +59,33 @@ class FabricGuard(HostedGuard):
     def _setup_module(self, original: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
         wrapped = original(module)
         if self._holds(module):
-            self._start(self._model, wrapper_of(wrapped) if self._is_whole(module) else None, self._dtype)
+            if (wrapper := wrapper_of(wrapped)) is not None and not self._is_whole(module):
+                raise UnsupportedSetup(
+                    "Under DDP the guard needs one wrapper around all that it guards, and this is only a part. Put "
+                    "the parts into one module whose forward calls them, and give that to attach and to fabric.setup."
+                )
+            self._start(self._model, wrapper, self._dtype)
         return wrapped
 
     def _convert_input(self, original: Callable[[Any], Any], inputs: Any) -> Any:
-        """Fabric casts the inputs before any module sees them. With pins, autocast does that where it is needed."""
-        return inputs if self._precision.pins.any and self._loop.engine.current is not None else original(inputs)
+        """Fabric casts the inputs before any module sees them. That is the loop's own code, which ``""`` pins."""
+        if "" in self._precision.pins.mapping:
+            return inputs
+        if (step := self._loop.engine.current) is None or step.trial is None:
+            return original(inputs)
+        before, cast = step.current.inspection.overflows(), original(inputs)
+        if len(step.current.inspection.overflows()) > len(before):
+            step.pin_advice = _INPUT_TOO_LARGE
+        return cast
+
+    @contextmanager
+    def _forward_context(self, original: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        with original(), self._loop.region():
+            yield
+
+    def _backward(self, original: Callable[..., None], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Not the plugin's: Fabric would take that as overridden, and refuse ``autograd.grad`` from then on."""
+        original(self.scaler.scale(tensor), *args, **kwargs)
 
     def _optimizer_step(self, _: Callable[..., Any], optimizer: Any, **kwargs: Any) -> Any:
         result = self.scaler.step(optimizer, **kwargs)
@@ -94,5 +121,5 @@ def _refuse_unsupported(fabric: Fabric) -> None:
     if fabric._models_setup:
         raise UsageError(
             "attach came too late: a model is set up already, and the guard must see that happen. "
-            "Call it before fabric.setup(...)."
+            "Call it before the first fabric.setup(...), or make a new Fabric."
         )

@@ -39,7 +39,7 @@ class TrainerGuard(AccelerateGuard):
         self._patch(trainer, "training_step", self._training_step)
         self._patch(trainer, "prediction_step", self._prediction_step)
         self._patch(trainer, "evaluation_loop", self._evaluation_loop)
-        self._patch(trainer, "save_model", self._save_model)
+        self._patch(trainer, "save_model", self._save)
         self._patch(trainer, "_save_scaler", self._save_scaler)
         self._patch(trainer, "_load_scaler", self._load_scaler)
         self._patch(trainer, "log", self._log)

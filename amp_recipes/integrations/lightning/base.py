@@ -90,6 +90,8 @@ class GuardCallback(ShowsRecord, EitherCallback):
         """A hook of Fabric's."""
         self._refuse("Fabric", "guard = attach(fabric, model), before fabric.setup")
 
+    on_after_optimizer_step = on_after_setup  # Fabric's setup_module calls no hook
+
     def on_init_end(self, *_: Any, **__: Any) -> None:
         """A hook of transformers' Trainer."""
         self._refuse("transformers.Trainer", "attach(trainer)")
