@@ -92,13 +92,13 @@ def placed(options, precision, scale=65536.0, cpu_plugin=CpuFp16):
     return {"accelerator": "cpu", "precision": precision, **options}
 
 
-def trainer(*callbacks, precision="16-mixed", scale=1024.0, **options):
+def trainer(*callbacks, precision="16-mixed", scale=1024.0, package=L.pytorch, **options):
     """``16-mixed`` is real fp16 here, and starts at a scale that the toys do not overflow."""
-    options = placed(options, precision, scale, partial(MixedPrecision, "16-mixed", "cpu"))
+    options = placed(options, precision, scale, partial(package.plugins.MixedPrecision, "16-mixed", "cpu"))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     defaults = {"devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0, **quiet}
     defaults["default_root_dir"] = _SCRATCH.name
-    return L.Trainer(callbacks=list(callbacks), **{**defaults, **options})
+    return package.Trainer(callbacks=list(callbacks), **{**defaults, **options})
 
 
 def fit(model, *callbacks, **options):

@@ -54,6 +54,8 @@ class Driver(ABC):
 
     guard = optimizer = final_scale = None
     prefix = ""  # of the net's paths in the model that the guard sees
+    first_input = "batch[0]"  # as messages name it
+    not_applicable = ()  # scenarios to leave out, each as (its name, any parts of its parameters' id, the reason)
 
     @abstractmethod
     def train(self, batches, *, resume_from=None, save_to=None):

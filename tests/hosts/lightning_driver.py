@@ -1,15 +1,15 @@
-"""A Trainer with `AmpGuard`."""
+"""A Trainer with `AmpGuard`, from either of Lightning's packages."""
 
 import lightning as L
+import pytorch_lightning as pl
 import torch
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from amp_recipes import AmpGuard
 from tests.hosts.driver import Driver
 from tests.toys import loader, mixed_precision, trainer
 
 
-class Module(L.LightningModule):
+class Steps:
     def __init__(self, driver):
         super().__init__()
         self.net, self._driver = driver.net, lambda: driver
@@ -27,13 +27,16 @@ class Module(L.LightningModule):
 
 
 class Lightning(Driver):
-    prefix = "net."
+    prefix, package = "net.", L.pytorch
+
+    class Module(Steps, L.LightningModule):
+        pass
 
     def train(self, batches, *, resume_from=None, save_to=None):
         epochs = 1 + (torch.load(resume_from, "cpu")["epoch"] if resume_from else 0)
         fitting = self._trainer(accumulate_grad_batches=self.accumulate, gradient_clip_val=self.clip, max_epochs=epochs)
         torch.manual_seed(0)
-        fitting.fit(Module(self), loader(batches), ckpt_path=resume_from, weights_only=True)
+        fitting.fit(self.Module(self), loader(batches), ckpt_path=resume_from, weights_only=True)
         if self.precision == "16-mixed":
             self.final_scale = fitting.precision_plugin.scaler.get_scale()
         if save_to:
@@ -41,12 +44,19 @@ class Lightning(Driver):
         return self
 
     def evaluate(self, batches):
-        return self._trainer().predict(Module(self), loader(batches))
+        return self._trainer().predict(self.Module(self), loader(batches))
 
     def _trainer(self, **options):
         self.guard = None if self.options is None else AmpGuard(**self.guard_options)
         if self.precision == "16-mixed":
             options["plugins"] = [mixed_precision(self.stock_scaler())]
         if self.log_dir:
-            options["logger"] = TensorBoardLogger(self.log_dir, name="", version="")
-        return trainer(*[self.guard] if self.guard else [], precision=self.precision, **options)
+            options["logger"] = self.package.loggers.TensorBoardLogger(self.log_dir, name="", version="")
+        return trainer(*[self.guard] if self.guard else [], precision=self.precision, package=self.package, **options)
+
+
+class PytorchLightning(Lightning):
+    package = pl
+
+    class Module(Steps, pl.LightningModule):
+        pass

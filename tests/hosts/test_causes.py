@@ -108,7 +108,7 @@ def test_a_simulated_transient_fault_is_retried_and_leaves_no_trace(host, op, ac
 def test_bad_data_is_skipped_and_named(host):
     run = host(mlp()).train(regression(nan_in=[2]))
     assert run.incidents == [(2, "data", "0", "skipped")]
-    assert "batch[0]" in run.guard.incidents[0].message and "sample 3" in run.guard.incidents[0].message
+    assert run.first_input in run.guard.incidents[0].message and "sample 3" in run.guard.incidents[0].message
 
 
 def test_what_fails_in_fp32_too_is_skipped(host):
