@@ -24,6 +24,35 @@ def test_the_half_precision_adam_loop_learns_where_the_unguarded_one_is_nan(caps
     assert math.isnan(loss.item())
 
 
+def run_changed(example, *changes):
+    source = (EXAMPLES / example).read_text()
+    for old, new in changes:
+        assert old in source
+        source = source.replace(old, new)
+    exec(compile(source, example, "exec"), found := {"__name__": "example"})
+    return found
+
+
+def test_the_fabric_loop_learns_where_the_unguarded_one_is_nan(capsys):
+    found = runpy.run_path(str(EXAMPLES / "fabric_loop.py"))
+    assert float(capsys.readouterr().out.split()[-1]) < 0.2
+    assert [(incident.cause, incident.action) for incident in found["guard"].incidents] == [("data", "skipped")] * 3
+
+    without = [(line, "#") for line in ("guard = attach", "@guard.protect", "guard.close")]
+    unguarded = run_changed("fabric_loop.py", *without)
+    assert unguarded["model"].module[0].weight.isnan().any()
+
+
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+def test_the_trainer_learns_in_either_package_where_the_unguarded_one_is_nan(package, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    importing = ("import lightning as L", f"import {package} as L")
+    found = run_changed("lightning_trainer.py", importing)
+    assert found["trainer"].callback_metrics["loss"] < 0.5 and found["guard"].fp32_modules == {"net.0": "all"}
+    unguarded = run_changed("lightning_trainer.py", importing, ("[guard]", "[]"), ("max_epochs=5", "max_epochs=1"))
+    assert unguarded["trainer"].callback_metrics["loss"].isnan()
+
+
 @pytest.mark.hub
 def test_resnet18_inference_is_cured_of_the_simulated_fault():
     found = runpy.run_path(str(EXAMPLES / "resnet18_inference.py"))
