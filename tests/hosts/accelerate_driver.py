@@ -5,27 +5,21 @@ from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 
 from tests.hosts.attached import FP32_OUTPUTS, Attached
+from tests.hosts.hugging_face import forget_accelerate
 from tests.toys import loader
 
 
 @contextmanager
 def fresh_state():
-    """accelerate keeps its settings for the whole process."""
-
-    def reset():
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-
-    reset()
+    forget_accelerate()
     gc.freeze()  # a Trainer collects garbage as it starts, which would take longer than its run
     try:
         yield
     finally:
         gc.unfreeze()
-        reset()
+        forget_accelerate()
 
 
 def force_fp16(accelerator, scaler):

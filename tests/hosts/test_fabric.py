@@ -11,7 +11,7 @@ import pytest
 import torch
 from lightning.fabric.loggers import CSVLogger, TensorBoardLogger
 from lightning.fabric.plugins import MixedPrecision
-from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy, deepspeed
+from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import nn
 from torch.nn import functional as F
 
@@ -327,8 +327,8 @@ def test_attaching_too_late_too_early_or_twice_is_refused():
         attach(make_fabric())
 
 
-def test_deepspeed_and_fsdp_are_refused_by_name(monkeypatch):
-    monkeypatch.setattr(deepspeed, "_DEEPSPEED_AVAILABLE", True)  # neither can run here, so they are put in place
+def test_deepspeed_and_fsdp_are_refused_by_name():
+    """Neither can run here, so each is put in the place of the strategy."""
     strategies = {"DeepSpeed": object.__new__(DeepSpeedStrategy), "FSDP": L.fabric.strategies.FSDPStrategy()}
     strategies["DeepSpeed"]._precision = None
     for name, strategy in strategies.items():
