@@ -28,6 +28,8 @@ def blocks(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[slice
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Views that hold each value of ``tensor`` once."""
+    if tensor.numel() <= _SMALL:
+        return iter([tensor])
     lengths, most = list(tensor.shape), piece_size(tensor.numel())
     for dim in sorted(range(tensor.dim()), key=tensor.stride, reverse=True):
         if (elements := math.prod(lengths)) > most:

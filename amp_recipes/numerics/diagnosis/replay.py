@@ -83,9 +83,10 @@ def replay_alone(step: Replayable, trial: Trial) -> Outcome:
             if trial.clean_batch:
                 stack.enter_context(_clean_batch(step))
             if inspection.tracer is not None:
-                stack.enter_context(step.snapshot.copying_on_write())
                 stack.enter_context(inspection.tracer.watching_modules())
-            stack.enter_context(tracing(inspection.tracer))
+                stack.enter_context(tracing(inspection.tracer))
+                # On top, so that the tracer's own ops do not pass through it.
+                stack.enter_context(step.snapshot.copying_on_write(inspection.unobserved))
             try:
                 step.run_trial()
             except (Exception, SystemExit) as error:  # a trial may well not work, which is a result like any other

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -80,10 +80,20 @@ class Snapshot:
                     self._state.changes.add(part)
 
     @contextmanager
-    def copying_on_write(self) -> Iterator[None]:
-        """Copy each tensor before it is first written. It slows every op, but sees writes through ``.data`` too."""
-        watched = [(part, part.value.data) for part in self._uncopied if id(part.value) not in self.memento.held]
-        observer = _CopyOnWrite([part for part, _ in watched], self._keep_late)
+    def copying_on_write(self, unobserved: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Iterator[None]:
+        """Copy each tensor before it is first written. It slows every op, but sees writes through ``.data`` too.
+
+        Args:
+            unobserved: Hides the copying from a tracer that is running.
+        """
+
+        def keep(part: Part) -> None:
+            with unobserved():
+                self._keep_late(part, part.value.detach().clone())
+
+        with unobserved():
+            watched = [(part, part.value.data) for part in self._uncopied if id(part.value) not in self.memento.held]
+        observer = _CopyOnWrite([part for part, _ in watched], keep)
         try:
             # Under a dispatch mode a few ops take another backward formula.
             with observer, torch_private.around_backward(observer.set_aside):
@@ -160,7 +170,7 @@ class Snapshot:
 
 
 class _CopyOnWrite(torch_private.OpObserver):
-    def __init__(self, parts: list[Part], keep: Callable[[Part, Tensor], None]) -> None:
+    def __init__(self, parts: list[Part], keep: Callable[[Part], None]) -> None:
         super().__init__()
         self._keep = keep
         self._by_storage: dict[int, list[Part]] = {}
@@ -171,5 +181,5 @@ class _CopyOnWrite(torch_private.OpObserver):
         kwargs = kwargs or {}
         for target in (*written_tensors(op, args, kwargs), *running_statistics(torch_private.op_name(op), args)):
             for part in self._by_storage.pop(target.untyped_storage().data_ptr(), ()):
-                self._keep(part, part.value.detach().clone())
+                self._keep(part)
         return op(*args, **kwargs)
