@@ -44,7 +44,9 @@ class SavedState:
         states = {id(weight): state for each in self._host.optimizers for weight, state in each.state.items()}
         exact = {
             name: {
-                key: v for key, v in states[id(weight)].items() if isinstance(v, Tensor) and v.dtype == torch.float32
+                key: value.cpu()  # accelerate would load it onto the device of rank zero, on every rank
+                for key, value in states[id(weight)].items()
+                if isinstance(value, Tensor) and value.dtype == torch.float32
             }
             for name, weight in self._model.named_parameters()
             if name in masters and id(weight) in states
