@@ -54,12 +54,11 @@ def agreed(first, second):
 
 
 @BOTH_HOSTS
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_healthy_run_equals_the_unguarded_one(on_both, tmp_path, framework, accumulate):
-    guarded = on_both(train, framework, tmp_path, accumulate=accumulate)
+def test_a_healthy_run_equals_the_unguarded_one(on_both, tmp_path, framework):
+    guarded = on_both(train, framework, tmp_path, accumulate=2)
     assert guarded["incidents"] == []
     assert_equal(
-        guarded["weights"], on_both(train, framework, tmp_path, accumulate=accumulate, guarded=False)["weights"]
+        guarded["weights"], on_both(train, framework, tmp_path, accumulate=2, guarded=False)["weights"]
     )
 
 

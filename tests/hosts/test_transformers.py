@@ -79,7 +79,7 @@ def test_a_healthy_run_equals_the_unguarded_one(trainer_of, setup):
     assert_equal(weights(trainer.model), weights(stock.model))
     for name in ("loss", "grad_norm", "learning_rate", "eval_loss"):
         assert logged(trainer, name) == logged(stock, name)
-    assert min(logged(trainer, "grad_norm")) > 0
+    assert trainer.lr_scheduler.last_epoch == trainer.state.global_step > 0
 
 
 @pytest.mark.parametrize("setup", SETUPS)
