@@ -57,9 +57,7 @@ def agreed(first, second):
 def test_a_healthy_run_equals_the_unguarded_one(on_both, tmp_path, framework):
     guarded = on_both(train, framework, tmp_path, accumulate=2)
     assert guarded["incidents"] == []
-    assert_equal(
-        guarded["weights"], on_both(train, framework, tmp_path, accumulate=2, guarded=False)["weights"]
-    )
+    assert_equal(guarded["weights"], on_both(train, framework, tmp_path, accumulate=2, guarded=False)["weights"])
 
 
 @BOTH_HOSTS
