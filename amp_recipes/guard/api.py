@@ -199,9 +199,7 @@ class Guard(ShowsRecord):
         self._loop.refuse_if_closed()
         emulates = self._device.type == "cpu" and self._dtype == torch.float16
         if emulates and not self._emulates_cuda:
-            self._emulates_cuda = True
-            self._kernels.enter_context(cuda_autocast_policy())
-            self._kernels.enter_context(fast_half_kernels())
+            self._emulate_cuda()
         with ExitStack() as stack:
             if self._dtype in HALF_DTYPES:
                 stack.enter_context(torch.autocast(self._device.type, self._dtype, cache_enabled=not emulates))
@@ -243,6 +241,12 @@ class Guard(ShowsRecord):
                     warnings.warn(f"{len(late)} incident(s) came too late for the log: {late[0].message}", stacklevel=2)
                 self._journal.publish_shared(late)
                 self._loop.engine.updates.check.check_weights_now(alone=True)
+
+    @torch.compiler.disable
+    def _emulate_cuda(self) -> None:
+        self._emulates_cuda = True
+        self._kernels.enter_context(cuda_autocast_policy())
+        self._kernels.enter_context(fast_half_kernels())
 
 
 def _argument_names(function: Callable[..., Any]) -> list[str]:

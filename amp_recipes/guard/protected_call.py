@@ -68,8 +68,9 @@ class ProtectedCall(Work):
             raise
         finally:
             self._scaled = {}
-            if not self.passes:
-                self._mark_gradients(step)
+            if not (self.passes or self._marked):
+                step.mark_gradients()
+            self._marked = True  # a replay starts from the mark, and perhaps at another scale
         if not self.passes:  # it may have seen a NaN itself, and returned early
             step.check_loss(losses := _losses_in(result))
             attempt.inspection.gradients((), losses)  # so that having no gradients does not count as having good ones
@@ -93,21 +94,19 @@ class ProtectedCall(Work):
                     "gradients. Write guard.scaler.scale(loss).backward(), or the host's accelerator.backward(loss) "
                     "or fabric.backward(loss). If the loop is not in fp16, give the Guard its dtype."
                 )
+        if call.accumulates and self._explores:
+            self._adopt_weights(step, call.roots)
+        self._mark_gradients(step, call)  # before the check, which another rank's exception cuts short
         self._check_losses(step, call.roots)
         if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's
-            if not self._marked:
-                step.mark_gradients()  # for now: the function may set them by hand, or zero them and go on
             gradients, inspection = call.run(), step.current.inspection
             with inspection.unobserved():
                 step.check_gradients([gradient for gradient in gradients if gradient is not None])
             inspection.judges_forward &= not inspection.found.bad_gradients
             step.current.recoverable = True
             return gradients
-        if self._explores:
-            self._adopt_weights(step, call.roots)
         if self._wrapper is not None and step.trial is None:  # a rank may run a trial alone
             self.syncs_gradients = self._wrapper.require_backward_grad_sync
-        self._mark_gradients(step)
         with step.backward_pass(*call.roots):
             call.run()
         if step.loss_scale is not None:  # only an enabled scaler has a read to save
@@ -131,10 +130,10 @@ class ProtectedCall(Work):
         scaling = {scaled.grad_fn for scaled, _ in self._scaled.values()}
         return bool(scaling) and any(node in scaling for node in _graph_behind(call.roots))
 
-    def _mark_gradients(self, step: Step) -> None:
-        """As late as can be, since the function may zero them."""
-        if not self._marked:
-            self._marked = True
+    def _mark_gradients(self, step: Step, call: BackwardCall) -> None:
+        """As late as can be, since the function may zero them. After ``autograd.grad`` it may set them by hand."""
+        if not self._marked and (call.accumulates or not self.passes):
+            self._marked = call.accumulates
             step.mark_gradients()
 
     def _adopt_weights(self, step: Step, roots: Sequence[Tensor]) -> None:

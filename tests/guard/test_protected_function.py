@@ -375,6 +375,27 @@ def test_with_any_backward_passes_half_weights_follow_fp32_weights(function):
     torch.testing.assert_close(model.float().state_dict(), reference.state_dict(), rtol=0, atol=3e-3)
 
 
+def test_gradients_that_are_summed_by_hand_follow_a_scale_that_falls_between_two_batches():
+    def add_gradients(guard, model, x, y, factor):
+        with guard.autocast():
+            loss = F.mse_loss(model(x), y) * factor
+        weights = list(model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(guard.scaler.scale(loss), weights), strict=True):
+            weight.grad = gradient if weight.grad is None else weight.grad + gradient
+
+    def accumulate(make_guard, scale):
+        with make_guard(model := mlp(), scale=scale) as guard:
+            for batch, factor in zip(batches(2), (1, 64), strict=True):
+                guard.protect(partial(add_gradients, guard, model))(*batch, factor)
+            guard.scaler.step(sgd(model))
+        return guard, model
+
+    guard, model = accumulate(guarded, 2.0**15)
+    assert guard.status.loss_scale < 2.0**15
+    reference = accumulate(unguarded, guard.status.loss_scale)[1]
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=1e-4)
+
+
 def test_a_gradient_that_is_spoilt_after_the_backward_pass_is_not_applied():
     def forward_backward(x, y):
         passes(guard, model)(x, y)

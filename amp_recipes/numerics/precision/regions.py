@@ -40,7 +40,7 @@ def cast(value: Any, sources: tuple[torch.dtype, ...] = HALF_DTYPES, target: tor
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if (new := cast(item, sources, target)) is not item:
                 value[key] = new
-    elif is_dataclass(value) and not isinstance(value, type):
+    elif not isinstance(value, (type, torch.dtype)) and is_dataclass(value):  # torch 2.10 cannot trace it for a dtype
         for field in fields(value):
             item = getattr(value, field.name, None)
             if (new := cast(item, sources, target)) is not item:
