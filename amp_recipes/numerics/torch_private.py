@@ -27,6 +27,11 @@ class OpObserver(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not hasattr(cls, "_should_skip_dynamo"):  # torch 2.10 would compile the observer's own code
+            cls.__torch_dispatch__ = torch.compiler.disable(cls.__torch_dispatch__)  # type: ignore[method-assign]
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
