@@ -7,6 +7,7 @@ torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 
 
 def pytest_runtest_setup(item):
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off for the process
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -14,7 +14,7 @@ from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.policy import Facts, Policy, Remedy, decide
 from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.step import Attempt, Step
-from amp_recipes.numerics.device_asserts import is_lost
+from amp_recipes.numerics.device_asserts import is_lost, put_down_to
 from amp_recipes.numerics.diagnosis.diagnostician import Diagnostician, guess
 from amp_recipes.numerics.diagnosis.messages import write_incident
 from amp_recipes.numerics.diagnosis.outcome import Outcome, Trial
@@ -57,7 +57,8 @@ class Recovery:
             abandoned = step.abandoned and step.ranks is self._parallel.ranks  # alone, it has not touched the wrapper
             with self._parallel.replaying(backward=not step.evaluating, abandoned=abandoned):
                 self._until_it_ends(attempt)
-        except BaseException:  # as after Ctrl-C, when a checkpoint may follow
+        except BaseException as error:  # as after Ctrl-C, when a checkpoint may follow
+            put_down_to(attempt.error, error)
             with suppress(Exception):  # the device may be lost
                 step.roll_back()
             raise

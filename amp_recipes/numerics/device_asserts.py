@@ -70,6 +70,13 @@ def keeping_first_error(step: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def put_down_to(first: BaseException | None, error: BaseException) -> None:
+    """If ``error`` says that the device is lost, chain it to ``first``, which was caught before the device was used."""
+    chain = list(_chain(error))
+    if first is not None and first not in chain and (lost := list(filter(is_lost, chain))):
+        lost[-1].__context__ = first
+
+
 @contextmanager
 def unless_lost(error: BaseException | None) -> Iterator[None]:
     """For clean-up after ``error``, which need not say that the device is lost, and must stay the last one raised."""
