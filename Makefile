@@ -5,6 +5,8 @@ ARGS ?=
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 # ARGS may select tests of one pass alone. pytest exits with 5 if it has none to run.
 MAY_BE_EMPTY = $(if $(ARGS),|| [ $$? = 5 ])
+# Python compiles the few modules that are imported, once. pip would take minutes to compile them all.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
 .PHONY: help run test lint wheel-test
@@ -32,7 +34,7 @@ $(BIN)/python:
 
 # One stamp for each extra, so that `make run` does not wait for the test tools.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[$*]"
+	$(BIN)/python -m pip install --no-compile --editable ".[$*]"
 	touch $@
 
 .PHONY: screenshot notebooks

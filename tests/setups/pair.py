@@ -52,7 +52,8 @@ class Pair:
 
 
 def _start(rank):
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lightning", "transformers.trainer"])  # imported once, for all ranks and pairs
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(rank, theirs), daemon=True)
     process.start()

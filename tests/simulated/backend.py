@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from types import ModuleType
 
@@ -16,7 +17,8 @@ def load():
     global _native
     if "amp_recipes" in sys.modules:
         raise RuntimeError("Load the simulated device first: amp_recipes looks for an accelerator as it is imported.")
-    device, autocast = build.library("device"), build.library("autocast")
+    with ThreadPoolExecutor() as compilers:
+        device, autocast = compilers.map(build.library, ["device", "autocast"])
     _native = ctypes.CDLL(device)
     ctypes.CDLL(autocast)
     torch.utils.rename_privateuse1_backend("sim")
