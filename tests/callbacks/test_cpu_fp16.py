@@ -154,6 +154,7 @@ class ChecksItsDtypes(Classifier):
         assert self.dtypes["train"] == (torch.float16, torch.float32)
 
 
+@pytest.mark.slow
 def test_two_spawned_ranks_train_as_one_does():
     # Each batch holds all the data, so that the ranks' mean gradient is the single process's.
     data = DataLoader(batches().dataset, batch_size=32)

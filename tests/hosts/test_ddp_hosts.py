@@ -128,6 +128,7 @@ def accelerate_launch(port):
 
 
 @pytest.mark.parametrize(("launcher", "framework"), [(torchrun, "trainer"), (accelerate_launch, "accelerate")])
+@pytest.mark.slow
 def test_a_real_launch_gives_the_same_run(on_both, tmp_path, launcher, framework):
     command = [sys.executable, "-m", *launcher(free_port()), "-m", "tests.hosts.launched", framework, str(tmp_path)]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}

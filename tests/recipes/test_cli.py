@@ -201,6 +201,7 @@ def test_without_the_hub_the_message_gives_a_way_to_go_on(command, monkeypatch, 
     assert command(*short, "model.weights=null", "guard=none", *QUIET_CPU).status == 0
 
 
+@pytest.mark.slow
 def test_ddp_runs_a_recipe_on_two_processes(tmp_path):
     arguments = ["+recipe=shufflenet", "trainer=ddp", "trainer.max_epochs=2", "data.sixteen_bit_from_epoch=1"]
     arguments += ["trainer.limit_train_batches=2", "trainer.limit_val_batches=1", *QUIET_CPU]
