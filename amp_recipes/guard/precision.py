@@ -11,6 +11,7 @@ from amp_recipes.guard.options import Options
 from amp_recipes.guard.record import Record
 from amp_recipes.numerics.diagnosis.messages import listing, percent
 from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.gradients import match_gradient_dtypes
 from amp_recipes.numerics.module_tree import ModuleTree, Scope
 from amp_recipes.numerics.precision import regions
 from amp_recipes.numerics.precision.loss_scale import LossScale, ScaleSettings
@@ -87,9 +88,7 @@ class Precision:
         self.save_scale()
         self.pins.remove()
         self._record.masters.move_to_host()
-        for weight in self.pins.tree.root.parameters():
-            if weight.grad is not None and weight.grad.dtype != weight.dtype:
-                weight.grad = weight.grad.to(weight.dtype)
+        match_gradient_dtypes(self.pins.tree.root.parameters())
 
 
 def half_weight_dtypes(tree: ModuleTree) -> set[torch.dtype]:

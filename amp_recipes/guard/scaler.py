@@ -21,7 +21,7 @@ from amp_recipes.guard.record_format import KEY, check_scaler
 from amp_recipes.guard.saved_state import SavedState
 from amp_recipes.guard.support import check_optimizer
 from amp_recipes.numerics import finite, torch_private
-from amp_recipes.numerics.gradients import attach_gradient, parameters_of
+from amp_recipes.numerics.gradients import attach_gradient, match_gradient_dtypes, parameters_of
 from amp_recipes.numerics.incident import UsageError
 
 
@@ -219,9 +219,8 @@ class GuardScaler(GradScaler):
             attach_gradient(weight, gradient.float())
         self._stock.unscale_(optimizer)
         self._turns[optimizer].unscaled = self._stock_needs_update = True
-        for weight in parameters_of([optimizer]) if self._precision.masters is None else ():
-            if weight.grad is not None and weight.grad.dtype != weight.dtype:
-                weight.grad = weight.grad.to(weight.dtype)
+        if self._precision.masters is None:
+            match_gradient_dtypes(parameters_of([optimizer]))
 
     def _apply(self, optimizer: Optimizer, turn: _Turn, *args: Any, **kwargs: Any) -> Any:
         fused = torch_private.unscales_by_itself(optimizer)

@@ -28,6 +28,13 @@ def attach_gradient(weight: Tensor, gradient: Tensor | None) -> None:
         holder.data = gradient
 
 
+def match_gradient_dtypes(weights: Iterable[Tensor]) -> None:
+    """Give each gradient its weight's dtype again."""
+    for weight in weights:
+        if weight.grad is not None and weight.grad.dtype != weight.dtype:
+            weight.grad = weight.grad.to(weight.dtype)
+
+
 def multiply_gradients(weights: Iterable[Tensor], factor: float) -> None:
     if factor != 1.0:
         for weight in weights:
