@@ -14,7 +14,6 @@ from tests.hosts.hugging_face import (
     PROJECTION,
     assert_equal,
     images,
-    like_cuda,
     make_accelerator,
     run_loop,
     story,
@@ -22,13 +21,10 @@ from tests.hosts.hugging_face import (
     weights,
 )
 
-pytestmark = pytest.mark.cpu_only("accelerate does not know the simulated device")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def fp16_as_on_cuda():
-    with like_cuda():
-        yield
+pytestmark = [
+    pytest.mark.cpu_only("accelerate does not know the simulated device"),
+    pytest.mark.usefixtures("fp16_as_on_cuda"),
+]
 
 
 class Rows(GeneralTracker):

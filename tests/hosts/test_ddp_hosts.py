@@ -1,11 +1,6 @@
 """accelerate and transformers' Trainer on two gloo ranks. The faults are simulated, by bright or NaN images."""
 
 import os
-import signal
-import subprocess
-import sys
-from contextlib import suppress
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -26,8 +21,8 @@ from tests.hosts.hugging_face import (
     vit,
 )
 from tests.hosts.launched import FAULTS, outcome, train
-from tests.setups.pair import LOOPBACK, Pair
-from tests.setups.test_launchers import free_port
+from tests.setups.launching import free_port, run_python, torchrun
+from tests.setups.pair import Pair
 
 pytestmark = pytest.mark.cpu_only("accelerate does not know the simulated device")
 
@@ -117,28 +112,16 @@ def test_sft_trainer_whose_steps_hold_collectives_is_cured(on_both, tmp_path):
     assert found["log"] == pytest.approx(on_both(train_sft, tmp_path, fp16=False)["log"], rel=1e-3)
 
 
-def torchrun(port):
-    return ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-
-
 def accelerate_launch(port):
     """Without MPI it starts several processes only for --multi_gpu. The script then chooses the CPU."""
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
-    return ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--num_machines=1", *address]
+    return ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--num_machines=1", *address]
 
 
 @pytest.mark.parametrize(("launcher", "framework"), [(torchrun, "trainer"), (accelerate_launch, "accelerate")])
 @pytest.mark.slow
 def test_a_real_launch_gives_the_same_run(on_both, tmp_path, launcher, framework):
-    command = [sys.executable, "-m", *launcher(free_port()), "-m", "tests.hosts.launched", framework, str(tmp_path)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, start_new_session=True) as process:
-        try:
-            assert process.wait(timeout=240) == 0
-        except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
-            raise
+    run_python(*launcher(free_port()), "-m", "tests.hosts.launched", framework, str(tmp_path))
     found = agreed(*(torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)))
     assert found["incidents"] == BOTH_FAULTS
     assert_equal(found["weights"], on_both(train, framework, tmp_path, faults=FAULTS)["weights"])

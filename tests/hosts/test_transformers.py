@@ -16,7 +16,6 @@ from tests.hosts.hugging_face import (
     assert_equal,
     enlarge,
     images,
-    like_cuda,
     llama,
     logged,
     make_sft_trainer,
@@ -28,16 +27,13 @@ from tests.hosts.hugging_face import (
     weights,
 )
 
-pytestmark = pytest.mark.cpu_only("accelerate does not know the simulated device")
+pytestmark = [
+    pytest.mark.cpu_only("accelerate does not know the simulated device"),
+    pytest.mark.usefixtures("fp16_as_on_cuda"),
+]
 
 PINNED, SKIPPED = ("precision", "pinned"), ("data", "skipped")
 EVERY_OTHER_STEP = {"save_strategy": "steps", "save_steps": 2}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def fp16_as_on_cuda():
-    with like_cuda():
-        yield
 
 
 @pytest.fixture

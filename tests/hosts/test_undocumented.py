@@ -13,7 +13,6 @@ from torch import nn
 from amp_recipes.numerics.patching import patch
 from tests.hosts.hugging_face import (
     images,
-    like_cuda,
     llama,
     logged,
     make_accelerator,
@@ -24,13 +23,10 @@ from tests.hosts.hugging_face import (
     vit,
 )
 
-pytestmark = pytest.mark.cpu_only("accelerate does not know the simulated device")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def fp16_as_on_cuda():
-    with like_cuda():
-        yield
+pytestmark = [
+    pytest.mark.cpu_only("accelerate does not know the simulated device"),
+    pytest.mark.usefixtures("fp16_as_on_cuda"),
+]
 
 
 def count_calls(target, *names):

@@ -1,42 +1,19 @@
 """The three ways of starting two ranks give the same run."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-from contextlib import suppress
-from pathlib import Path
-
 import pytest
 import torch
 
 from amp_recipes import AmpGuard
 from tests.setups.launched import FAULTS
+from tests.setups.launching import free_port, run_python, torchrun
 from tests.setups.models import PIN, assert_same
-from tests.setups.pair import LOOPBACK
 from tests.setups.two_ranks import train
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
 
 
 def launch(launcher, folder):
     port = free_port()
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     script = ["-m", "tests.setups.launched", "spawn" if launcher == "ddp_spawn" else "popen", str(folder)]
-    command = [sys.executable, *(torchrun if launcher == "torchrun" else []), *script]
-    network = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": LOOPBACK}
-    environment = {**os.environ, **network, "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, start_new_session=True) as process:
-        try:
-            assert process.wait(timeout=240) == 0
-        except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
-            raise
+    run_python(*(torchrun(port) if launcher == "torchrun" else []), *script, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
 
 
 @pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "torchrun"])
