@@ -59,6 +59,7 @@ class PlainHost:
         epoch_start: How many training batches came before this epoch, if a framework tells of epochs.
         evaluated: The batches of this evaluation so far. A training batch ends it.
         stage: That of an evaluation.
+        loss_factor: By which a framework divides the loss of the next batch, for accumulation.
     """
 
     schedulers, averages, rehearsing = (), (), False
@@ -68,6 +69,7 @@ class PlainHost:
         self.epoch: int | None = None
         self.epoch_start, self.evaluated, self.stage = 0, 0, "validate"
         self.planned_steps: int | None = None
+        self.loss_factor = 1
         self.log_every, self.checkpoints = 50, Checkpoints()
         self.optimizers: Collection[Optimizer] = ()
 

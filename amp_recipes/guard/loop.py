@@ -63,6 +63,7 @@ class Loop:
                 call, inputs, self._weights, self._wrapper, explores=explores and not self._parallel.is_sharded
             )
             work.kind = identity
+            work.loss_factor = self._host.loss_factor
             self._host.begin_training_batch(self._journal.record.batches)
             step = self.engine.train(work)
         self.batches, self.counted, self.skipped = self.batches + 1, self.counted + step.counted, not step.counted
@@ -70,7 +71,7 @@ class Loop:
         if work.passes:
             self._explored.add(identity)
         if step.counted and not step.skipping and step.current.losses:
-            self._journal.note_loss(step.current.losses[-1] / step.ranks.size)
+            self._journal.note_loss(step.current.losses[-1] * work.loss_factor / step.ranks.size)
         if explores or not work.passes:
             self._warn_of_gaps(work, step)
         return work.result

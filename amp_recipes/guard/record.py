@@ -120,6 +120,7 @@ class Record:
             loss_is_high=self.course.rise is not None,
             rollbacks=self.rollbacks,
             fp32_fields=tuple(self.fp32_fields),
+            batches=self.batches,
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Cause(StrEnum):
     KERNEL = "kernel"
     TRANSIENT = "transient"
     DATA = "data"
+    OUTLIER = "outlier"
     MATH = "math"
     STATE = "state"
     OPTIMIZER = "optimizer"
@@ -118,6 +119,7 @@ class Status:
     loss_is_high: bool = False
     rollbacks: int = 0
     fp32_fields: tuple[str, ...] = ()  # of the batch, which the host's cast leaves alone
+    batches: int = 0  # training batches so far on each rank, skipped ones included
 
     @property
     def nonfinite_events(self) -> int:

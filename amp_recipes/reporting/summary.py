@@ -17,6 +17,7 @@ Kind = tuple[str, Cause, str | None, Action]  # stage, cause, module, action
 CAUSE_TITLES = {
     Cause.PRECISION: "fails only in half precision",
     Cause.DATA: "NaN or inf in the batch",
+    Cause.OUTLIER: "a gradient far beyond the recent ones",
     Cause.MATH: "fails in fp32 too",
     Cause.TRANSIENT: "a fault that did not repeat",
     Cause.KERNEL: "the device computed it wrongly",
