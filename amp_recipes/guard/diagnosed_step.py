@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import override
 
 from amp_recipes.guard.host import Work
+from amp_recipes.guard.optimizer_watch import before_steps_of_this_thread
 from amp_recipes.guard.step import Step
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.autograd_graph import nodes_behind
 from amp_recipes.numerics.diagnosis.outcome import Trial
 from amp_recipes.numerics.incident import UsageError
+from amp_recipes.numerics.kernel_overrides import SharedOverrides
 from amp_recipes.numerics.nested import floats_in, named_tensors, tensors_in
 from amp_recipes.numerics.torch_private import BackwardCall
 
@@ -49,7 +51,7 @@ class DiagnosedStep(Work):
         trial, self._passes = step.trial or Trial(backward=True), []
         self._reached = set()
         with step.pins.step_region(step.state.device.type) if trial.pins else nullcontext():
-            watching_backward = torch_private.intercepting_backward(partial(_on_backward, self, step))
+            watching_backward = torch_private.intercepting_backward(partial(self.on_backward, step))
             with _without_scaling_or_update(), watching_backward, step.watching_outputs():
                 returned = self._function()
             results = [*tensors_in(returned), *map(torch.tensor, floats_in(returned))]
@@ -97,22 +99,52 @@ def _losses_in(returned: Any) -> list[Tensor]:
     return [loss if loss.numel() == 1 else loss.mean() for loss in found if loss.requires_grad]
 
 
+class _ThisThread(threading.local):
+    diagnoses = False
+
+
+_this_thread = _ThisThread()
+
+
 @contextmanager
 def _without_scaling_or_update() -> Iterator[None]:
     """An overflow at a GradScaler's first scales is no fault, and an update could not be undone."""
+    outer = _this_thread.diagnoses
+    with _SCALER_METHODS, before_steps_of_this_thread(_refuse_update):
+        _this_thread.diagnoses = True
+        try:
+            yield
+        finally:
+            _this_thread.diagnoses = outer
 
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise UsageError(
-            "The step given to diagnose runs several times, so it must end before the update. Take optimizer.step() "
-            "and the scaler's unscale_() and step() out of it. To check the updates too, use Guard."
-        )
 
-    with ExitStack() as stack:
-        stack.enter_context(register_optimizer_step_pre_hook(refuse))
-        for name, method in {"scale": lambda _, outputs: outputs, "unscale_": refuse, "step": refuse}.items():
-            stack.callback(setattr, GradScaler, name, vars(GradScaler)[name])
-            setattr(GradScaler, name, method)
+def _refuse_update(*_: Any, **__: Any) -> NoReturn:
+    raise UsageError(
+        "The step given to diagnose runs several times, so it must end before the update. Take optimizer.step() "
+        "and the scaler's unscale_() and step() out of it. To check the updates too, use Guard."
+    )
+
+
+@contextmanager
+def _replaced_while_diagnosing(name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method of every GradScaler, for the threads that diagnose."""
+    original = vars(GradScaler)[name]
+
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if _this_thread.diagnoses else original)(*args, **kwargs)
+
+    setattr(GradScaler, name, method)
+    try:
         yield
+    finally:
+        setattr(GradScaler, name, original)
 
 
-_on_backward = torch.compiler.disable(DiagnosedStep.on_backward)  # the step may be compiled
+_SCALER_METHODS = SharedOverrides(
+    lambda: [
+        _replaced_while_diagnosing("scale", lambda _, outputs: outputs),
+        _replaced_while_diagnosing("unscale_", _refuse_update),
+        _replaced_while_diagnosing("step", _refuse_update),
+    ]
+)

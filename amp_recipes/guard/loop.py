@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -164,9 +166,12 @@ class Loop:
         self._has_run = True
         if not (dist.is_available() and dist.is_initialized()):
             return nullcontext()
-        return nn.modules.module.register_module_forward_pre_hook(self._refuse_unknown_wrapper)
+        hook = partial(self._refuse_unknown_wrapper, threading.get_ident())
+        return nn.modules.module.register_module_forward_pre_hook(hook)
 
-    def _refuse_unknown_wrapper(self, module: nn.Module, _: Any) -> None:
+    def _refuse_unknown_wrapper(self, thread: int, module: nn.Module, _: Any) -> None:
+        if isinstance(module, DistributedDataParallel) and threading.get_ident() != thread:
+            return
         if isinstance(module, DistributedDataParallel) and module is not self._wrapper:
             raise UsageError(
                 "The step goes through a DistributedDataParallel that its Guard was not given, so a replay on one rank "

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,24 +16,47 @@ from amp_recipes.guard.scaler import GuardScaler
 from amp_recipes.numerics.kernel_overrides import SharedOverrides
 
 _scalers: weakref.WeakSet[GuardScaler] = weakref.WeakSet()
+_scalers_lock = threading.RLock()
+_this_thread = threading.local()  # .before_step: see `before_steps_of_this_thread`
 
 
 def watch_optimizers(stack: ExitStack, scaler: GuardScaler) -> None:
     """Until ``stack`` closes. A guard that is dropped without being closed is not kept alive."""
     stack.enter_context(_HOOKS)
-    _scalers.add(scaler)
+    with _scalers_lock:
+        _scalers.add(scaler)
+
+
+@contextmanager
+def before_steps_of_this_thread(hook: Callable[[], Any]) -> Iterator[None]:
+    """Call ``hook`` before any optimizer steps in this thread."""
+    outer = getattr(_this_thread, "before_step", None)
+    with _HOOKS:
+        _this_thread.before_step = hook
+        try:
+            yield
+        finally:
+            _this_thread.before_step = outer
+
+
+def _open_scalers() -> list[GuardScaler]:
+    with _scalers_lock:
+        return list(_scalers)
 
 
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for scaler in list(_scalers):
+    if (hook := getattr(_this_thread, "before_step", None)) is not None:
+        hook()
+    for scaler in _open_scalers():
         scaler.before_direct_step(optimizer, has_closure=any(map(callable, (*args[1:], *kwargs.values()))))
 
 
 def _after(optimizer: Optimizer, *_: Any) -> None:
-    for scaler in list(_scalers):
+    for scaler in _open_scalers():
         scaler.after_direct_step(optimizer)
 
 
+# One pair for all: a step in another thread raises if torch's table of hooks changes while it goes through them.
 _HOOKS = SharedOverrides(
     lambda: [
         register_optimizer_step_pre_hook(torch.compiler.disable(_before)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import FunctionType
@@ -22,6 +23,8 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
     _pop_mode_temporarily,
 )
+
+from amp_recipes.numerics.kernel_overrides import SharedOverrides
 
 BACKWARD_ENTRY = "_engine_run_backward"  # the Python frame in which every backward pass starts
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
@@ -256,25 +259,79 @@ class BackwardCall(NamedTuple):
     accumulates: bool
 
 
+BackwardHandler = Callable[[BackwardCall], Any]
+
+
+class _ThreadHandlers(threading.local):
+    open: tuple[BackwardHandler, ...] = ()  # the innermost last
+
+
+_of_thread = _ThreadHandlers()
+_OF_PASS = "amp_recipes.backward_handlers"  # a key in the state that autograd hands on to its own threads
+
+
 @contextmanager
-def intercepting_backward(handler: Callable[[BackwardCall], Any]) -> Iterator[None]:
-    """Have ``handler`` take the place of every ``backward`` and ``autograd.grad``, however they were imported."""
+def intercepting_backward(handler: BackwardHandler) -> Iterator[None]:
+    """Have ``handler`` take the place of this thread's ``backward`` and ``autograd.grad``, however they were imported.
+
+    That includes the passes that such a pass starts, which on an accelerator run on autograd's own threads.
+    """
+    outer = _of_thread.open
+    with _ENTRY:
+        _of_thread.open = (*_open_handlers(), handler)
+        try:
+            yield
+        finally:
+            _of_thread.open = outer
+
+
+def _open_handlers() -> tuple[BackwardHandler, ...]:
+    return _of_thread.open or _handlers_of_pass()
+
+
+def _handlers_of_pass() -> tuple[BackwardHandler, ...]:
+    return torch._C._get_obj_in_tls(_OF_PASS) if torch._C._is_key_in_tls(_OF_PASS) else ()
+
+
+@torch.compiler.disable  # the caller may be compiled
+def _intercept(original: Callable[..., Any], roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+    run = functools.partial(original, roots, gradients, *args, **kwargs)
+    if handlers := _open_handlers():
+        run = functools.partial(_handing_on, handlers, run)
+    tensors = [root for root in roots if isinstance(root, Tensor)]  # the others are edges of the graph
+    for handler in handlers:
+        run = functools.partial(handler, BackwardCall(run, tensors, gradients, kwargs["accumulate_grad"]))
+    return run()
+
+
+@contextmanager
+def _replaced_entry() -> Iterator[None]:
     original = getattr(torch.autograd, BACKWARD_ENTRY)
-
-    def intercept(roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(original, roots, gradients, *args, **kwargs)
-        tensors = [root for root in roots if isinstance(root, Tensor)]  # the others are edges of the graph
-        return handler(BackwardCall(run, tensors, gradients, kwargs["accumulate_grad"]))
-
-    setattr(torch.autograd, BACKWARD_ENTRY, intercept)
+    setattr(torch.autograd, BACKWARD_ENTRY, functools.partial(_intercept, original))
     try:
         yield
     finally:
         setattr(torch.autograd, BACKWARD_ENTRY, original)
 
 
+def _handing_on(handlers: tuple[BackwardHandler, ...], run: Callable[[], Any]) -> Any:
+    outer = _handlers_of_pass()
+    torch._C._stash_obj_in_tls(_OF_PASS, handlers)
+    try:
+        return run()
+    finally:
+        # A thread that ends with an object there may deadlock, but older releases of torch cannot take one out.
+        if outer or not hasattr(torch._C, "_remove_obj_from_tls"):
+            torch._C._stash_obj_in_tls(_OF_PASS, outer)
+        else:
+            torch._C._remove_obj_from_tls(_OF_PASS)
+
+
+_ENTRY = SharedOverrides(lambda: [_replaced_entry()])  # one replacement for all threads
+
+
 def around_backward(context: Callable[[], Any]) -> AbstractContextManager[None]:
-    """Run every ``backward`` and ``autograd.grad`` inside ``context()``."""
+    """Run this thread's every ``backward`` and ``autograd.grad`` inside ``context()``."""
 
     def handler(call: BackwardCall) -> Any:
         with context():

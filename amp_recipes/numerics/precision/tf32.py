@@ -7,12 +7,15 @@ which ``cudnn.flags`` and Inductor call, raise unless the two agree. So both are
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
+from amp_recipes.numerics.process_settings import ProcessSetting
+
 _ROUNDING = ("tf32", "bf16")
+_SWITCHES = ProcessSetting()
 
 
 def _switches(device: str) -> list[Any]:
@@ -26,9 +29,13 @@ def allows_tf32(device: str) -> bool:
     return any(switch.fp32_precision in _ROUNDING for switch in _switches(device))
 
 
-@contextmanager
-def without_tf32(device: str) -> Iterator[None]:
+def without_tf32(device: str) -> AbstractContextManager[None]:
     """The switches are the process's, so this reaches backward's threads. Enter it outside of compiled code."""
+    return _SWITCHES.changed_by(_switched_off(device))
+
+
+@contextmanager
+def _switched_off(device: str) -> Iterator[None]:
     with ExitStack() as stack:
         if allows_tf32(device):
             for switch in _switches(device):
