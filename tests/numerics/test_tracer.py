@@ -282,3 +282,19 @@ def test_an_ordinary_bug_keeps_its_variables_for_a_debugger():
     with pytest.raises(RuntimeError, match="shape") as raised:
         fit(Toy(mlp(Apply(lambda hidden: hidden.view(7, 7))), regression(1)), AmpGuard())
     assert any("hidden" in entry.locals for entry in raised.traceback)
+
+
+@pytest.mark.cpu_only("it names the CPU's attention kernel")
+def test_a_masks_inf_does_not_excuse_a_simulated_faulty_attention_kernel():
+    def faulty(kernel, *args, **kwargs):
+        result = kernel(*args, **kwargs)
+        if result[0].dtype == torch.float16:
+            result[0][0, 0, 0, 0] = torch.inf
+        return result
+
+    def attend(x):
+        mask = torch.full((4, 4), -torch.inf).triu(1)
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    with wrap_kernel("aten::_scaled_dot_product_flash_attention_for_cpu", "CPU", faulty):
+        assert diagnosed(nn.Sequential(Apply(attend)), torch.ones(2, 2, 4, 8)).cause == "kernel"

@@ -21,7 +21,7 @@ class TracedCall(ops.Call):
 
     Attributes:
         inputs: The floating-point tensors that it reads.
-        held: By ``id``, the non-finite kinds and the peak of each input before the op wrote to it.
+        held: By ``id``, the non-finite kinds and the finite peak of each input before the op wrote to it.
         foreseen: The true peak of a large result that is written in place, measured while the input was still there.
     """
 
@@ -35,7 +35,10 @@ class TracedCall(ops.Call):
         overwritten = self._inputs_among(written)
         for tensor in overwritten:
             peak = finite.peak(tensor)
-            self.held[id(tensor)] = frozenset() if math.isfinite(peak) else finite.non_finite_kinds(tensor), peak
+            if math.isfinite(peak):
+                self.held[id(tensor)] = frozenset(), peak
+            else:
+                self.held[id(tensor)] = finite.non_finite_kinds(tensor), _finite_peak(tensor)
         if (elements := sum(tensor.numel() for tensor in overwritten)) <= slicing.piece_size(elements):
             self.before = {id(tensor): tensor.detach().clone() for tensor in overwritten}
         elif len(written) == 1 and (wider := Recomputation(self, written[0])).cheap:
@@ -58,9 +61,19 @@ class TracedCall(ops.Call):
             largest_sum = wider.peak(of_magnitudes=True) if wider else None  # no partial sum is larger
             if largest_sum is None or largest_sum >= limit:
                 return replace(origin, true_peak=true_peak, switch=switch)
-        peaks = (self.held[id(t)][1] if id(t) in self.held else finite.peak(t) for t in self.inputs)
+        peaks = map(self._peak_read, self.inputs)
         sound = ops.may_overflow_inside(self.op, max(peaks, default=0.0), output.dtype)
         return replace(origin, true_peak=true_peak, miscomputed=not sound)
 
+    def _peak_read(self, tensor: Tensor) -> float:
+        """The largest finite magnitude that an input held. A mask's -inf is no large value, and overflows nothing."""
+        return self.held[id(tensor)][1] if id(tensor) in self.held else _finite_peak(tensor)
+
     def _inputs_among(self, tensors: list[Tensor]) -> list[Tensor]:
         return [tensor for tensor in self.inputs if any(tensor is other for other in tensors)]
+
+
+def _finite_peak(tensor: Tensor) -> float:
+    if math.isfinite(peak := finite.peak(tensor)):
+        return peak
+    return max(finite.peak(piece.nan_to_num(0.0, 0.0, 0.0)) for piece in slicing.pieces(tensor.detach()))
