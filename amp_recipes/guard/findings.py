@@ -12,6 +12,7 @@ from amp_recipes.guard.host import Host
 from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.policy import Policy
 from amp_recipes.numerics import finite
+from amp_recipes.numerics.diagnosis.phrases import message_of
 from amp_recipes.numerics.incident import Action, Cause, Incident, Phase
 from amp_recipes.numerics.ranks import Ranks
 from amp_recipes.numerics.rounding.stalled_copies import Copy
@@ -26,11 +27,11 @@ class Findings:
     def stalled_copy(self, copy: Copy) -> None:
         """The ranks' weights are equal, so all of them find it."""
         dtype, module = finite.dtype_name(copy.tensor.dtype), copy.name.partition("[")[0].rpartition(".")[0]
-        message = (
-            f"updates of {copy.name} are rounded away in {dtype}\n"
-            f"  It is a copy of {copy.twin} and was written to {copy.writes} times, yet {copy.unmoved_share:.0%} of "
-            "the values that lag behind did not move. A moving average like this stays near its first weights.\n"
-            "  Nothing was changed. Keep the copy in fp32, and update it from the weights' .float()."
+        message = message_of(
+            f"updates of {copy.name} are rounded away in {dtype}",
+            f"It is a copy of {copy.twin} and was written to {copy.writes} times, yet {copy.unmoved_share:.0%} of "
+            "the values that lag behind did not move. A moving average like this stays near its first weights.",
+            "Nothing was changed. Keep the copy in fp32, and update it from the weights' .float().",
         )
         self._journal.publish(self._incident("train", "update", Cause.ROUNDING, module, message))
 
@@ -46,11 +47,11 @@ class Findings:
             self._names.add(name)
             if explained:
                 continue
-            message = (
-                f"the logged value {name!r} is {text}\n"
-                "  Every step was finite, so it was made outside them, as at the end of an epoch, which the guard "
-                "cannot run again. The value was passed on unchanged.\n"
-                "  If it sums half-precision values, call .float() on them first. If it divides, check for a zero."
+            message = message_of(
+                f"the logged value {name!r} is {text}",
+                "Every step was finite, so it was made outside them, as at the end of an epoch, which the guard "
+                "cannot run again. The value was passed on unchanged.",
+                "If it sums half-precision values, call .float() on them first. If it divides, check for a zero.",
             )
             self._journal.publish(self._incident(stage, "forward", Cause.UNKNOWN, "", message))
         self._incidents = len(self._journal.record.incidents)

@@ -107,6 +107,8 @@ class Journal:
     def begin_step(self) -> None:
         """Log the totals at the first step, and at those at which the host logs."""
         step, every = self._host.step, self._host.log_every
+        if not self.rehearsing:
+            self._reporter.begin_batch(step, batches=self.record.batches, skipped=self.record.skipped_batches)
         if step != self._last_status and (self._last_status is None or (every and (step + 1) % every == 0)):
             self.status()
 

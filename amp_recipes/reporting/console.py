@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager
 
 from tqdm import tqdm
 
-from amp_recipes.numerics.diagnosis.phrases import path_in_words
+from amp_recipes.numerics.diagnosis.phrases import as_text, message_of, path_in_words
 from amp_recipes.numerics.incident import Action, AuditReport, Incident, Status
+from amp_recipes.reporting.skips import Skips
 from amp_recipes.reporting.summary import Kind, Usage, describe_kind, kind_of, summarise
 
 log = logging.getLogger("amp_recipes")
@@ -33,10 +34,18 @@ class Console:
         self._held_back: Counter[Kind] = Counter()
         self._next_reminder = 1  # incidents held back; grows tenfold, so a flood costs a handful of lines
         self._warned_modules: set[str] = set()
+        self._share_told = 0.0  # of skipped batches, since the last summary
 
     def say(self, text: str) -> None:
+        """Show a message, in which a newline is the only control character that keeps its meaning."""
         with _clear_of_progress_bars():
-            log.warning("%s", text)
+            log.warning("%s", "\n".join(map(as_text, text.split("\n"))))
+
+    def skips(self, step: int, skips: Skips) -> None:
+        """Give the share of skipped batches once it is large, and again whenever it has doubled."""
+        if skips.are_many and skips.share >= 2 * self._share_told:
+            self._share_told = skips.share
+            self.say(message_of(f"step {step}: {skips} so far.", "The model learns nothing from those batches."))
 
     def resume(self, incidents: Iterable[Incident]) -> None:
         self._all = Counter(map(kind_of, incidents))
@@ -54,11 +63,14 @@ class Console:
         else:
             self._hold_back(kind, incident.step)
 
-    def summarise(self, status: Status, usage: Usage, log_path: str | None) -> None:
+    def summarise(self, status: Status, skips: Skips, usage: Usage, log_path: str | None) -> None:
         """Sum up the incidents so far, if there were any, and start afresh."""
         if self._all:
             place = log_path if log_path and not self._has_earlier else "guard.incidents"
-            self.say(summarise(self._all, status, usage, place))
+            self.say(summarise(self._all, status, skips, usage, place))
+        elif self._share_told:  # a batch that is lost to the loss scale is no incident
+            self.say(f"{skips}.")
+        self._share_told = 0.0
         self._all, self._shown, self._held_back, self._next_reminder = Counter(), Counter(), Counter(), 1
 
     def audit(self, step: int, report: AuditReport) -> None:

@@ -65,5 +65,4 @@ def _times(factor: float) -> str:
 
 
 def _shortened(label: str) -> str:
-    label = " ".join(label.splitlines())
     return label if len(label) <= _LONGEST_LABEL else f"...{label[-_LONGEST_LABEL:]}"

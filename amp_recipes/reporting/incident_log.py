@@ -5,15 +5,19 @@ from __future__ import annotations
 import io
 import json
 import os
+import tempfile
+from functools import partial
 from typing import BinaryIO
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from amp_recipes.numerics.diagnosis.phrases import as_text
 from amp_recipes.numerics.incident import Incident
 
 FILE_NAME = "incidents.jsonl"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+LONGEST_LINE = 4 * 2**20  # bytes; room for an incident that pins over ten thousand modules
 
 
 class IncidentLog:
@@ -27,15 +31,16 @@ class IncidentLog:
         filesystem, path = url_to_fs(self.path)
         if isinstance(filesystem, LocalFileSystem):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "a+b") as file:  # closed at once, so that a kill loses nothing
-                _mend_last_line(file)
-                file.write(line)
-        else:
-            # Object stores cannot append, and some overwrite when asked to.
-            content = io.BytesIO(filesystem.cat_file(path) if filesystem.exists(path) else b"")
-            _mend_last_line(content)
+            _append_line(path, line)
+            return
+        # Object stores cannot append, and some overwrite when asked to.
+        with tempfile.TemporaryDirectory() as folder:
+            copy = os.path.join(folder, FILE_NAME)
+            if filesystem.exists(path):
+                filesystem.get_file(path, copy)
+            _append_line(copy, line)
             filesystem.makedirs(os.path.dirname(path), exist_ok=True)
-            filesystem.pipe_file(path, content.getvalue() + line)
+            filesystem.put_file(copy, path)
 
 
 def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
@@ -52,36 +57,53 @@ def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
     if filesystem.isdir(location):
         name, location = os.path.join(name, FILE_NAME), f"{location}/{FILE_NAME}"
     if not filesystem.exists(location):
-        raise FileNotFoundError(f"There is no {name}. The log is made only when a run has an incident.")
-    lines = filesystem.cat_file(location).split(b"\n")
-    if _is_torn(lines[-1]):
-        lines.pop()
-    return [_parse(line, f"{name}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
+        raise FileNotFoundError(f"There is no {as_text(name)}. The log is made only when a run has an incident.")
+    # Not every fsspec file has a readline that takes a limit.
+    with filesystem.open(location, "rb") as raw, io.BufferedReader(raw) as file:
+        lines = enumerate(iter(partial(file.readline, LONGEST_LINE), b""), 1)
+        place = f"{as_text(name)}, line"
+        return [_parse(line, f"{place} {number}") for number, line in lines if line.strip() and not _is_torn(line)]
 
 
 def _parse(line: bytes, place: str) -> Incident:
+    from amp_recipes.reporting.log_format import incident_from
+
     try:
-        fields = dict(json.loads(line))
-        version = fields.pop("format_version")
-        if version <= FORMAT_VERSION:
-            return Incident.from_dict(fields)
-    except (ValueError, KeyError, TypeError) as error:
+        if len(line) == LONGEST_LINE:
+            raise ValueError(f"it is longer than {LONGEST_LINE // 2**20} MiB")
+        fields = json.loads(line)
+        if not isinstance(fields, dict):
+            raise ValueError("it is no JSON object")
+        version = fields.get("format_version")
+        if not isinstance(version, int) or version <= FORMAT_VERSION:
+            return incident_from(fields)
+    except (ValueError, RecursionError) as error:
         raise ValueError(
-            f"{place} is not an incident ({type(error).__name__}: {error}). "
+            f"{place} is not an incident ({as_text(str(error))}). "
             f"If this is a guard's {FILE_NAME}, delete that line to read the others."
-        ) from error
+        ) from None
     raise ValueError(
         f"{place} has format version {version}, and this amp-recipes reads up to {FORMAT_VERSION}. Upgrade amp-recipes."
     )
 
 
-def _is_torn(last_line: bytes) -> bool:
-    """Whether a line with no end is the beginning of a record, rather than a whole one or something else."""
+def _is_torn(line: bytes) -> bool:
+    """Whether a line has no end and is the beginning of a record, rather than a whole one or something else."""
+    if line.endswith(b"\n") or len(line) == LONGEST_LINE or not line.startswith(b"{"):
+        return False
     try:
-        json.loads(last_line)
+        json.loads(line)
     except ValueError:
-        return last_line.startswith(b"{")
+        return True
+    except RecursionError:  # no record is nested so deeply
+        return False
     return False
+
+
+def _append_line(path: str, line: bytes) -> None:
+    with open(path, "a+b") as file:  # closed at once, so that a kill loses nothing
+        _mend_last_line(file)
+        file.write(line)
 
 
 def _mend_last_line(file: BinaryIO) -> None:
@@ -90,8 +112,8 @@ def _mend_last_line(file: BinaryIO) -> None:
     file.seek(max(size - 1, 0))
     if file.read(1) in (b"", b"\n"):
         return
-    file.seek(0)
-    last_line = file.read().rpartition(b"\n")[2]
+    file.seek(max(size - LONGEST_LINE, 0))
+    last_line = file.read(LONGEST_LINE).rpartition(b"\n")[2]
     if _is_torn(last_line):
         file.truncate(size - len(last_line))
     else:

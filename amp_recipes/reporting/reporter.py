@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from amp_recipes.numerics.diagnosis.phrases import as_text, message_of
 from amp_recipes.numerics.incident import AuditReport, Incident, Status
 from amp_recipes.reporting.console import Console
 from amp_recipes.reporting.incident_log import IncidentLog
 from amp_recipes.reporting.outputs import Output
 from amp_recipes.reporting.saved_batches import SavedBatches
 from amp_recipes.reporting.scalars import Row, Scalars, audit_scalars
+from amp_recipes.reporting.skips import Skips
 from amp_recipes.reporting.summary import Usage
 from amp_recipes.reporting.tensorboard import Dashboard
 
@@ -43,6 +45,10 @@ class Reporter:
     ) -> None:
         self._writes = rank == 0 and not silent
         self.has_charts = bool(outputs)  # on every rank, since they measure together
+        self._ranks = ranks
+        self._batches_begun = 0  # the totals never count a batch that stops the run
+        self._skips_seen = 0
+        self._skips_without_total = 0
         self._outputs = outputs if self._writes else ()
         self._console = Console(name_ranks=ranks > 1)
         self._failed: set[str] = set()
@@ -61,6 +67,9 @@ class Reporter:
 
     def resume(self, incidents: Sequence[Incident], status: Status) -> None:
         self._status = status
+        self._batches_begun = 0
+        # A checkpoint of format 1 holds the number of skipped batches, but not that of all batches.
+        self._skips_without_total = 0 if status.batches else status.skipped_batches
         self._console.resume(incidents)
 
     def incident(self, incident: Incident, status: Status) -> None:
@@ -81,7 +90,7 @@ class Reporter:
         """Keep the batch beside the incident log, while the limit allows."""
         with self.surviving("the failed batch"):
             if self._batches is not None and (note := self._batches.save(incident, batch)):
-                self._batch_notes[incident] = note  # it reads best under the incident's message
+                self._batch_notes[incident] = as_text(note)  # it reads best under the incident's message
 
     def audit(self, step: int, report: AuditReport) -> None:
         """Log an audit's figures, and warn of the modules that are newly near the limit."""
@@ -92,6 +101,14 @@ class Reporter:
         if scalars := audit_scalars(report):
             self.log([(step, scalars)])
         self._to_dashboards(lambda dashboard: dashboard.headroom(step, report))
+
+    def begin_batch(self, step: int, *, batches: int, skipped: int) -> None:
+        """Take the totals of the training batches before this one, and give the skipped share if it is newly large."""
+        self._batches_begun = batches + 1
+        if self._writes and skipped != self._skips_seen:
+            self._skips_seen = skipped
+            with suppress(Exception):
+                self._console.skips(step, self._skips(skipped, batches))
 
     def notice(self, text: str) -> None:
         """Say something that is no incident."""
@@ -110,7 +127,8 @@ class Reporter:
         if self._writes:
             with suppress(Exception):
                 path = self._log.path if self._log and self._log.path not in self._failed else None
-                self._console.summarise(self._status, self.usage, path)
+                skips = self._skips(self._status.skipped_batches, max(self._status.batches, self._batches_begun))
+                self._console.summarise(self._status, skips, self.usage, path)
 
     def close(self) -> None:
         """Sum up the incidents, and flush. A second call adds nothing."""
@@ -123,9 +141,16 @@ class Reporter:
             self._failed.add(output)
             reason = error.__cause__ or error  # TensorBoardLogger wraps it in one that blames the value
             self._say(
-                f"amp-recipes could not write {output}: {type(reason).__name__}: {reason}\n"
-                "  The run goes on, still guarded, and guard.incidents is complete. This is said only once."
+                message_of(
+                    f"amp-recipes could not write {output}: {type(reason).__name__}: {reason}",
+                    "The run goes on, still guarded, and guard.incidents is complete. This is said only once.",
+                )
             )
+
+    def _skips(self, skipped: int, batches: int) -> Skips:
+        """The totals count a step once, and a skip once for each rank that left its batch out."""
+        total = batches * self._ranks
+        return Skips(min(skipped - self._skips_without_total, total), total)
 
     def _to_dashboards(self, draw: Callable[[Dashboard], None]) -> None:
         self._to_outputs(lambda output: None if output.dashboard is None else draw(output.dashboard))

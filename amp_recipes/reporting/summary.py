@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from amp_recipes.numerics.diagnosis.phrases import path_in_words, percent, pins_as_code
+from amp_recipes.numerics.diagnosis.phrases import as_text, message_of, path_in_words, percent, pins_as_code
 from amp_recipes.numerics.incident import Action, Cause, Incident, Status
 from amp_recipes.numerics.module_tree import Scope, as_scopes
 from amp_recipes.numerics.precision.serving import pins_after_merge
+from amp_recipes.reporting.skips import Skips
 
 Kind = tuple[str, Cause, str | None, Action]  # stage, cause, module, action
 
@@ -70,15 +71,20 @@ def describe_kind(kind: Kind, count: int) -> str:
     return f"{done[action]}: {CAUSE_TITLES[cause]}{where}"
 
 
-def summarise(kinds: Counter[Kind], status: Status, usage: Usage, log: str) -> str:
+def summarise(kinds: Counter[Kind], status: Status, skips: Skips, usage: Usage, log: str) -> str:
     total = kinds.total()
     lines = [describe_kind(*pair) for pair in kinds.most_common(_MOST_KINDS)]
     if len(kinds) > _MOST_KINDS:
         lines.append(f"and {len(kinds) - _MOST_KINDS} more kinds")
     heading = f"The run had {total} incident{'s' * (total != 1)}, kept in {log}:"
-    fields = f"The cast of the batch must leave {', '.join(status.fp32_fields)} in fp32, in serving too."
-    notes = [fields] * bool(status.fp32_fields) + _way_to_keep(as_scopes(status.fp32_modules), status.fp32_share, usage)
-    return "\n".join(["\n  ".join([heading, *lines]), *notes])
+    notes = []
+    if skips.share > 0:
+        notes.append(f"{skips}.")
+    if status.fp32_fields:
+        fields = as_text(", ".join(status.fp32_fields))
+        notes.append(f"The cast of the batch must leave {fields} in fp32, in serving too.")
+    notes += _way_to_keep(as_scopes(status.fp32_modules), status.fp32_share, usage)
+    return "\n".join([message_of(heading, *lines), *notes])
 
 
 def _way_to_keep(pins: Mapping[str, Scope], share: float, usage: Usage) -> list[str]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from amp_recipes.numerics.diagnosis.phrases import path_in_words, percent
+from amp_recipes.numerics.diagnosis.phrases import as_text, path_in_words, percent
 from amp_recipes.numerics.incident import AuditReport, Incident, Status
 from amp_recipes.reporting.summary import CAUSE_TITLES
 
@@ -99,7 +99,7 @@ def _module(path: str) -> str:
     if not path:
         return path_in_words(path)
     fence = "`" * (1 + max(map(len, re.findall("`+", path)), default=0))
-    return f"{fence} {' '.join(path.splitlines())} {fence}"
+    return f"{fence} {as_text(path)} {fence}"
 
 
 def _code_block(text: str) -> str:

@@ -13,9 +13,19 @@ from amp_recipes.numerics.tracing.origin import Origin, OriginKind, Site
 _MOST_LISTED = 8
 
 
+def as_text(text: str) -> str:
+    """Escape what does not print, as Python does, so that a name can neither steer a terminal nor begin a line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def message_of(*lines: str) -> str:
+    """Join a headline and its indented lines, without the empty ones. Each stays one line, whatever names it holds."""
+    return "\n  ".join(as_text(line) for line in lines if line)
+
+
 def listing(items: Sequence[object]) -> str:
     more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(map(str, items[:_MOST_LISTED])) + more
+    return as_text(", ".join(map(str, items[:_MOST_LISTED]))) + more
 
 
 def percent(share: float) -> str:
@@ -48,7 +58,7 @@ def operation(origin: Origin) -> str:
 
 def path_in_words(path: str) -> str:
     """A bare number would not read as a module."""
-    return f"module {path!r}" if path.isdigit() else path or "the step's own code"
+    return f"module {path!r}" if path.isdigit() else as_text(path) or "the step's own code"
 
 
 def module_in_words(site: Site, tree: ModuleTree) -> str:
@@ -74,4 +84,5 @@ def describe_pins(pins: Mapping[str, str]) -> str:
 
 
 def pins_as_code(pins: Mapping[str, str]) -> str:
-    return json.dumps(list(pins) if set(pins.values()) == {"all"} else dict(pins))
+    """Return a Python literal. JSON's own escape of a character beyond U+FFFF would be read as two characters."""
+    return as_text(json.dumps(list(pins) if set(pins.values()) == {"all"} else dict(pins), ensure_ascii=False))
