@@ -1,5 +1,6 @@
 """A slice of the fault campaign, whose faults are all simulated, and proof that its judge can fail a run."""
 
+import math
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -7,9 +8,11 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.campaign.draw import CAUSES, TWO_RANKS_EVERY
+from benchmarks.campaign.hardships import KINDS, Hardship, draw_hardship, make_data
 from benchmarks.campaign.judge import Campaign, differences
 from benchmarks.campaign.plan import Fault, Job, Setup
 from benchmarks.campaign.training import train
+from benchmarks.campaign.twins import Ending, findings_of, run_twin
 from benchmarks.campaign.workers import Crash, Hang, Workers
 
 ON_ONE_RANK = range(1, 2 * len(CAUSES) + 1)
@@ -47,6 +50,40 @@ def test_the_judge_fails_a_run_without_the_guard():
 def test_a_skip_matches_only_the_run_without_that_very_batch(dropped, findings):
     guarded = train(replace(BAD_BATCH, guarded=True, strikes=True), 0)
     assert differences([guarded], [train(replace(BAD_BATCH, dropped=dropped), 0)]).keys() == findings
+
+
+@pytest.mark.parametrize(
+    ("guarded", "unguarded", "findings"),
+    [
+        (Ending(0.04), Ending(0.03), set()),
+        (Ending(0.3), Ending(0.03), {"worse"}),
+        (Ending(math.nan), Ending(0.9), {"worse"}),
+        (Ending(0.3, stop="out of patience"), Ending(0.03), {"worse"}),
+        (Ending(1e9), Ending(2.0), set()),
+        (Ending(math.nan, went_on=True), Ending(math.nan), {"non-finite weight"}),
+    ],
+)
+def test_a_guarded_twin_fails_if_it_is_clearly_worse_than_a_sound_one(guarded, unguarded, findings):
+    assert findings_of(guarded, unguarded).keys() == findings
+
+
+def test_a_burst_of_nan_ruins_only_the_unguarded_twin(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    setup, burst = (
+        Setup("perceptron", "32-true", batches=50),
+        Hardship("short burst", "inputs", range(20, 23), math.nan),
+    )
+    guarded, unguarded = run_twin(setup, burst, guarded=True), run_twin(setup, burst, guarded=False)
+    assert (guarded.error < 0.2, guarded.went_on, guarded.incidents) == (True, False, {"data, skipped": 3})
+    assert findings_of(unguarded, guarded).keys() == {"worse", "non-finite weight"}
+
+
+@pytest.mark.parametrize("number", range(len(KINDS)), ids=KINDS)
+def test_a_hardship_changes_just_the_batches_and_the_field_that_it_names(number):
+    setup, hardship = draw_hardship(1, number)
+    spoilt, clean = make_data(setup, hardship)[0], make_data(setup, replace(hardship, batches=range(0)))[0]
+    changed = [(i, name) for i, batch in enumerate(spoilt) for name in batch if not batch[name].equal(clean[i][name])]
+    assert changed == [(index, hardship.field) for index in hardship.batches] != []
 
 
 def test_a_hang_and_a_crash_are_told_apart_and_the_workers_go_on():

@@ -1,64 +1,20 @@
-"""Run the fault campaign: `python -m benchmarks.campaign`. All faults are simulated. It exits with 1 if a run fails."""
+"""Run the campaign: `python -m benchmarks.campaign`. Its faults and data are simulated. A failed run exits with 1."""
 
 import argparse
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import closing
 
-from benchmarks.campaign.judge import APART, HARMLESS, HEALTHY, Campaign, Judgement
-
-_COUNTED = ("non-finite state", "wrong state", "hang", "crash", "wrong handling")
-_NAMED = {
-    "right cause": (),
-    "right cause, module and rank": ("wrong module", "wrong rank"),
-    "right cause, module in the message": ("module not listed",),
-}
+from benchmarks.campaign.judge import Campaign, Judgement
+from benchmarks.campaign.tables import fault_table, twin_table
+from benchmarks.campaign.twins import Comparison, compare
+from benchmarks.campaign.workers import Workers
 
 
-def _line(name: str, runs: Sequence[Judgement], *, named: bool = True) -> str:
-    def right(*findings: str) -> str:
-        count = sum(run.findings.keys().isdisjoint({*findings, "hang", "crash"}) for run in runs)
-        return f"{count} ({count / len(runs):.1%})" if named and runs else "-"
-
-    counts = [sum(finding in run.findings for run in runs) for finding in _COUNTED]
-    shared = sum(run.setup.ranks > 1 for run in runs)
-    cells = [name, len(runs), shared, *counts, *(right("wrong cause", *findings) for findings in _NAMED.values())]
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def table(runs: Sequence[Judgement]) -> str:
-    def of(*rows: str) -> list[Judgement]:
-        return [run for run in runs if run.row in rows]
-
-    locatable = sorted({run.row for run in runs} - {HEALTHY, HARMLESS, *APART})
-    headings = ["simulated fault", "runs", "on several ranks", *_COUNTED, *_NAMED]
-    lines = [
-        f"| {' | '.join(headings)} |",
-        "| --- |" + " ---: |" * (len(headings) - 1),
-        *(_line(row, of(row)) for row in locatable),
-        _line("**all of the above**", of(*locatable)),
-        *(_line(row, of(row)) for row in APART),
-        _line("**all faults that do harm**", of(*locatable, *APART)),
-        *(_line(row, of(row), named=False) for row in (HARMLESS, HEALTHY)),
-        "",
-        f"Healthy runs with an incident: {sum('false incident' in run.findings for run in runs)}.",
-    ]
-    return "\n".join(lines)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.campaign", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--draws", type=int, default=1050, help="each is one faulty and one healthy run")
-    parser.add_argument("--only", type=int, nargs="+", metavar="N", help="repeat just the draws with these numbers")
-    parser.add_argument("--fsdp", type=int, choices=(2, 4), help="shard every run with FSDP2, over that many ranks")
-    parser.add_argument("--timeout", type=float, default=30, help="seconds after which a run counts as hung")
-    parser.add_argument("--verbose", action="store_true", help="print the misses that are out of reach too")
-    options = parser.parse_args()
-    if options.draws < 1 or options.timeout <= 0:
-        parser.error("--draws and --timeout must be above 0")
+def run_faults(options: argparse.Namespace) -> int:
+    """Print the table of the faults, and return the number of failed runs."""
     runs: list[Judgement] = []
+    start = time.process_time()
     with closing(Campaign(options.seed, options.timeout, options.fsdp)) as campaign:
         for count, number in enumerate(options.only or range(options.draws), 1):
             for run in campaign.judge(number):
@@ -67,11 +23,48 @@ def main() -> int:
                     print(run, flush=True)
             if count % 100 == 0:
                 print(f"{count} draws done", file=sys.stderr)
-    print(table(runs))
     failed = sum(run.failed for run in runs)
-    print(
-        f"Failed runs: {failed}. Seed {options.seed}, {campaign.cpu_seconds + time.process_time():.0f} s of CPU time."
-    )
+    seconds = campaign.cpu_seconds + time.process_time() - start
+    print(fault_table(runs))
+    print(f"Failed runs: {failed}. Seed {options.seed}, {seconds:.0f} s of CPU time.\n", flush=True)
+    return failed
+
+
+def run_twins(options: argparse.Namespace) -> int:
+    """Print the table of the twins, and return the number of failed pairs."""
+    comparisons: list[Comparison] = []
+    with Workers(1, options.timeout) as workers:
+        for number in options.only or range(options.pairs):
+            comparison = compare(options.seed, number, workers)
+            comparisons.append(comparison)
+            if comparison.failed or options.verbose:
+                print(comparison, flush=True)
+    failed = sum(comparison.failed for comparison in comparisons)
+    print(twin_table(comparisons))
+    print(f"Failed pairs: {failed}. Seed {options.seed}, {workers.cpu_seconds:.0f} s of CPU time.")
+    return failed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.campaign", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--part", choices=("faults", "twins"), help="run just this part")
+    parser.add_argument("--draws", type=int, default=1050, help="of faults; each is one faulty and one healthy run")
+    parser.add_argument("--pairs", type=int, default=120, help="of twins; each is one guarded and one unguarded run")
+    parser.add_argument("--only", type=int, nargs="+", metavar="N", help="repeat just the draws or pairs so numbered")
+    parser.add_argument("--fsdp", type=int, choices=(2, 4), help="run just the faults, sharded over that many ranks")
+    parser.add_argument("--timeout", type=float, default=30, help="seconds after which a run counts as hung")
+    parser.add_argument("--verbose", action="store_true", help="print the misses that are out of reach, and every pair")
+    options = parser.parse_args()
+    if options.draws < 1 or options.pairs < 1 or options.timeout <= 0:
+        parser.error("--draws, --pairs and --timeout must be above 0")
+    if options.fsdp and options.part == "twins":
+        parser.error("the twins run on one rank; leave out --fsdp or --part")
+    failed = 0
+    if options.part != "twins":
+        failed += run_faults(options)
+    if options.part != "faults" and not options.fsdp:
+        failed += run_twins(options)
     return 1 if failed else 0
 
 

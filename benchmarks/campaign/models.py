@@ -117,9 +117,13 @@ class Task(LightningModule):
         self.log("loss", loss, on_step=False, on_epoch=True, batch_size=SAMPLES)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self._setup.optimizer == "adam":
-            return torch.optim.AdamW(self.parameters(), lr=0.01)
-        return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9, weight_decay=0.01)
+        return make_optimizer(self._setup, self)
+
+
+def make_optimizer(setup: Setup, model: nn.Module) -> torch.optim.Optimizer:
+    if setup.optimizer == "adam":
+        return torch.optim.AdamW(model.parameters(), lr=0.01)
+    return torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9, weight_decay=0.01)
 
 
 def make_batch(setup: Setup, generator: torch.Generator) -> Batch:

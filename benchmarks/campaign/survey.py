@@ -78,7 +78,7 @@ class _Surveyor(Callback):
 
 def survey(setup: Setup, rank: int) -> Places:
     task, surveyor = ReferenceTask(Job(setup)), _Surveyor()
-    make_trainer(setup, guarded=False, callbacks=[surveyor]).fit(task, make_batches(setup, rank))
+    make_trainer(setup, callbacks=[surveyor], reference=True).fit(task, make_batches(setup, rank))
     for path, module in task.named_modules():
         if setup.half_weights and isinstance(module, torch.nn.LayerNorm):  # all its code runs in fp32
             surveyor.places.outputs[path] = torch.float32

@@ -138,9 +138,12 @@ def may_be_skipped(job: Job) -> bool:
     )
 
 
-def make_trainer(setup: Setup, *, guarded: bool, callbacks: list[Callback], plugins: tuple[Any, ...] = ()) -> Trainer:
+def make_trainer(
+    setup: Setup, *, callbacks: list[Callback], plugins: tuple[Any, ...] = (), reference: bool = False
+) -> Trainer:
+    """For a ``reference``, mixed precision stands in for half-precision weights with masters."""
     precision: Any = {"16-policy": "16-mixed", "bf16-policy": "32-true"}.get(setup.precision, setup.precision)
-    if setup.half_weights and not guarded:
+    if setup.half_weights and reference:
         precision = precision.replace("true", "mixed")
     if precision == "16-mixed":
         scaler = torch.amp.GradScaler("cpu", init_scale=setup.loss_scale)
@@ -171,7 +174,7 @@ def train(job: Job, rank: int) -> Result:
     callbacks = [*faults, _Recorder(job, result, guards[0] if guards else None), *guards]
     if faults and not guards:
         callbacks.append(_Onlooker(result))
-    trainer = make_trainer(setup, guarded=job.guarded, callbacks=callbacks, plugins=(_Checkpoints(result),))
+    trainer = make_trainer(setup, callbacks=callbacks, plugins=(_Checkpoints(result),), reference=not job.guarded)
     try:
         trainer.fit(task, make_batches(setup, rank))
     except (NumericsError, _EndOfReference):
