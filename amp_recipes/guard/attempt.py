@@ -25,6 +25,7 @@ class Attempt:
         error: The exception that it raised on this rank.
         recoverable: Whether an exception could still be undone, and the other ranks be told of it.
         losses: One for each backward pass: the sum over the ranks, or in a trial this rank's own.
+        gradient_norms: Unscaled, one for each backward pass: that of all ranks, or in a trial this rank's own.
         results: What a trial of an evaluation has returned and logged.
     """
 
@@ -34,4 +35,5 @@ class Attempt:
     error: BaseException | None = None
     recoverable: bool = True
     losses: list[float] = field(default_factory=list)
+    gradient_norms: list[float] = field(default_factory=list)
     results: Sequence[Tensor] = ()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,8 +19,10 @@ from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.recovery import Recovery
 from amp_recipes.guard.step import Step
 from amp_recipes.guard.update import Updates
+from amp_recipes.numerics import interrupts
 from amp_recipes.numerics.device_asserts import keeping_first_error
 from amp_recipes.numerics.diagnosis.diagnostician import Diagnostician
+from amp_recipes.numerics.incident import NumericsError
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.parallel import Parallel
 
@@ -61,6 +65,7 @@ class Engine:
         self._has_trained = False
         self.current: Step | None = None
 
+    @interrupts.deferred()
     def train(self, work: Work) -> Step:
         """Run a batch's forward and backward passes. ``counted`` of the result says whether they left gradients."""
         if not self._has_trained:
@@ -75,6 +80,8 @@ class Engine:
         step = self._see_through(work)
         self.divergence.after_batch(step, partial(self.updates.check.check_weights_now, alone=True))
         report = self._audit.end_batch(step.pins.mapping)
+        if step.counted:
+            self._record.gradients.note(list(filter(math.isfinite, step.current.gradient_norms)))
         self._record.count_batch(counted=step.counted, skipping=step.skipping)
         if step.counted and report is not None:
             self._journal.audit(step.number, report)
@@ -84,6 +91,7 @@ class Engine:
             self._parallel.rebuild(step.gradients.weights)
         return step
 
+    @interrupts.deferred()
     def evaluate(self, work: Work) -> Step:
         """Run a batch that leaves no gradients. Each rank cures its own, until :meth:`pool_evaluation`."""
         return self._see_through(work)
@@ -123,6 +131,10 @@ class Engine:
                 judges = diagnostician, self.divergence
                 Recovery(step, *judges, *parts, self._audit, self._journal, self._options).recover(attempt)
                 attempt.error = None  # its traceback leads back to the step
+        except (KeyboardInterrupt, SystemExit, NumericsError):  # a checkpoint may follow
+            with suppress(Exception):  # the device may be lost
+                step.roll_back()
+            raise
         finally:
             self.current = outer
             self._parallel.end_run()

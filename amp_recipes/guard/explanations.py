@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from amp_recipes.guard.policy import Facts, Policy, Remedy
+from amp_recipes.guard.policy import Facts, Policy, Remedy, patience_for
 from amp_recipes.numerics.diagnosis.phrases import describe_pins, listing, percent
 from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Action
@@ -26,6 +26,11 @@ def what_was_done(
     verdict: Verdict, remedy: Remedy, facts: Facts, policy: Policy, *, has_updated: bool, left: Sequence[str]
 ) -> str:
     """``has_updated``: whether an optimizer had stepped within the batch. ``left``: what could not be restored."""
+    if remedy is Remedy.STOP_UNRESTORED:
+        return (
+            f"The run was stopped, and no checkpoint is written: the failed batch has changed {listing(left)}, which "
+            "could not be restored, since no step had been seen to change it before."
+        )
     done, share = _remedy_in_words(verdict, remedy, facts, policy, has_updated, bool(left)), percent(facts.fp32_share)
     if (verdict.pins or verdict.fields) and remedy not in (Remedy.PIN, Remedy.EXPLAIN) and not policy.stop_on_incident:
         if policy.may_pin:
@@ -60,6 +65,7 @@ def _remedy_in_words(verdict: Verdict, remedy: Remedy, facts: Facts, policy: Pol
             return "The rest of the batch was skipped; the update that came before the failure stands."
         return "The batch was skipped." if left else "The batch was skipped; weights and statistics are unchanged."
     if remedy is Remedy.STOP_OUT_OF_PATIENCE:
-        return f"That makes {policy.patience} skipped batches in a row (patience), so the run was stopped."
+        patience = patience_for(verdict, facts, policy)
+        return f"That makes {patience} skipped batches in a row (patience), so the run was stopped."
     asked = " (stop_on_incident)" * policy.stop_on_incident
     return f"The run was stopped{asked}, with the model as it was before this {'update' if updated else 'step'}."

@@ -10,12 +10,15 @@ from typing import Literal
 from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Action, Cause
 
+_USUAL_PATIENCE = 10
+_SCALERS_PATIENCE = 32  # a GradScaler outlasts bad batches until it has halved its scale from 2**16 to 2**-16
+
 
 @dataclass(frozen=True)
 class Policy:
     """What the user allows. With ``only_explains``, as in ``diagnose``, the first incident ends the step."""
 
-    patience: int = 10
+    patience: int | None = None
     stop_on_incident: bool = False
     replay: bool = True
     may_pin: bool = False
@@ -33,6 +36,8 @@ class Facts:
         can_roll_back: Whether there is a restore point, and nothing speaks against its weights.
         fp32_share: The share of the weights in fp32 if the verdict's pins were added.
         skipped_in_a_row: By rank.
+        scaler_would_go_on: Whether the run has a loss scale and has trained, so that it would outlast bad batches.
+        unrestored: Whether the failed step has changed state that could not be restored.
         gradients_usable: Whether the gradients and buffers are finite in spite of the result. None until it was asked,
             which may cost a replay.
     """
@@ -46,6 +51,8 @@ class Facts:
     fp32_share: float = 0.0
     skipped_in_a_row: Mapping[int, int] = field(default_factory=dict)
     gradients_usable: bool | None = None
+    scaler_would_go_on: bool = False
+    unrestored: bool = False
 
 
 class Remedy(Enum):
@@ -61,6 +68,7 @@ class Remedy(Enum):
     STOP = auto()
     ROLL_BACK = auto()  # and skip the batch, if it has failed
     STOP_OUT_OF_PATIENCE = auto()
+    STOP_UNRESTORED = auto()
     RAISE = auto()  # the step's own exception
 
     @property
@@ -75,6 +83,7 @@ _ACTIONS = {
     Remedy.SKIP_EVERYWHERE: Action.SKIPPED,
     Remedy.STOP: Action.STOPPED,
     Remedy.STOP_OUT_OF_PATIENCE: Action.STOPPED,
+    Remedy.STOP_UNRESTORED: Action.STOPPED,
     Remedy.ROLL_BACK: Action.ROLLED_BACK,
 }
 
@@ -82,6 +91,13 @@ _ACTIONS = {
 def decide(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy:
     remedy = _cure(verdict, facts, policy) or _without_cure(verdict, facts, policy)
     return _skip(verdict, facts) if facts.rehearsing and remedy.action is Action.STOPPED else remedy
+
+
+def patience_for(verdict: Verdict, facts: Facts, policy: Policy) -> int:
+    """How many skipped batches in a row stop the run."""
+    if policy.patience is not None:
+        return policy.patience
+    return _SCALERS_PATIENCE if facts.scaler_would_go_on and verdict.cause is not Cause.DIVERGENCE else _USUAL_PATIENCE
 
 
 def _cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy | None:
@@ -94,8 +110,12 @@ def _cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy | None:
         return None if verdict.ranks else Remedy.CARRY_ON
     if policy.only_explains:
         return Remedy.EXPLAIN
+    if facts.training and facts.unrestored and not failure.ok:
+        return Remedy.STOP_UNRESTORED
     if policy.stop_on_incident:
         return Remedy.STOP
+    if verdict.cause is Cause.OUTLIER:
+        return _skip(verdict, facts)
     if facts.training and verdict.cause in (Cause.DIVERGENCE, Cause.OPTIMIZER) and facts.can_roll_back:
         return Remedy.ROLL_BACK if facts.rollbacks < policy.max_rollbacks else Remedy.STOP
     stops = (Cause.STATE, Cause.OPTIMIZER, Cause.DIVERGENCE if policy.on_divergence == "stop" else None)
@@ -122,7 +142,9 @@ def _without_cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy:
     before = max(
         (n for rank, n in counts.items() if skip is Remedy.SKIP_EVERYWHERE or rank in verdict.ranks), default=0
     )
-    return Remedy.STOP_OUT_OF_PATIENCE if verdict.cause is not None and before + 1 >= policy.patience else skip
+    if verdict.cause is not None and before + 1 >= patience_for(verdict, facts, policy):
+        return Remedy.STOP_OUT_OF_PATIENCE
+    return skip
 
 
 def _skip(verdict: Verdict, facts: Facts) -> Remedy:

@@ -15,6 +15,7 @@ from amp_recipes.guard.record_format import FORMAT_VERSION
 from amp_recipes.numerics.divergence.course import Course, Rise
 from amp_recipes.numerics.divergence.rate_limit import RateLimit
 from amp_recipes.numerics.divergence.rule import Rule
+from amp_recipes.numerics.gradient_history import GradientHistory
 from amp_recipes.numerics.incident import Action, Cause, Incident, Status
 from amp_recipes.numerics.module_tree import Scope, as_scopes
 from amp_recipes.numerics.precision.loss_scale import LossScale
@@ -55,6 +56,7 @@ class Record:
     course: Course = field(default_factory=Course)
     rule: Rule = field(default_factory=Rule)
     rate_limit: RateLimit = field(default_factory=RateLimit)
+    gradients: GradientHistory = field(default_factory=GradientHistory)
     rollbacks: int = 0
     restore_point: Mapping[str, Any] | None = None
     masters: Masters = field(default_factory=Masters)
@@ -73,7 +75,7 @@ class Record:
         self.retried_steps += 1
 
     def count_skip(self, rank: int | None) -> None:
-        """Without a rank, the batch was lost to the loss scale, which tries nobody's patience."""
+        """Without a rank, the batch was lost to the loss scale or as an outlier, which tries nobody's patience."""
         self.skipped_batches += 1
         if rank is not None:
             self.skipped_in_a_row[rank] = self.skipped_in_a_row.get(rank, 0) + 1
@@ -89,7 +91,9 @@ class Record:
         self.skipped_in_a_row = {}
 
     def forget_losses(self) -> None:
-        self.course, self.rule = Course(), Rule()
+        self.course = Course()
+        self.rule = Rule()
+        self.gradients = GradientHistory()
 
     def audit_in(self, batches: int) -> None:
         self.until_audit = batches
@@ -141,6 +145,7 @@ class Record:
             "course": asdict(self.course),
             "rule": asdict(self.rule),
             "rate_limit": asdict(self.rate_limit),
+            "gradients": asdict(self.gradients),
             "rollbacks": self.rollbacks,
             **({} if self.restore_point is None else {"restore_point": self.restore_point}),
         }
@@ -158,6 +163,7 @@ class Record:
         course, rule, rate_limit = (copy.deepcopy(state[name]) for name in ("course", "rule", "rate_limit"))
         self.course = Course(**course | {"rise": course["rise"] and Rise(**course["rise"])})
         self.rule, self.rate_limit = Rule(**rule), RateLimit(**rate_limit)
+        self.gradients = GradientHistory(**copy.deepcopy(state["gradients"]))
         self.rollbacks, self.restore_point = state["rollbacks"], state.get("restore_point")
 
     def __getstate__(self) -> dict[str, Any]:

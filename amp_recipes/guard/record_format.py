@@ -15,6 +15,7 @@ from torch import Tensor
 from amp_recipes.numerics.divergence.course import Course
 from amp_recipes.numerics.divergence.rate_limit import RateLimit
 from amp_recipes.numerics.divergence.rule import Rule
+from amp_recipes.numerics.gradient_history import GradientHistory
 from amp_recipes.numerics.incident import Action, Cause, Phase
 from amp_recipes.numerics.module_tree import Scope
 
@@ -22,7 +23,7 @@ _Check = Callable[[str, Any], None]  # takes a field's name and its value
 
 
 KEY = "amp_recipes"  # under which a checkpoint or a scaler's state holds the record
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class DamagedRecord(ValueError):
@@ -43,7 +44,10 @@ def checked_record(state: Any, holder: str, remedy: str) -> Mapping[str, Any]:
             f"Upgrade amp-recipes, or {remedy}."
         )
     try:
-        state = _from_format_1(state) if version == 1 else state
+        if version == 1:
+            state = _from_format_1(state)
+        if version in (1, 2):
+            state = {**state, "gradients": asdict(GradientHistory())}
         _RECORD("", state)
         if state["course"]["first"] and not state["course"]["recent"]:
             raise DamagedRecord("course.recent must hold a loss, since course.first does; got []")
@@ -187,6 +191,7 @@ _RECORD = _fields(
     course=_like(Course),
     rule=_like(Rule),
     rate_limit=_like(RateLimit),
+    gradients=_like(GradientHistory),
     rollbacks=_COUNT,
 )
 _TENSORS = _dict_of(_TEXT, _value(Tensor, "a tensor"))

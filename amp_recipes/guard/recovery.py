@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from amp_recipes.guard.audit import Audit
 from amp_recipes.guard.divergence import Divergence
 from amp_recipes.guard.explanations import AUDIT_GAVE_WAY, what_was_done, what_was_left
 from amp_recipes.guard.journal import Journal
+from amp_recipes.guard.outliers import judge_rescue
 from amp_recipes.guard.policy import Facts, Policy, Remedy, decide
 from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.step import Step
@@ -68,7 +70,8 @@ class Recovery:
         finally:
             self._record.replaying = False
         if left := self._newly_left():
-            self._journal.say(step.number, f"the batch was run again. {what_was_left(left)}")
+            outcome = "run again" if self._policy.replay else "dropped for its overflow, as by a GradScaler"
+            self._journal.say(step.number, f"the batch was {outcome}. {what_was_left(left)}")
 
     def _until_it_ends(self, attempt: Attempt) -> None:
         step, drawn = self._step, RandomState(self._step.ranks.device)
@@ -77,11 +80,17 @@ class Recovery:
             raise attempt.error  # the other ranks wait in a collective of the step's own
         for round_number in itertools.count():
             failure = self._failure_of(attempt)
+            if round_number == 0 and failure.forward_ok and not failure.ok and self._unrestored():
+                # A sound forward pass has left its mark, as without the guard. Do what a GradScaler does.
+                self._policy = replace(self._policy, replay=False)
             hopeless = round_number >= _MOST_ROUNDS + step.ranks.size
             verdict = self._overflow_of_batch(failure) or self._explain(failure, hopeless=hopeless)
             if self._divergence.explains(verdict, step):
                 verdict = Verdict(failure) if failure.ok else self._divergence.verdict(failure, shown_by=verdict)
             remedy, facts = self._decide(verdict)
+            if remedy in (Remedy.PIN, Remedy.LOWER_SCALE) and (outlier := self._as_outlier(verdict)):
+                verdict = outlier
+                remedy, facts = self._decide(verdict)
             self._apply(remedy, verdict, attempt)
             if remedy is Remedy.ROLL_BACK:
                 step.give_up()  # first, since that restores the buffers as they were before this batch
@@ -150,7 +159,8 @@ class Recovery:
         if failure.out_of_memory:  # in an attempt that ran as it would without the guard
             return Verdict(failure)
         if not self._policy.replay:
-            return guess(step, failure, scale, "Replays are off; with replay=True the guard would locate it.")
+            hint = "Replays are off; with replay=True the guard would locate it."
+            return guess(step, failure, scale, "" if self._unrestored() else hint)
         if hopeless or self._retries >= _MOST_RETRIES:
             return guess(step, failure, None, "It keeps failing, though replays without the step's hooks do not.")
         try:
@@ -159,6 +169,23 @@ class Recovery:
             if is_lost(error):
                 raise
             return guess(step, failure, scale, f"The diagnosis itself failed: {type(error).__name__}: {error}.")
+
+    def _as_outlier(self, rescue: Verdict) -> Verdict | None:
+        step, record = self._step, self._record
+        if step.evaluating or rescue.failure.ok or not self._policy.replay or self._journal.rehearsing:
+            return None
+        if record.course.rise is not None and record.course.rise.extreme:  # the batch before was no better
+            return None
+        outlier = judge_rescue(step, rescue, record.gradients, batch=record.batches, shards=self._parallel.shards)
+        return None if outlier is None or self._is_ordinary_for_old_weights() else outlier
+
+    def _is_ordinary_for_old_weights(self) -> bool:
+        """If so, an update has damaged the weights, and the batch is not at fault."""
+        step, rollbacks = self._step, self._divergence.rollbacks
+        if rollbacks is None or not self._divergence.can_roll_back:
+            return False
+        loss = rollbacks.old_loss(step) * step.work.loss_factor / step.ranks.size
+        return math.isfinite(loss) and not self._record.course.is_high(loss)
 
     def _decide(self, verdict: Verdict) -> tuple[Remedy, Facts]:
         step = self._step
@@ -171,6 +198,8 @@ class Recovery:
             is_sharded=step.is_sharded,
             fp32_share=step.pins.share(verdict.pins),
             skipped_in_a_row=dict(self._record.skipped_in_a_row),
+            scaler_would_go_on=step.loss_scale is not None and self._record.gradients.is_established,
+            unrestored=(self._policy.replay or not verdict.failure.forward_ok) and bool(self._unrestored()),
         )
         if decide(verdict, facts, self._policy) is Remedy.ASK_GRADIENTS:
             untried = step.tolerated.isdisjoint(verdict.ranks)
@@ -196,7 +225,9 @@ class Recovery:
         elif remedy.action in (Action.SKIPPED, Action.ROLLED_BACK) or remedy is Remedy.STOP_OUT_OF_PATIENCE:
             ranks = step.ranks.members if remedy in (Remedy.SKIP_EVERYWHERE, Remedy.ROLL_BACK) else verdict.ranks
             for rank in set(ranks) - step.skipping:
-                record.count_skip(rank)
+                record.count_skip(rank if verdict.outlier is None else None)
+            if verdict.outlier is not None:
+                record.gradients.note_outlier(record.batches)
             step.skipping.update(ranks)
         elif not failure.ok:  # tolerated, or a stop that waits for the other ranks
             step.tolerated.update(verdict.ranks)
@@ -230,6 +261,8 @@ class Recovery:
             several_ranks=world > 1,
             advice=advice,
         )
+        if remedy is Remedy.STOP_UNRESTORED:
+            self._record.ruined_by = incident
         # A step that raised has no result with which to wait for the other ranks.
         shared = step.ranks.size == world or (remedy.action is Action.STOPPED and attempt.error is not None)
         self._journal.publish(incident, step.work.batch if incident.rank == step.ranks.rank else None, shared=shared)
@@ -238,9 +271,13 @@ class Recovery:
         if self._policy.replay or not self._step.evaluating:  # an evaluation that cannot run again must stand
             self._step.roll_back()
 
+    def _unrestored(self) -> list[str]:
+        """The names of the state that keeps what the failed step wrote, on any rank. A collective."""
+        by_rank = self._step.ranks.gather(list(self._step.snapshot.left))
+        return list(dict.fromkeys(itertools.chain.from_iterable(by_rank)))
+
     def _newly_left(self) -> list[str]:
-        names = itertools.chain.from_iterable(self._step.ranks.gather(list(self._step.snapshot.left)))
-        new = [name for name in dict.fromkeys(names) if name not in self._said_left]
+        new = [name for name in self._unrestored() if name not in self._said_left]
         self._said_left.update(new)
         return new
 

@@ -15,7 +15,7 @@ from amp_recipes.guard.host import Host, Work
 from amp_recipes.guard.policy import Policy
 from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.update import Updates
-from amp_recipes.numerics import torch_private
+from amp_recipes.numerics import finite, torch_private
 from amp_recipes.numerics.diagnosis.inspection import Inspection, may_be_numerical
 from amp_recipes.numerics.diagnosis.outcome import Trial
 from amp_recipes.numerics.diagnosis.replay import bad_fields
@@ -120,8 +120,6 @@ class Step:
         except BaseException as error:
             self._join_if_communicated()
             if not (attempt.recoverable and self._may_recover_from(error)):
-                if isinstance(error, KeyboardInterrupt | SystemExit):
-                    self.roll_back()  # a checkpoint may follow, and this attempt was never checked
                 raise
             inspection.error(error)
             inspection.release(error)
@@ -259,12 +257,16 @@ class Step:
         """Check the weights' gradients, and those that ``autograd.grad`` has ``returned``."""
         attempt, inspection = self.current, self.current.inspection
         held = self._parallel.whole_gradients()
+        gradients = [*self.gradients.present(), *returned, *(gradient for _, gradient in held)]
         if attempt.trial is not None:
             if attempt.trial.backward:
                 inspection.gradients(self.gradients.weights, returned, held)
+                with inspection.unobserved():
+                    (squared,) = self._parallel.alone.sum_scalars(finite.squared_norms(gradients))
+                attempt.gradient_norms.append(math.sqrt(squared) / self.scale)
             return
-        gradients = [*self.gradients.present(), *returned, *(gradient for _, gradient in held)]
-        if not math.isfinite(self._updates.poll_gradients(self.ranks, gradients)):
+        attempt.gradient_norms.append(self._updates.poll_gradients(self.ranks, gradients))
+        if not math.isfinite(attempt.gradient_norms[-1]):
             inspection.gradients(self.gradients.weights, returned, held)
             inspection.bad_weights = self._parallel.in_graph(inspection.bad_weights)
             attempt.failed |= any(self.ranks.gather(bool(inspection.found.bad_gradients)))

@@ -18,7 +18,7 @@ from amp_recipes.guard.policy import Policy
 from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.readings import Readings
 from amp_recipes.guard.update_check import UpdateCheck
-from amp_recipes.numerics import finite
+from amp_recipes.numerics import finite, interrupts
 from amp_recipes.numerics.precision import regions
 from amp_recipes.numerics.precision.masters import match_optimizer_state
 from amp_recipes.numerics.precision.underflow import UnderflowWatch
@@ -81,23 +81,27 @@ class Updates:
         """One read, on which the check of the last update rides, and so do the figures for the charts."""
         groups = losses, others, [float(raised)], [float(audit_found)]
         unread = self.readings.unread() if training else ()
-        weights, *sums = ranks.sum_scalars(self.check.take_pending(), *groups, *unread)
+        weights, written, *sums = ranks.sum_scalars(self.check.take_pending(), self.check.written(), *groups, *unread)
         if not math.isfinite(weights):
             self._parallel.reshard()  # a weight is named by the module that holds it
         self.check.confirm(weights, ranks)
+        is_sound = math.isfinite(sums[0] + sums[1]) and not sums[2]  # otherwise the diagnosis finds the weight
+        if training and is_sound and not math.isfinite(written):
+            self.check.refuse_bad_weights(ranks)
         if training:
             self.readings.report(sums[len(groups) :], ranks.size, self._parallel.shards)
         return ForwardSums(*sums[: len(groups)])
 
     def poll_gradients(self, ranks: Ranks, gradients: Sequence[Tensor]) -> float:
-        """A sum that is finite if all ranks' gradients are. One read."""
+        """The unscaled norm of the gradients, which is finite if all ranks' are. One read."""
         probes = self.underflow.probes(gradients)
-        total, *zeros = ranks.sum_scalars(finite.finite_probes(gradients), *probes)
+        total, *zeros = ranks.sum_scalars(finite.squared_norms(gradients), *probes)
         if self.underflow.judge(total, *zeros):
             self._journal.underflow(self._host.step)
         scale = self._precision.scale
-        self.check.gradient_size = abs(total) / (scale.value if scale else 1.0)
-        return total
+        norm = math.sqrt(total * self._parallel.shards / ranks.size) / (scale.value if scale else 1.0)
+        self.check.gradient_size = norm
+        return norm
 
     @contextmanager
     def applying(self, optimizer: Optimizer) -> Iterator[None]:
@@ -108,11 +112,12 @@ class Updates:
             self._matched[id(optimizer)] = layout
             match_optimizer_state(optimizer, with_masters=masters is not None)
         if masters is None:
-            with self.stepping(optimizer):
+            with interrupts.deferred(), self.stepping(optimizer):
                 yield
             return
         # A step may call the optimizer inside its autocast.
         with (
+            interrupts.deferred(),
             regions.without_autocast(),
             masters.updating(optimizer, pins.tree, keep_dtype=self._parallel.wraps),
             self.stepping(optimizer),

@@ -14,7 +14,7 @@ from amp_recipes.guard.host import Host
 from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.policy import Facts, Policy, Remedy, decide
 from amp_recipes.guard.precision import Precision
-from amp_recipes.numerics import finite
+from amp_recipes.numerics import finite, torch_private
 from amp_recipes.numerics.diagnosis.messages import write_incident
 from amp_recipes.numerics.diagnosis.outcome import Outcome
 from amp_recipes.numerics.diagnosis.verdict import Verdict
@@ -34,7 +34,7 @@ class UpdateCheck:
     """The check's result rides on the next step's first read, and is forced before a checkpoint or an evaluation.
 
     Attributes:
-        gradient_size: A rough size of the latest gradients.
+        gradient_size: The norm of the latest gradients.
     """
 
     def __init__(
@@ -55,15 +55,46 @@ class UpdateCheck:
         self._position = Position()
         self._state_checked = True
         self._bad_before: set[int] = set()
+        self._updated: list[Tensor] = []
+        self._stamp = 0
 
     def before_training(self) -> None:
-        """Weights that are non-finite already are not the optimizer's doing, and may be so by design."""
+        """Stop if a weight that trains is NaN or inf. Masks of -inf may be there, and are not the optimizer's doing."""
         weights = list(self._precision.pins.tree.root.parameters())
-        (total,) = self._alone.sum_scalars(finite.finite_probes(weights))
-        self._bad_before = set() if math.isfinite(total) else {id(w) for w in weights if not finite.is_finite(w)}
+        (total,) = self._ranks.sum_scalars(finite.finite_probes(weights))
+        self._bad_before = set()
+        if not math.isfinite(total):
+            self.refuse_bad_weights(self._ranks)
+            self._bad_before = {id(weight) for weight in weights if not finite.is_finite(weight)}
+
+    def written(self) -> list[Tensor]:
+        """Scalars that check the weights of the last update again, if other code has written to them since."""
+        updated = self._updated
+        self._updated = []
+        if not updated or torch_private.write_count(updated) == self._stamp:
+            return []
+        return finite.finite_probes(updated)
+
+    def refuse_bad_weights(self, ranks: Ranks) -> None:
+        """Stop if any rank has one. A saturating op such as ``tanh`` hides an inf from the loss. A collective."""
+        for rank, origin in zip(ranks.members, ranks.gather(self._first_bad_weight()), strict=True):
+            if origin is not None:
+                incident = write_incident(
+                    Verdict(Outcome(), Cause.STATE, origin, (rank,)),
+                    Action.STOPPED,
+                    self._precision.pins.tree,
+                    step=self._host.step,
+                    stage="train",
+                    position=self._host.position,
+                    done="The run was stopped, with the model as it was before this step.",
+                    several_ranks=ranks.size > 1,
+                )
+                return self._journal.publish(incident)
 
     def after_update(self, optimizer: Optimizer) -> None:
         weights = [w for w in parameters_of([optimizer]) if w.grad is not None and id(w) not in self._bad_before]
+        self._updated = list(weights)
+        self._stamp = torch_private.write_count(weights)
         half_state = bool(self._precision.half_weight_dtypes) and self._precision.masters is None
         self._state_checked = half_state or self._updates % _STATE_EVERY == 0 or self.gradient_size > _HUGE_GRADIENT
         if self._state_checked:
@@ -101,6 +132,17 @@ class UpdateCheck:
             if origin is not None:
                 verdict = Verdict(Outcome(), Cause.OPTIMIZER, origin, (rank,))
                 return self._publish(verdict, origin, decide(verdict, facts, self._policy))
+
+    def _first_bad_weight(self) -> Origin | None:
+        masters = self._journal.record.masters
+        for path, name, weight in self._precision.pins.tree.named_state():
+            if not weight.requires_grad or id(weight) in self._bad_before:
+                continue
+            kinds = finite.non_finite_kinds(weight) - {"-inf"}
+            # A cast to fp16 makes inf of a large weight, and a pin gets it back from its master.
+            if kinds and not (finite.is_dense(weight) and finite.is_finite(masters.value(weight))):
+                return Origin(OriginKind.STATE, Site(path), value=finite.worst(kinds), name=name)
+        return None
 
     def _first_corrupt(self) -> Origin | None:
         names = {id(tensor): (path, name) for path, name, tensor in self._precision.pins.tree.named_state()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -90,6 +91,36 @@ def finite_probes(tensors: Iterable[Tensor]) -> list[Tensor]:
     if accelerated:
         found += [peaks.sum() for peaks in largest_magnitudes(accelerated)]
     return found
+
+
+def squared_norms(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Scalars, still on their device, whose sum is the squared norm of all ``tensors``.
+
+    They serve as :func:`finite_probes` do, though values beyond 1e19 raise a false alarm.
+    """
+    small: list[Tensor] = []
+    large: list[Tensor] = []
+    accelerated: list[Tensor] = []
+    for tensor in tensors:
+        usual = type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.layout is torch.strided
+        if usual and tensor.is_cpu and not tensor.is_nested and tensor.numel() <= _SMALL:
+            small.append(tensor)
+        elif (values := real_values(tensor)) is None:
+            continue
+        elif not values.is_cpu:
+            accelerated.append(values)
+        elif values.numel() <= _SMALL:
+            small.append(values)
+        elif values.dtype in HALF_DTYPES:
+            large += slicing.pieces(values)  # a CPU widens them first
+        else:
+            large.append(values)
+    joined = (torch_private.flatten_all(small[start : start + _JOINED]) for start in range(0, len(small), _JOINED))
+    norms: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for group in itertools.chain(([values] for values in itertools.chain(joined, large)), fusable_groups(accelerated)):
+        found = torch_private.norms(group)
+        norms.setdefault((found[0].device, found[0].dtype), []).extend(found)
+    return [vector.dot(vector) for vector in map(torch.stack, norms.values())]
 
 
 def largest_magnitudes(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -44,10 +44,10 @@ def one_weight(slopes):
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
 def test_the_scale_grows_to_its_ceiling_and_falls_to_the_first_that_fits(precision):
     guard = LossScaling(init_scale=64, growth_factor=4, backoff_factor=0.25, growth_interval=2, max_scale=512)
-    model = one_weight([1, 1, 1, 1, 1, 1, 1000, 1])
+    model = one_weight([1, 1, 200, 1, 1, 1, 1000, 1])
     fit(model, guard, precision=precision)
     assert guard.scale_history == [(0, 64), (1, 256), (3, 512), (6, 32), (7, 128)]
-    assert model.net.weight.item() == -1007
+    assert model.net.weight.item() == -1206
 
 
 def test_a_lower_scale_in_the_middle_of_an_accumulation_keeps_the_sum():

@@ -15,7 +15,7 @@ from tests.toys import Toy, fit, mlp, regression
         (MasterWeights, {"anything": 1}, TypeError, "It takes none"),
         (AmpGuard, {"patience": 0}, ValueError, "1 or more; got 0"),
         (AmpGuard, {"patience": True}, TypeError, "whole number"),
-        (AmpGuard, {"patience": None}, TypeError, "whole number"),
+        (AmpGuard, {"max_rollbacks": None}, TypeError, "whole number"),
         (AmpGuard, {"replay": "no"}, TypeError, "True or False"),
         (Fp32Fallback, {"max_fp32_share": 30}, ValueError, "from 0 to 1"),
         (Fp32Fallback, {"fp32_modules": {"net": "some"}}, ValueError, "'own' or 'all'"),

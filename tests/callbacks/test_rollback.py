@@ -1,8 +1,7 @@
-"""A failed attempt leaves nothing behind, or the guard says what it left."""
+"""A failed attempt leaves nothing behind, or the guard stops and names what it left."""
 
 import gc
 import logging
-import math
 import random
 import weakref
 
@@ -14,9 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from amp_recipes import AmpGuard
+from amp_recipes import AmpGuard, NumericsError
 from tests.stateful import KINDS, LARGE, Stateful, random_pieces
-from tests.toys import DEVICE, Toy, assert_same_state, fit, mlp, regression, summary
+from tests.toys import DEVICE, Toy, assert_same_state, fit, mlp, regression, summary, trainer
 
 
 def stateful_toy(pieces, batches):
@@ -51,38 +50,35 @@ def test_a_skipped_batch_leaves_the_state_of_a_run_without_it(seed):
     assert "are unchanged" in message
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_large_state_that_the_failed_batch_is_the_first_to_write_is_restored_or_named(kind):
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if KINDS[kind].counted])
+def test_large_state_that_the_failed_batch_is_the_first_to_write_is_restored_from_its_spare_copy(kind):
     guarded, unguarded, message = with_and_without([(kind, LARGE, {7})], 8, 7)
-    if KINDS[kind].counted:
-        assert guarded.kept.state() == unguarded.kept.state() and "are unchanged" in message
-    else:
-        assert "Not restored: kept.state_0" in message and "are unchanged" not in message
+    assert guarded.kept.state() == unguarded.kept.state() and "are unchanged" in message
 
 
-@pytest.mark.parametrize("kind", ["buffer through data", "array"])
-def test_values_that_an_uncounted_write_made_nan_are_mended(kind):
-    guarded, _, _ = with_and_without([(kind, LARGE, {6, 7})], 8, 7)
-    assert all(map(math.isfinite, guarded.kept.state()["state_0"]))
+@pytest.mark.parametrize("kind", [*(kind for kind in KINDS if not KINDS[kind].counted), "buffer"])
+def test_state_that_cannot_be_restored_stops_the_run_and_is_not_saved(kind, monkeypatch, tmp_path):
+    if kind == "buffer":
+        monkeypatch.setattr("amp_recipes.numerics.rollback.survey.SPARE_BYTES", 0)
+    run = trainer(guard := AmpGuard())
+    with pytest.raises(NumericsError, match=r"has changed kept\.state_0, which could not be restored"):
+        run.fit(stateful_toy([(kind, LARGE, {7})], numbered(9, 7)))
+    assert summary(guard)[0][::3] == (7, "stopped")
+    with pytest.raises(NumericsError):
+        run.save_checkpoint(tmp_path / "run.ckpt")
 
 
-@pytest.mark.parametrize("kind", ["buffer", "buffer through data"])
-def test_a_tensor_too_large_for_a_spare_copy_is_named_once_and_restored_from_then_on(kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["table", "buffer"])
+def test_beside_such_state_an_overflow_of_the_scale_is_handled_as_by_a_grad_scaler(kind, caplog, monkeypatch):
     monkeypatch.setattr("amp_recipes.numerics.rollback.survey.SPARE_BYTES", 0)
-    batches = [[x, y, index] for index, (x, y) in enumerate(regression(8))]
-    batches[5][1][0, 0] = batches[7][1][0, 0] = torch.nan  # in the targets, so the state stays finite
-    guarded, unguarded = (stateful_toy([(kind, LARGE, schedule)], batches) for schedule in ({5, 7}, {5}))
-    fit(guarded, guard := AmpGuard())
-    fit(unguarded)
-    assert ["Not restored: kept.state_0" in incident.message for incident in guard.incidents] == [True, False]
-    assert guarded.kept.state() == unguarded.kept.state()
-
-
-def test_what_a_lower_scale_could_not_restore_is_said_too(caplog):
-    batches = [[x, y * (3000 if index == 7 else 1), index] for index, (x, y) in enumerate(regression(8))]
+    batches = [[x, y * (3000 if index == 7 else 1), index] for index, (x, y) in enumerate(regression(9))]
+    guarded, unguarded = (stateful_toy([(kind, LARGE, {7})], batches) for _ in range(2))
     with caplog.at_level(logging.WARNING, "amp_recipes"):
-        fit(stateful_toy([("table", LARGE, {7})], batches), guard := AmpGuard())
-    assert (guard.incidents, guard.status.retried_steps) == ([], 1)
+        fit(guarded, guard := AmpGuard())
+    fit(unguarded)
+    assert (guard.incidents, guard.status.skipped_batches, guard.status.loss_scale) == ([], 1, 512)
+    assert guarded.kept.state() == unguarded.kept.state()
+    assert_same_state(guarded, unguarded)
     assert "Not restored: kept.state_0" in caplog.text
 
 

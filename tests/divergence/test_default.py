@@ -63,7 +63,7 @@ def test_the_message_says_where_it_began_and_how_far_it_went():
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_the_overflows_that_follow_are_put_down_to_it_and_pin_nothing(precision):
-    run = PlainLoop(mlp(), precision=precision, make_optimizer=sgd)
+    run = PlainLoop(mlp(), precision=precision, make_optimizer=sgd, scale=16.0)  # at which the outlier fits
     with pytest.raises(NumericsError, match=r"(?s)began at step 20.*only follows from that"):
         run.train(with_outlier(batches(60), 20, 300.0 if precision == "16-mixed" else 3000.0))
     assert ({cause for _, cause, _, _ in run.incidents}, run.pins) == ({"divergence"}, {})

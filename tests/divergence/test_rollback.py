@@ -80,7 +80,7 @@ def test_it_holds_with_accumulation(host):
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_a_run_that_overflows_before_it_can_be_compared_goes_back_at_once(precision):
-    run = PlainLoop(mlp(), precision=precision, make_optimizer=sgd, options=ROLL_BACK)
+    run = PlainLoop(mlp(), precision=precision, make_optimizer=sgd, options=ROLL_BACK, scale=16.0)  # the outlier fits
     run.train(with_outlier(batches(40), 24, 1e3 if precision == "16-mixed" else 1e12))
     assert (actions(run), run.pins, final_loss(run.net) < 0.3) == ([("divergence", "rolled_back")], {}, True)
 

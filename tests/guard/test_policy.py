@@ -22,6 +22,7 @@ REFUSED = replace(OVERFLOW, failure=RAISED)
 HIDDEN = replace(OVERFLOW, failure=FINITE)
 DATA, DIVERGED = found("data"), found("divergence", FINITE)
 USELESS = {"gradients_usable": False}
+SCALED = {"scaler_would_go_on": True, **USELESS}
 EVALUATING = {"training": False}
 NO_PINS = {"may_pin": False}
 
@@ -69,6 +70,11 @@ RULES = {
     "another rank's count does not matter": (DATA, {"skipped_in_a_row": {1: 9}, **USELESS}, {}, "SKIP"),
     "unless it skips too": (REFUSED, {"skipped_in_a_row": {1: 9}, **USELESS}, NO_PINS, "STOP_OUT_OF_PATIENCE"),
     "a NaN from another rank tries no patience": (found(None), {"skipped_in_a_row": {0: 9}, **USELESS}, {}, "SKIP"),
+    "a run that a GradScaler would keep alive gets longer": (DATA, {**SCALED, "skipped_in_a_row": {0: 30}}, {}, "SKIP"),
+    "but not for ever": (DATA, {**SCALED, "skipped_in_a_row": {0: 31}}, {}, "STOP_OUT_OF_PATIENCE"),
+    "nor beyond the user's patience": (DATA, SCALED, {"patience": 1}, "STOP_OUT_OF_PATIENCE"),
+    "an outlier is skipped, and tries no patience": (found("outlier"), {}, {"patience": 1}, "SKIP"),
+    "state that was not restored stops training": (OVERFLOW, {"unrestored": True}, {}, "STOP_UNRESTORED"),
     "a rehearsal never stops": (found("state"), {"rehearsing": True}, {}, "SKIP"),
     "nor runs out of patience": (DATA, {"rehearsing": True, **USELESS}, {"patience": 1}, "SKIP"),
 }

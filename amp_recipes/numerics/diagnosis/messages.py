@@ -16,6 +16,7 @@ _WITHOUT_TF32 = "That was with TF32 off, which rounds as fp16 does. Without the 
 _ADVICE = {
     Cause.TRANSIENT: "If it keeps happening, suspect the device, its memory or its driver.",
     Cause.DATA: "Repair or filter out those samples where the data is loaded.",
+    Cause.OUTLIER: "Look for a wrong value or unit in that batch. If more like it follow, they are trained on.",
     Cause.MATH: "Guard that op: clamp its input, add an epsilon, or handle an empty selection.",
     Cause.STATE: "Check how it is initialised and loaded; a non-persistent buffer is not in a checkpoint.",
     Cause.OPTIMIZER: "Lower the learning rate, or clip the gradients.",
@@ -73,6 +74,7 @@ def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
         Cause.KERNEL: f"the device computed {origin.dtype} wrongly{where}",
         Cause.TRANSIENT: f"a one-off {origin.value}{gradient}{where}",
         Cause.DATA: "non-finite data in the batch",
+        Cause.OUTLIER: "an outlier among the batches",
         Cause.MATH: f"{origin.value}{gradient}{where}, in fp32 too",
         Cause.STATE: f"a non-finite weight or buffer{where}",
         Cause.DIVERGENCE: "the run has diverged",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from amp_recipes.numerics.diagnosis.phrases import listing, operation, path_in_words, percent, position_in_words
-from amp_recipes.numerics.diagnosis.verdict import Rounding, Verdict
+from amp_recipes.numerics.diagnosis.verdict import Outlier, Rounding, Verdict
 from amp_recipes.numerics.incident import Cause, Position
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.tracing.origin import Origin, OriginKind
@@ -33,6 +33,8 @@ def reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Positio
             return f"{_first_seen(verdict, origin)}A rerun of the same step was clean."
         case Cause.DATA:
             return _data(verdict, origin, position)
+        case Cause.OUTLIER if verdict.outlier is not None:
+            return _outlier(verdict.outlier, position)
         case Cause.MATH:
             return f"{op} gives {origin.value} in fp32 too, so no choice of precision helps."
         case Cause.STATE:
@@ -80,6 +82,18 @@ def _data(verdict: Verdict, origin: Origin, position: Position) -> str:
     where = position_in_words(position)
     sentence = f"{where}: ".removeprefix(": ") + f"{holder} hold{'s' * (len(samples) < 2)} "
     return f"{sentence[0].upper()}{sentence[1:]}{origin.value if origin.site.op else 'NaN or inf'}."
+
+
+def _outlier(outlier: Outlier, position: Position) -> str:
+    where = position_in_words(position)
+    text = (
+        f"{where.capitalize() or 'The batch'} overflows, and its true gradient norm is {outlier.norm:.3g}, "
+        f"where the recent ones were at most {outlier.level:.3g}."
+    )
+    if outlier.field is None:
+        return f"{text} No value of the batch stands out, so the last update may also have damaged the weights."
+    name, sample, size = outlier.field
+    return f"{text} Sample {sample} of `{name}` stands out, with a value of size {size:.6g}."
 
 
 def _rounding(verdict: Verdict, rounding: Rounding, origin: Origin) -> str:

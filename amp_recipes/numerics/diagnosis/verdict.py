@@ -29,6 +29,20 @@ class Rounding:
 
 
 @dataclass(frozen=True)
+class Outlier:
+    """A batch whose gradient is far beyond the run's recent ones.
+
+    Attributes:
+        level: The largest of the recent gradient norms.
+        field: The name, the sample and the size of the value that stands out in the batch, if one does.
+    """
+
+    norm: float
+    level: float
+    field: tuple[str, int, float] | None
+
+
+@dataclass(frozen=True)
 class Verdict:
     """The result of a diagnosis.
 
@@ -57,6 +71,7 @@ class Verdict:
     memory_was_short: bool = False
     fields: tuple[str, ...] = ()
     rounding: Rounding | None = None
+    outlier: Outlier | None = None
 
     @property
     def phase(self) -> Phase:

@@ -1,0 +1,48 @@
+"""The recent gradient norms, by which a rescued batch is told from an outlier."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+_WINDOW = 32  # backward passes for the norms, and batches for the outliers
+_FEWEST = 3  # norms; a run with fewer is not established
+_FAR = 4  # times the largest recent norm
+_ENOUGH = 16  # norms; fewer say less about their spread, so the limit is wider
+
+
+@dataclass
+class GradientHistory:
+    """Rollbacks and resumes keep it. A change of the objective clears it.
+
+    Attributes:
+        norms: The unscaled gradient norm after each of the latest backward passes that counted.
+        outliers: The numbers of the latest batches that were skipped as outliers.
+    """
+
+    norms: list[float] = field(default_factory=list)
+    outliers: list[int] = field(default_factory=list)
+
+    @property
+    def is_established(self) -> bool:
+        return len(self.norms) >= _FEWEST and self.level > 0
+
+    @property
+    def level(self) -> float:
+        return max(self.norms)
+
+    @property
+    def limit(self) -> float:
+        """The norm above which a gradient is far beyond the recent ones."""
+        return self.level * _FAR * max(1.0, _ENOUGH / len(self.norms))
+
+    def note(self, norms: list[float]) -> None:
+        self.norms += norms
+        del self.norms[:-_WINDOW]
+
+    def note_outlier(self, batch: int) -> None:
+        self.outliers.append(batch)
+        del self.outliers[:-_WINDOW]
+
+    def outliers_before(self, batch: int) -> int:
+        """How many of the batches shortly before ``batch`` were skipped as outliers."""
+        return sum(batch - earlier <= _WINDOW for earlier in self.outliers)
