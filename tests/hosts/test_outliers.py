@@ -96,7 +96,7 @@ def test_an_inf_weight_that_a_saturating_op_hides_stops_the_run_before_the_updat
 
 def test_with_a_restore_point_a_batch_is_not_blamed_for_what_an_update_did_to_the_weights(host):
     run = host(
-        mlp(), make_optimizer=adam, scheduler=spike(WILD_AT + 4, rate=3.0), options={"on_divergence": "roll_back"}
+        mlp(), make_optimizer=adam, scheduler=spike(WILD_AT + 4, rate=10.0), options={"on_divergence": "roll_back"}
     )
     assert [(cause, action) for _, cause, _, action in run.train(batches(50)).incidents] == [
         ("divergence", "rolled_back")
