@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from typing_extensions import override
 
 from amp_recipes.guard.host import Work
 from amp_recipes.guard.step import Step
+from amp_recipes.numerics.metrics_private import leaving_metrics_alone
 from amp_recipes.numerics.nested import tensors_in
 
 
@@ -22,6 +24,8 @@ class Evaluation(Work):
 
     Attributes:
         output: What the latest run returned.
+        is_void: Whether the model's outputs were not finite, and there was no cure. A score of them means nothing, so
+            the batch stays out of the model's metrics.
     """
 
     def __init__(
@@ -35,11 +39,17 @@ class Evaluation(Work):
         self.stage, self.inputs, self.kind = stage, inputs, (stage, kind)
         self._function, self._further_results = function, further_results
         self.output: Any = None
+        self.is_void = False
 
     @override
     def run(self, step: Step) -> None:
         self.output = None  # that of the run before takes memory
-        with step.watching_outputs():
+        uncured = step.trial is None and step.ranks.rank in step.tolerated
+        self.is_void = uncured and step.failure is not None and step.failure.has_bad_predictions()
+        with (
+            leaving_metrics_alone(step.state.tree.modules.values()) if self.is_void else nullcontext(),
+            step.watching_outputs(),
+        ):
             self.output = self._function()
         returned = tensors_in(self.output)
         passed_on = set(map(id, step.fields().values())) if returned else set()  # targets may hold NaN

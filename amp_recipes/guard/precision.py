@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
@@ -43,6 +44,7 @@ class Precision:
     Attributes:
         masters: None unless they are asked for and the model has half-precision weights.
         dtypes: The half-precision dtypes in which the model computes.
+        patches: Those of the host's scaler, which end with the run.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Precision:
         wrap_root: bool = True,
     ) -> None:
         self._options, self._record, self.scale = options, record, scale
+        self.patches = ExitStack()
         self.half_weight_dtypes = half_weight_dtypes(tree)
         self.dtypes = self.half_weight_dtypes | ({dtype, *gathered_dtypes(tree).values()} & set(HALF_DTYPES))
         wanted = options.master_weights and self.half_weight_dtypes and not units_of(tree.root)
@@ -106,6 +109,11 @@ class Precision:
         self.pins.apply(self._record.fp32_modules)
         self._record.fp32_share = self.pins.share()
 
+    def keep_only(self, pins: Mapping[str, Scope], fields: Iterable[str]) -> None:
+        """Go back to earlier pins and fields."""
+        self._record.fp32_modules, self._record.fp32_fields = {}, []
+        self.pin(pins, fields)
+
     def step_arguments(self, arguments: T) -> T:
         """In fp32, if the step's own code is pinned."""
         return regions.cast(arguments) if "" in self.pins.mapping else arguments
@@ -117,6 +125,7 @@ class Precision:
 
     def remove(self) -> None:
         """Leave the model in the dtypes that it would have without the guard."""
+        self.patches.close()
         self.stalled_copies.stop()
         self.save_scale()
         self.pins.leave_exact_values()

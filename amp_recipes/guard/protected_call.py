@@ -14,6 +14,8 @@ from typing_extensions import override
 
 from amp_recipes.guard.attempt import Abandon
 from amp_recipes.guard.host import Work
+from amp_recipes.guard.missing_loss import MissingLoss
+from amp_recipes.guard.scaled_losses import ScaledLosses
 from amp_recipes.guard.step import Step
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.autograd_graph import nodes_behind
@@ -51,7 +53,8 @@ class ProtectedCall(Work):
         self.passes = 0
         self.found: list[Tensor] = []
         self.checked: list[int] = []
-        self._scaled: dict[int, tuple[Tensor, Tensor]] = {}  # by its id, each scaled loss and the loss itself
+        self._scaled = ScaledLosses()
+        self._missing_loss = MissingLoss()
         self._thread = threading.get_ident()
         self._marked = False
         self._first_failing_pass = 0  # or the last one; a trial of the forward passes alone can end before it
@@ -62,32 +65,31 @@ class ProtectedCall(Work):
         if attempt.trial is None:
             self.result = None
         try:
-            with torch_private.intercepting_backward(partial(_on_backward, self, step)):
+            with torch_private.intercepting_backward(partial(_on_backward, self, step)), self._missing_loss.watching():
                 result = self._call()
         except (Exception, SystemExit):
             if attempt.trial is None and not attempt.failed:
                 self._first_failing_pass = self.passes + 1
             raise
         finally:
-            self._scaled = {}
+            self._scaled = ScaledLosses()
             if not (self.passes or self._marked):
                 step.mark_gradients()
             self._marked = True  # a replay starts from the mark, and perhaps at another scale
         if not self.passes:  # it may have seen a NaN itself, and returned early
-            step.check_loss(losses := _losses_in(result))
-            attempt.inspection.gradients((), losses)  # so that having no gradients does not count as having good ones
+            self._missing_loss.check(step, _losses_in(result))
         elif attempt.trial is None and step.ranks.size > 1:
             step.check_loss([])  # another rank may have raised since the last backward pass
         if attempt.trial is None:
             self.result = map_tensors(result, Tensor.detach) if attempt.failed else result
 
     def note_scaled(self, scaled: Tensor, loss: Tensor) -> None:
-        self._scaled[id(scaled)] = (scaled, loss)
+        self._scaled.note(scaled, loss)
 
     def on_backward(self, step: Step, call: BackwardCall) -> Any:
         if threading.get_ident() != self._thread or torch_private.running_node() is not None:
             return call.run()  # such as that of a checkpointed segment, inside ours
-        if not self._is_scaled(call):
+        if not self._scaled.are_behind(call):
             if not call.accumulates:
                 return call.run()
             if step.loss_scale is not None:
@@ -120,16 +122,9 @@ class ProtectedCall(Work):
         self.passes += 1
         if step.trial is None and not step.current.failed:
             self._first_failing_pass = self.passes
-        losses = [self._scaled[id(root)][1] if id(root) in self._scaled else root for root in roots]
-        step.check_loss(losses, scaled=not all(id(root) in self._scaled for root in roots))
+        self._scaled.check(step, roots)
         if step.trial is not None and not step.trial.backward and self.passes >= self._first_failing_pass:
             raise Abandon
-
-    def _is_scaled(self, call: BackwardCall) -> bool:
-        if any(id(tensor) in self._scaled for tensor in (*call.roots, *call.gradients)):
-            return True
-        scaling = {scaled.grad_fn for scaled, _ in self._scaled.values()}
-        return bool(scaling) and any(node in scaling for node in nodes_behind(call.roots))
 
     def _mark_gradients(self, step: Step, call: BackwardCall) -> None:
         """As late as can be, since the function may zero them. After ``autograd.grad`` it may set them by hand."""

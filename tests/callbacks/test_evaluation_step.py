@@ -58,11 +58,11 @@ def test_predictions_are_cured(precision):
     torch.testing.assert_close(torch.cat(predicted).float(), exact, atol=5e-3, rtol=0)
 
 
-def test_a_pin_from_the_sanity_check_can_be_trained():
+def test_a_module_that_the_sanity_check_has_pinned_can_be_trained():
     guard, model = AmpGuard(), Evaluated(mlp(Apply(lambda x: x * 1e6), nn.LayerNorm(16)))
     before = model.net[0].weight.clone()
     trainer(guard, precision="16-true", num_sanity_val_steps=1).fit(model, val_dataloaders=loader(regression()))
-    assert [incident.stage for incident in guard.incidents] == ["sanity_check"]
+    assert [incident.stage for incident in guard.incidents] == ["sanity_check", "train"]
     assert not torch.allclose(model.net[0].weight.float(), before, atol=1e-2)
 
 

@@ -65,10 +65,10 @@ def test_a_rank_without_validation_batches_holds_no_one_up(pair):
     assert guarded.story == [(0, 6, "precision", "pinned")]
 
 
-def test_a_pin_from_the_sanity_check_holds_on_both_ranks_from_the_first_step(pair):
+def test_a_pin_from_the_sanity_check_ends_with_it_on_both_ranks(pair):
     options = {"precision": "16-true", "validation": unequal({1: "overflow"})}
     guarded = agreed(pair.run(train, AmpGuard, num_sanity_val_steps=2, **options))
-    assert_same(guarded.state, pair.run(train, partial(AmpGuard, fp32_modules=PIN), **options)[0].state)
+    assert_same(guarded.state, pair.run(train, AmpGuard, **options)[0].state)
 
 
 def test_a_step_with_a_collective_is_replayed_by_both_ranks(pair):

@@ -39,15 +39,22 @@ class AutomaticWork(TrainingWork):
     def run(self, step: Step) -> None:
         closure = self._closure
         self.logs.hold()
-        if step.trial is not None:
-            loss = closure.forward().closure_loss
-            if step.trial.backward and loss is not None and closure.backward is not None:
-                return closure.backward(loss)
-            return step.check_loss([] if loss is None else [loss])
-        if closure.zero_grad is None and not step.recovering:
+        if step.trial is None and closure.zero_grad is None and not step.recovering:
             step.mark_gradients()
-        self.result = closure.forward()
-        if (loss := self.result.closure_loss) is None:
+        with self.missing_loss.watching():
+            result = closure.forward()
+        loss = result.closure_loss
+        if step.trial is not None:
+            if loss is None:
+                return self.missing_loss.check(step)
+            if step.trial.backward and closure.backward is not None:
+                return closure.backward(loss)
+            return step.check_loss([loss])
+        self.result = result
+        if loss is None:
+            self.missing_loss.check(step)
+            if step.current.failed:
+                return
             closure.warn_of_no_loss()
         if closure.zero_grad is not None:
             closure.zero_grad()
@@ -55,7 +62,8 @@ class AutomaticWork(TrainingWork):
         if loss is not None and closure.backward is not None:
             closure.backward(loss)
             return self._warn_if_scaled_gradients_changed(step)
-        step.check_loss([] if loss is None else [loss])
+        if loss is not None:
+            step.check_loss([loss])
         if not step.current.failed:
             step.current.recoverable = False
             self.send_logs(step)

@@ -14,12 +14,14 @@ from amp_recipes.guard.support import UnsupportedSetup
 from amp_recipes.integrations.lightning import checkpoint, spawn
 from amp_recipes.integrations.lightning.attachment import Attachment
 from amp_recipes.integrations.lightning.package import EitherCallback
+from amp_recipes.integrations.lightning.sanity_check import SanityCheck
 
 
 class GuardCallback(ShowsRecord, EitherCallback):
     """The first of these among a Trainer's callbacks attaches the engine for all of them."""
 
     _attachment: Attachment | None = None
+    _sanity_check: SanityCheck | None = None
 
     def __init__(self, given: Mapping[str, Any], unknown: Iterable[str], **abilities: bool) -> None:
         self._options = {**options.checked(type(self).__name__, given, unknown), **abilities}
@@ -52,6 +54,17 @@ class GuardCallback(ShowsRecord, EitherCallback):
         self._refuse_if_added_late(trainer)
 
     on_test_start = on_predict_start = on_train_start
+
+    @override
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._attachment is not None and self._attachment.engine is not None:
+            self._sanity_check = SanityCheck(self._attachment.engine, self._attachment.journal)
+
+    @override
+    def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        check, self._sanity_check = self._sanity_check, None
+        if check is not None:
+            check.end(trainer.global_step)
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -116,10 +129,11 @@ class GuardCallback(ShowsRecord, EitherCallback):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_attachment": None}
+        return {**vars(self), "_attachment": None, "_sanity_check": None}
 
     def _close(self, error: BaseException | None = None) -> None:
         attachment, self._attachment = self._attachment, None
+        self._sanity_check = None
         if attachment is not None:
             attachment.close(error)
 

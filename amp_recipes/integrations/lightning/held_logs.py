@@ -50,6 +50,14 @@ class HeldLogs:
         for call in self.drop():
             call.send()
 
+    def send_void(self) -> None:
+        """The step has scored non-finite outputs. What looks finite is shown as NaN, and left out of the epoch."""
+        for call in self.drop():
+            if isinstance(call.value, Tensor) and not finite.is_finite(call.value):
+                call.send()
+            else:
+                call.send_as_unknown()
+
     def send_after_failure(self, ranks: Ranks, skipping: set[int]) -> None:
         """Keep non-finite values, and all those of the ranks in ``skipping``, out of the epoch's values."""
         calls = self.drop()

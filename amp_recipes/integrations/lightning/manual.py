@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,13 +16,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from amp_recipes.guard.scaled_losses import ScaledLosses
 from amp_recipes.guard.step import Step
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.private import manual_step_count
 from amp_recipes.integrations.lightning.training import TrainingWork
-from amp_recipes.numerics import finite
-from amp_recipes.numerics.gradients import parameters_of
+from amp_recipes.numerics import finite, torch_private
+from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
+from amp_recipes.numerics.ranks import warn
+from amp_recipes.numerics.torch_private import BackwardCall
 
 
 class ManualWork(TrainingWork):
@@ -28,7 +33,11 @@ class ManualWork(TrainingWork):
 
     An update cannot be undone. If one was applied, a replay runs on the new weights and passes over that update, so
     no optimizer steps twice for a batch. Between ``manual_backward`` and the update the gradients are unscaled, so
-    that clipping by hand means what it says.
+    that clipping by hand means what it says. The same holds after a backward pass that the step starts by itself.
+
+    Attributes:
+        optimizers: The Trainer's, those that the model holds, and those inside either.
+        scaled: What the step itself has scaled in this run.
     """
 
     unscales_gradients = True
@@ -38,6 +47,10 @@ class ManualWork(TrainingWork):
     ) -> None:
         super().__init__(trainer, logs, arguments)
         self._method, self._arguments = method, arguments
+        self.optimizers = _optimizers_of(trainer)
+        self.weights = parameters_of(self.optimizers)
+        self.scaled = ScaledLosses()
+        self._in_manual_backward = self._has_differentiated = self._has_unchecked_gradients = False
         self.spared = [*self.spared, *self.weights]
         self.output: Any = {"loss": torch.tensor(math.nan)}
         self._applied: Counter[int] = Counter()  # updates, by the id of their optimizer
@@ -57,6 +70,9 @@ class ManualWork(TrainingWork):
         if not due or (self._salvaging and not _has_gradients(step, optimizer)):
             return False
         self._applied[id(optimizer)] += 1
+        if self._has_unchecked_gradients and _would_apply_nan(optimizer):
+            warn("An update was left out, since a backward pass outside manual_backward gave non-finite gradients.")
+            return False
         step.has_updated, step.replays_exactly = True, False
         step.gradients.release(parameters_of([optimizer]))
         return True
@@ -66,20 +82,31 @@ class ManualWork(TrainingWork):
         self.logs.hold()
         if not step.recovering:
             step.mark_gradients()
-        output = self._method(self._arguments)
-        if step.trial is not None or self._salvaging:
+        self._has_differentiated = self._has_unchecked_gradients = False
+        try:
+            with torch_private.intercepting_backward(partial(_on_backward, self, step)), self.missing_loss.watching():
+                output = self._method(self._arguments)
+        finally:
+            self.scaled = ScaledLosses()
+        if self._salvaging:
             return step.check_loss([])
+        if step.trial is not None:
+            return self._check_end(step)
         self.output = {key: value.detach() if isinstance(value, Tensor) else value for key, value in output.items()}
         self._count_after = manual_step_count(self.trainer).state_dict()
         self._left_out_an_update = self._requested != self._applied
-        step.check_loss([])
+        self._check_end(step)
         if not step.current.failed:
             self.output = output
             self.send_logs(step)
 
     @override
     def backward(self, step: Step, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = super().backward(step, original, loss, *args, **kwargs)
+        self._in_manual_backward = self._has_differentiated = True
+        try:
+            result = super().backward(step, original, loss, *args, **kwargs)
+        finally:
+            self._in_manual_backward = False
         step.current.recoverable = True  # the other ranks will wait in a further check
         return result
 
@@ -90,6 +117,21 @@ class ManualWork(TrainingWork):
             # With a static graph, Lightning would average the first gradients later, when they may have become fp32.
             if ddp := class_of(self.trainer.strategy, "strategies.DDPStrategy"):
                 ddp.post_backward(self.trainer.strategy, loss)
+
+    def on_backward(self, step: Step, call: BackwardCall) -> Any:
+        """Check a pass that does not come through ``manual_backward``. It gets no loss scale that it did not bring."""
+        self._has_differentiated = True
+        if self._in_manual_backward or not call.accumulates or torch_private.running_node() is not None:
+            return call.run()
+        is_scaled = self.scaled.are_behind(call)
+        if step.ranks.size > 1:
+            return self._run_on_this_rank(step, call, step.scale if is_scaled else 1.0)
+        if is_scaled:
+            self.scaled.check(step, call.roots)
+        else:
+            step.check_loss(call.roots)
+        with nullcontext() if is_scaled else self._without_scale(step), step.backward_pass(*call.roots):
+            return call.run()
 
     @override
     def restore(self, step: Step) -> None:
@@ -120,6 +162,56 @@ class ManualWork(TrainingWork):
     def count_as_skipped(self) -> None:
         """``global_step`` advances, as after a step that a scaler skips."""
         manual_step_count(self.trainer).load_state_dict(self._count_after)
+
+    def _check_end(self, step: Step) -> None:
+        # With several ranks, one may return early while the others go on, so only a check of theirs is safe.
+        if self._has_differentiated or self._applied or step.ranks.size > 1:
+            step.check_loss([])
+        else:
+            self.missing_loss.check(step)
+
+    def _run_on_this_rank(self, step: Step, call: BackwardCall, scale: float) -> Any:
+        """DDP does not see such a pass, so the other ranks need not make it, and a shared check could hang."""
+        gradients, unobserved = step.gradients, step.current.inspection.unobserved
+        self._has_unchecked_gradients |= scale == 1.0  # a scaler looks for itself, and lowers its scale
+        with unobserved():
+            gradients.before_backward(factor=scale)
+        result = call.run()
+        with unobserved():
+            gradients.after_backward(widen=scale != 1.0)
+            multiply_gradients(gradients.weights, 1 / scale)
+        return result
+
+    @contextmanager
+    def _without_scale(self, step: Step) -> Iterator[None]:
+        loss_scale, step.loss_scale = step.loss_scale, None
+        self.unscales_gradients = False  # a trial may have a scale of its own
+        try:
+            yield
+        finally:
+            step.loss_scale = loss_scale
+            self.unscales_gradients = True
+
+
+_on_backward = torch.compiler.disable(ManualWork.on_backward)  # the step may be compiled
+
+
+def _optimizers_of(trainer: Trainer) -> list[Optimizer]:
+    outer = [*trainer.optimizers, *_held_optimizers(vars(trainer.lightning_module).values())]
+    inner = [found for optimizer in outer for found in _held_optimizers(vars(optimizer).values())]  # as in SAM
+    return list({id(optimizer): optimizer for optimizer in (*outer, *inner)}.values())
+
+
+def _held_optimizers(attributes: Iterable[Any]) -> Iterator[Optimizer]:
+    for value in attributes:
+        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        for member in takewhile(lambda member: isinstance(member, Optimizer), members):
+            if not class_of(member, "core.optimizer.LightningOptimizer"):
+                yield member
+
+
+def _would_apply_nan(optimizer: Optimizer) -> bool:
+    return not all(weight.grad is None or finite.is_finite(weight.grad) for weight in parameters_of([optimizer]))
 
 
 def _has_gradients(step: Step, optimizer: Optimizer) -> bool:

@@ -2,43 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from amp_recipes.guard.precision import Precision
-from amp_recipes.guard.update import Updates
+from amp_recipes.guard.engine import Engine
+from amp_recipes.integrations.lightning import private
+from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.package import classes
 from amp_recipes.numerics import torch_private
-from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
+from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.gradients import attach_gradient, multiply_gradients, parameters_of
 from amp_recipes.numerics.patching import patch
 
 
+class Route(Enum):
+    """What an update goes through on its way to the optimizer."""
+
+    PLUGIN = auto()  # and so through its scaler's `step` and `update`, if it has one
+    SCALER = auto()  # the user calls the scaler's `step`, and later its `update`
+    DIRECT = auto()
+
+
+def do_nothing() -> None:
+    """The closure of an update that has none."""
+
+
 class _NoUpdate(BaseException):
-    """Leaves an optimizer's ``step`` from inside its closure, with the closure's result."""
+    """Leaves an optimizer's ``step`` from inside its closure."""
 
 
-def _is_from_torch(optimizer: Optimizer) -> bool:
-    """torch's own optimizers, and so their subclasses, call the closure before anything else."""
-    return any(base is not Optimizer and base.__module__.startswith("torch.") for base in type(optimizer).__mro__)
+def _calls_closure_first(optimizer: Optimizer) -> bool:
+    """Only torch's own ``step`` is known to. Any other may move the weights before, as SAM's does."""
+    return type(optimizer).step.__module__.startswith("torch.")
+
+
+@contextmanager
+def _keeping_wide_gradients(weights: list[Tensor]) -> Iterator[None]:
+    """The masters hand gradients back in half precision, which would round the sum of the micro-batches so far."""
+    wide = [(w, w.grad) for w in weights if w.grad is not None and w.grad.dtype != w.dtype]
+    yield
+    for weight, gradient in wide:
+        if weight.grad is not None:
+            weight.grad = None
+            attach_gradient(weight, gradient)
+
+
+def _redirect_stale(stack: ExitStack, optimizer: Optimizer, held: list[Tensor]) -> None:
+    """A pin in the closure replaces masters that the optimizer may have ``held``. Let those show their successors."""
+    for old, new in zip(held, parameters_of([optimizer]), strict=True):
+        if old is not new:
+            old.data = new.data
+            old.grad = new.grad
+            optimizer.state[old] = optimizer.state[new]
+            stack.callback(optimizer.state.pop, old)
 
 
 class OptimizerSteps:
-    """``original`` is the plugin's ``optimizer_step``.
+    """``original(optimizer, closure=...)`` makes the update, as the plugin's ``optimizer_step`` does.
 
     Attributes:
+        counted: Whether any automatic micro-batch since the last update did, on any rank.
+        updating: Whether an update is under way, and not in its closure.
         skipped: Whether the last update was left out.
         has_backward_hook: Whether any ``on_after_backward`` is overridden.
     """
 
-    def __init__(self, trainer: Trainer, precision: Precision, updates: Updates) -> None:
-        self._precision, self._updates = precision, updates
-        self.skipped = False
+    def __init__(self, trainer: Trainer, engine: Engine) -> None:
+        self._engine = engine
+        self._precision = engine.precision
+        self._updates = engine.updates
+        self.counted = self.updating = self.skipped = False
         module = trainer.lightning_module
         self._automatic = module.automatic_optimization
         hooks = {type(holder).on_after_backward for holder in (module, *trainer.callbacks)}  # type: ignore[attr-defined]
@@ -48,58 +89,102 @@ class OptimizerSteps:
         # Otherwise the user's code may change the gradients after the guard's check, and the scaler must look again.
         self._gradients_stay_finite = self._automatic and not self.has_backward_hook
 
-    def calls_closure_itself(self, optimizer: Optimizer) -> bool:
-        """Whether ``optimizer`` must call the closure itself: it may move the weights first, as SAM does."""
-        return self._precision.scale is None and self._precision.masters is None and not _is_from_torch(optimizer)
-
-    def step_around_closure(
+    def update(
         self,
         original: Callable[..., Any],
         optimizer: Optimizer,
         closure: Callable[[], Any],
-        may_update: Callable[[], bool],
-        has_failed: Callable[[], bool],
+        route: Route,
         **kwargs: Any,
     ) -> Any:
-        """Let the optimizer call ``closure``.
+        """If it can, the closure runs first, so that the optimizer is not called at all if nothing counted."""
+        step, scale = self._engine.current, self._precision.scale
+        manual = step.work if step is not None and isinstance(step.work, ManualWork) else None
+
+        def may_update() -> bool:
+            return manual.may_update(step, optimizer) if step and manual else self.counted or not self._automatic
+
+        def has_failed() -> bool:
+            return step.current.failed if step and manual else self._automatic and not self.counted
+
+        def call(closure: Callable[[], Any]) -> Any:
+            return original(optimizer, closure=closure, **kwargs)
+
+        is_due = manual.is_due(step, optimizer) if step and manual else True
+        has_scaler = scale is not None and scale.scaler is not None
+        gets_closure = closure is not do_nothing and not private.is_stand_in_closure(closure)
+        gets_closure &= route is Route.DIRECT or not has_scaler  # a plugin with a scaler calls it by itself
+        if is_due and gets_closure and not _calls_closure_first(optimizer):
+            result, output = self._step_around_closure(call, optimizer, closure, route, may_update, has_failed)
+        else:
+            uncall = private.undoing_calls(closure)
+            result = closure()
+            self.skipped = not may_update()
+            output = None if self.skipped else self._step_after_closure(call, optimizer, closure, route, result, uncall)
+        if self.skipped:
+            return result
+        with self._unobserved():
+            self._updates.check.after_update(optimizer)
+            if (result is not None or not self._automatic) and (route is Route.PLUGIN or not has_scaler):
+                self.skipped = not self._updates.count(surely_finite=self._gradients_stay_finite)
+        return output
+
+    def _step_around_closure(
+        self,
+        call: Callable[[Callable[[], Any]], Any],
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+        route: Route,
+        may_update: Callable[[], bool],
+        has_failed: Callable[[], bool],
+    ) -> tuple[Any, Any]:
+        """Let the optimizer call ``closure``. Return what that gave last, and what the optimizer gave.
 
         If the batch is skipped, its step is broken off. If it has moved the weights by then, it goes on with zero
         gradients instead, so that it can move them back.
         """
         weights = parameters_of([optimizer])
-        untouched, begun = torch_private.write_count(weights), False
+        begun, result = False, None
 
         def evaluate() -> Any:
-            nonlocal begun
-            if not begun and torch_private.write_count(weights) != untouched:
+            nonlocal begun, result
+            if not begun and torch_private.write_count(held) != untouched:
                 may_update()
                 begun = True
+            prepared.close()
             result = closure()
             if not begun and not may_update():
-                raise _NoUpdate(result)
+                raise _NoUpdate
             begun = True
             for weight in weights if has_failed() else ():
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+            self._prepare(prepared, optimizer, route, every_master=True)
+            _redirect_stale(prepared, optimizer, held)
             return result
 
         self.skipped = False
         try:
-            with self._updates.applying(optimizer):
-                output = original(optimizer, closure=evaluate, **kwargs)
-        except _NoUpdate as refusal:
+            with ExitStack() as prepared:
+                prepared.enter_context(_keeping_wide_gradients(weights))
+                self._hand_over(prepared, optimizer, every_master=True)
+                held = parameters_of([optimizer])
+                untouched = torch_private.write_count(held)
+                output = call(evaluate)
+        except _NoUpdate:
             self.skipped = True
-            return refusal.args[0]
-        self._updates.check.after_update(optimizer)
-        return output
+            return result, None
+        if not begun:
+            may_update()  # it has stepped without its closure, and must not do so again in a replay
+        return result, output
 
-    def step(
+    def _step_after_closure(
         self,
-        original: Callable[..., Any],
+        call: Callable[[Callable[[], Any]], Any],
         optimizer: Optimizer,
         closure: Callable[[], Any],
+        route: Route,
         result: Any,
         uncall: Callable[[], None],
-        **kwargs: Any,
     ) -> Any:
         """Update the weights from the gradients that ``closure`` has left. It returned ``result``.
 
@@ -109,33 +194,53 @@ class OptimizerSteps:
         with ExitStack() as prepared:
 
             def evaluate() -> Any:
-                if unused and (untouched is None or untouched == torch_private.write_count(parameters_of([optimizer]))):
+                if unused:
                     return unused.pop()
-                unused.clear()
                 prepared.close()  # LBFGS and its like ask again, with new weights
                 again = closure()
-                self._prepare(prepared, optimizer)
+                self._prepare(prepared, optimizer, route)
                 return again
 
-            self._prepare(prepared, optimizer)
-            untouched = None if _is_from_torch(optimizer) else torch_private.write_count(parameters_of([optimizer]))
-            output = original(optimizer, closure=evaluate, **kwargs)
+            self._prepare(prepared, optimizer, route)
+            output = call(evaluate)
         if unused:
             uncall()
-        self._updates.check.after_update(optimizer)
-        if result is not None or not self._automatic:
-            self.skipped = not self._updates.count(surely_finite=self._gradients_stay_finite)
         return output
 
-    def _prepare(self, stack: ExitStack, optimizer: Optimizer) -> None:
-        """Bring the gradients into the form that the plugin expects."""
-        scale = self._precision.scale
-        stack.enter_context(self._updates.applying(optimizer))
-        if scale is not None and scale.scaler is not None and self._may_skip_reading(scale.scaler, optimizer):
+    def _prepare(self, stack: ExitStack, optimizer: Optimizer, route: Route, *, every_master: bool = False) -> None:
+        """Bring the gradients into the form that ``route`` expects."""
+        self._hand_over(stack, optimizer, every_master=every_master)
+        if (scale := self._precision.scale) is None:
+            return
+        if scale.scaler is not None and self._may_skip_reading(scale.scaler, optimizer):
             patch(stack, scale.scaler, "step", lambda _, optimizer, **kwargs: optimizer.step(**kwargs))
         # Automatic optimization leaves the gradients scaled and manual optimization unscaled; only a scaler unscales.
-        if scale is not None and self._automatic == (scale.scaler is None):
+        meets_scaler = scale.scaler is not None and route is not Route.DIRECT
+        if self._automatic != meets_scaler:
             multiply_gradients(parameters_of([optimizer]), 1 / scale.value if self._automatic else scale.value)
+
+    def _hand_over(self, stack: ExitStack, optimizer: Optimizer, *, every_master: bool) -> None:
+        """Until ``stack`` closes, the optimizer's own code runs.
+
+        Args:
+            every_master: Whether the weights without a gradient have their masters stand in too. An optimizer that
+                holds its weights across its closure must find the same ones on both sides of it.
+        """
+        stack.enter_context(self._unobserved())
+        stack.callback(setattr, self, "updating", self.updating)
+        self.updating = True
+        weights = parameters_of([optimizer]) if every_master and self._precision.masters is not None else []
+        idle = [i for i, w in enumerate(weights) if w.grad is None and w.requires_grad and w.dtype in HALF_DTYPES]
+        for index in idle:
+            weights[index].grad = torch.zeros_like(weights[index])
+        stack.enter_context(self._updates.applying(optimizer))
+        standing_in = parameters_of([optimizer]) if idle else []
+        for index in idle:
+            weights[index].grad = standing_in[index].grad = None
+
+    def _unobserved(self) -> AbstractContextManager[Any]:
+        step = self._engine.current
+        return nullcontext() if step is None else step.current.inspection.unobserved()
 
     def _may_skip_reading(self, scaler: GradScaler, optimizer: Optimizer) -> bool:
         """``scaler.step`` stalls the device to learn whether the gradients are finite, which the guard knows."""

@@ -71,6 +71,11 @@ def undoing_calls(closure: Callable[[], Any]) -> Callable[[], None]:
     return partial(setattr, closure, "_result", closure._result)
 
 
+def is_stand_in_closure(closure: Callable[[], Any]) -> bool:
+    """Whether Lightning has supplied ``closure``, for a manual update that was given none."""
+    return getattr(closure, "__name__", None) == "do_nothing_closure"
+
+
 def result_without_graph(loss: Tensor, extra: dict[str, Any]) -> ClosureResult:
     return ClosureResult(loss.detach(), extra=extra)
 
@@ -196,6 +201,13 @@ class LogCall:
             if metric.meta.name == self.name and metric.is_tensor and metric.meta.on_epoch:
                 earlier = before.get(key, metric._defaults)
                 vars(metric).update({n: earlier[n].to(metric.value.device).clone() for n in totals if n in earlier})
+
+    def send_as_unknown(self) -> None:
+        if isinstance(self.value, Tensor):
+            self.value = torch.full_like(self.value, torch.nan)
+        elif isinstance(self._step_value, Tensor):
+            self._step_value = torch.full_like(self._step_value, torch.nan, dtype=torch.float32)
+        self.send_without_weight()
 
     def send_stand_in(self, others: list[float]) -> None:
         """Join the reduction with a value that leaves the result of the ``others`` as it is."""

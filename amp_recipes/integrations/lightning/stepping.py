@@ -14,11 +14,12 @@ from amp_recipes.guard.engine import Engine
 from amp_recipes.guard.step import Step
 from amp_recipes.integrations.lightning import private
 from amp_recipes.integrations.lightning.automatic import AutomaticWork
+from amp_recipes.integrations.lightning.by_hand import ByHand
 from amp_recipes.integrations.lightning.evaluation import EvaluationWork
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.host import TrainerHost
 from amp_recipes.integrations.lightning.manual import ManualWork
-from amp_recipes.integrations.lightning.optimizer import OptimizerSteps
+from amp_recipes.integrations.lightning.optimizer import OptimizerSteps, Route
 from amp_recipes.integrations.lightning.training import TrainingWork
 from amp_recipes.numerics.device_asserts import keeping_first_error
 from amp_recipes.numerics.gradients import Gradients, multiply_gradients, parameters_of
@@ -30,8 +31,8 @@ class Stepping:
     def __init__(self, trainer: Trainer, engine: Engine, host: TrainerHost) -> None:
         self._trainer, self._engine, self._host = trainer, engine, host
         self._automatic = trainer.lightning_module.automatic_optimization
-        self._optimizers = OptimizerSteps(trainer, engine.precision, engine.updates)
-        self._counted = False  # whether any micro-batch since the last update did, on any rank
+        self._optimizers = OptimizerSteps(trainer, engine)
+        self._by_hand = None if self._automatic else ByHand(engine, self._optimizers)
         self.logs = HeldLogs(trainer)
 
     def evaluation_step(self, original: Callable[..., Any], *arguments: Any) -> Any:
@@ -40,7 +41,10 @@ class Stepping:
         work = EvaluationWork(self._trainer, self.logs, self._engine.precision, original, arguments)
         try:
             self._engine.evaluate(work)
-            self.logs.send()
+            if work.is_void:
+                self.logs.send_void()
+            else:
+                self.logs.send()
         finally:
             self.logs.drop()
         return work.output
@@ -49,12 +53,17 @@ class Stepping:
         trainer = self._trainer
         work = AutomaticWork(trainer, self.logs, closure, has_backward_hook=self._optimizers.has_backward_hook)
         step = self._train(work)
-        self._counted = step.counted or (self._counted and closure.zero_grad is None)
+        self._optimizers.counted = step.counted or (self._optimizers.counted and closure.zero_grad is None)
         return work.result
 
     def manual_step(self, original: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
         work = ManualWork(self._trainer, self.logs, original, arguments)
-        if not self._train(work).counted:
+        by_hand = self._by_hand = self._by_hand or ByHand(self._engine, self._optimizers)  # a hook may have switched
+        with by_hand.stepping(work):
+            step = self._train(work)
+        if step.abandoned:
+            by_hand.end_abandoned_step()
+        if not step.counted:
             work.count_as_skipped()
         return work.output
 
@@ -62,9 +71,10 @@ class Stepping:
         return original(*self._engine.precision.step_arguments(arguments))
 
     def backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (step := self._engine.current) is not None and isinstance(step.work, TrainingWork):
-            return step.work.backward(step, original, *args, **kwargs)
-        return original(*args, **kwargs)
+        with nullcontext() if self._by_hand is None else self._by_hand.manual_backward():
+            if (step := self._engine.current) is not None and isinstance(step.work, TrainingWork):
+                return step.work.backward(step, original, *args, **kwargs)
+            return original(*args, **kwargs)
 
     def differentiate(self, original: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
         if (step := self._engine.current) is not None and isinstance(step.work, TrainingWork):
@@ -82,26 +92,7 @@ class Stepping:
     def optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        """The closure runs first, so that the optimizer is not called at all if nothing counted."""
-        step, optimizers = self._engine.current, self._optimizers
-        manual = step.work if step is not None and isinstance(step.work, ManualWork) else None
-
-        def may_update() -> bool:
-            return manual.may_update(step, optimizer) if step and manual else self._counted or not self._automatic
-
-        def has_failed() -> bool:
-            return step.current.failed if step and manual else self._automatic and not self._counted
-
-        is_due = manual.is_due(step, optimizer) if step and manual else True
-        if is_due and optimizers.calls_closure_itself(optimizer):
-            return optimizers.step_around_closure(original, optimizer, closure, may_update, has_failed, **kwargs)
-        uncall = private.undoing_calls(closure)
-        result = closure()
-        optimizers.skipped = not may_update()
-        if optimizers.skipped:
-            return result
-        with nullcontext() if step is None else step.current.inspection.unobserved():
-            return optimizers.step(original, optimizer, closure, result, uncall, **kwargs)
+        return self._optimizers.update(original, optimizer, closure, Route.PLUGIN, **kwargs)
 
     def update_schedulers(self, original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
         if interval != "step" or not self._optimizers.skipped:

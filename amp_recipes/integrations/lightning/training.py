@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from amp_recipes.guard.host import Work
+from amp_recipes.guard.missing_loss import MissingLoss
 from amp_recipes.guard.step import Step
 from amp_recipes.integrations.lightning.batch_iterator import Batches
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
@@ -26,6 +27,7 @@ class TrainingWork(Work):
         self._batches = Batches(argument, trainer.strategy.root_device)
         arguments[name], self.inputs, self.spared = self._batches.argument, self._batches.inputs, self._batches.spared
         self.weights = parameters_of(trainer.optimizers)
+        self.missing_loss = MissingLoss()
 
     @override
     def restore(self, step: Step) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics import finite, frames
+from amp_recipes.numerics import finite, frames, torch_private
 from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.diagnosis.outcome import Outcome, Sighting
 from amp_recipes.numerics.incident import NumericsError, UsageError
@@ -87,9 +87,10 @@ class Inspection:
         outputs = self._outputs = self._outputs or OutputPeaks()
         # A CPU has no launches to save, and compiled code writes where no study sees it.
         one_by_one = traced or self._snapshot.was_restored or state.device.type == "cpu" or state.tree.compiled
+        plan = None if traced else state.outputs  # under the tracer nothing is compiled
         with (
             nullcontext() if one_by_one else state.outputs.batch(outputs),
-            watching_outputs(state.tree, state.exempt, see_traced if traced else outputs.add),
+            watching_outputs(state.tree, state.exempt, see_traced if traced else outputs.add, plan),
         ):
             yield
 
@@ -167,6 +168,14 @@ class Inspection:
             origin
             for origin in (self.tracer.taints.born if self.tracer else ())
             if origin.kind is OriginKind.COMPUTED and origin.in_half and origin.overflowed and not origin.backward
+        )
+
+    def has_bad_predictions(self) -> bool:
+        """Whether a module has returned non-finite values from which a finite score may have been computed."""
+        modules, scalars = self._state.tree.modules, self._outputs.scalars if self._outputs else ()
+        return any(
+            position not in scalars and not (path in modules and torch_private.metric_state_names(modules[path]))
+            for position, path, _ in self._bad_outputs()
         )
 
     def outcome(self) -> Outcome:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,6 +18,9 @@ from torch import Tensor
 
 from amp_recipes.numerics import finite, torch_private
 from amp_recipes.numerics.ops import written_tensors
+
+if TYPE_CHECKING:
+    from amp_recipes.numerics.tracing.compiled_outputs import CompiledOutputs
 
 HELD_BYTES = 32 * 2**20
 _STUDY_EVERY = 100  # batches
@@ -34,6 +38,12 @@ class OutputPlan:
     def __init__(self) -> None:
         self.may_wait: dict[str, bool] = {}
         self._until_study = 0
+
+    @cached_property
+    def compiled(self) -> CompiledOutputs:
+        from amp_recipes.numerics.tracing.compiled_outputs import CompiledOutputs  # it imports Dynamo
+
+        return CompiledOutputs()
 
     @contextmanager
     def batch(self, peaks: OutputPeaks) -> Iterator[None]:
@@ -56,10 +66,12 @@ class OutputPeaks:
 
     Attributes:
         paths: The module of each output, in the order of the calls.
+        scalars: The positions in ``paths`` of the outputs that are one number, such as a loss.
     """
 
     def __init__(self) -> None:
         self.paths: list[str] = []
+        self.scalars: set[int] = set()
         self.may_wait: dict[str, bool] = {}
         self.study: _Study | None = None
         self._peaks: dict[int, Tensor] = {}  # by position in `paths`, as is the next
@@ -69,6 +81,8 @@ class OutputPeaks:
     def add(self, path: str, values: Tensor) -> None:
         position = len(self.paths)
         self.paths.append(path)
+        if values.dim() == 0:
+            self.scalars.add(position)
         eager = not torch.compiler.is_compiling()  # the step's function may be compiled, though the model is not
         if eager and self.study is not None:
             self.study.follow(path, values)

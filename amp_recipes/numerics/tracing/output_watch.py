@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,11 +12,18 @@ from torch import Tensor, nn
 from amp_recipes.numerics import finite, torch_private
 from amp_recipes.numerics.module_tree import ModuleTree, is_within
 from amp_recipes.numerics.nested import tensors_in
+from amp_recipes.numerics.tracing.output_peaks import OutputPlan
 
 
 @contextmanager
-def watching_outputs(tree: ModuleTree, exempt: Collection[str], see: Callable[[str, Tensor], None]) -> Iterator[None]:
-    """Call ``see(path, values)`` for each floating-point output of a module whose path is not in ``exempt``."""
+def watching_outputs(
+    tree: ModuleTree, exempt: Collection[str], see: Callable[[str, Tensor], None], plan: OutputPlan | None = None
+) -> Iterator[None]:
+    """Call ``see(path, values)`` for each floating-point output of a module whose path is not in ``exempt``.
+
+    Args:
+        plan: For a run in which compiled code stays compiled. All its outputs are then seen as one, at the end.
+    """
 
     def hook(module: nn.Module, inputs: Any, output: Any) -> None:
         path = tree.path_of(module)
@@ -28,18 +35,34 @@ def watching_outputs(tree: ModuleTree, exempt: Collection[str], see: Callable[[s
             if (values := finite.real_values(tensor)) is not None:
                 see(path, values)
 
-    if tree.compiled:
-        # A hook inside compiled code would break its graph.
-        eager = [m for path, m in tree.modules.items() if not any(is_within(path, part) for part in tree.compiled)]
-        handles = [m.register_forward_hook(hook) for m in eager if not isinstance(m, torch.jit.ScriptModule)]
-    else:
+    if plan is None or not tree.compiled:
         # A global hook, unlike a module's, is not copied with the model and leaves the transformer's fast path on.
-        handles = [nn.modules.module.register_module_forward_hook(hook)]
-    try:
+        with nn.modules.module.register_module_forward_hook(hook):
+            yield
+        return
+    compiled = []
+    with ExitStack() as hooks:
+        for path, module in _hookable(tree, exempt).items():
+            if any(is_within(path, part) for part in tree.compiled):
+                compiled.append(module)
+            else:
+                hooks.enter_context(module.register_forward_hook(hook))
+        hooks.enter_context(plan.compiled.watching(compiled, tree.device))
         yield
-    finally:
-        for handle in handles:
-            handle.remove()
+    see(tree.compiled[0], plan.compiled.peak.unsqueeze(0))
+
+
+def _hookable(tree: ModuleTree, exempt: Collection[str]) -> dict[str, nn.Module]:
+    """A hook anywhere in a transformer's layer would turn its fast path off. A metric's states are checked apart."""
+    fused = [path for path, module in tree.modules.items() if isinstance(module, nn.TransformerEncoderLayer)]
+    return {
+        path: module
+        for path, module in tree.modules.items()
+        if path not in exempt
+        and not isinstance(module, torch.jit.ScriptModule)
+        and not torch_private.metric_state_names(module)
+        and not any(is_within(path, layer) for layer in fused)
+    }
 
 
 @contextmanager
