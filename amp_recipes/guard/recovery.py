@@ -18,7 +18,7 @@ from amp_recipes.guard.outliers import judge_rescue
 from amp_recipes.guard.policy import Facts, Policy, Remedy, decide
 from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.step import Step
-from amp_recipes.numerics.device_asserts import is_lost, put_down_to
+from amp_recipes.numerics.device_asserts import put_down_to
 from amp_recipes.numerics.diagnosis.diagnostician import Diagnostician, guess
 from amp_recipes.numerics.diagnosis.messages import write_incident
 from amp_recipes.numerics.diagnosis.outcome import Outcome, Trial
@@ -27,7 +27,7 @@ from amp_recipes.numerics.diagnosis.replay import MemoryShort, agreed, bad_field
 from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Action, Cause
 from amp_recipes.numerics.random_state import RandomState
-from amp_recipes.numerics.ranks import CollectiveReached, NoCollectives
+from amp_recipes.numerics.ranks import CollectiveReached, OutOfStep
 from amp_recipes.parallel import Parallel
 
 _MOST_ROUNDS = 8  # one batch may need a pin for its forward pass, another for its backward pass, and a lower scale
@@ -61,7 +61,11 @@ class Recovery:
         try:
             abandoned = step.abandoned and step.ranks is self._parallel.ranks  # alone, it has not touched the wrapper
             with self._parallel.replaying(backward=not step.evaluating, abandoned=abandoned):
-                self._until_it_ends(attempt)
+                try:
+                    self._until_it_ends(attempt)
+                except OutOfStep as out_of_step:
+                    out_of_step.error = attempt.error or out_of_step.error  # what it would raise without the guard
+                    raise
         except BaseException as error:  # as after Ctrl-C, when a checkpoint may follow
             put_down_to(attempt.error, error)
             with suppress(Exception):  # the device may be lost
@@ -75,7 +79,7 @@ class Recovery:
 
     def _until_it_ends(self, attempt: Attempt) -> None:
         step, drawn = self._step, RandomState(self._step.ranks.device)
-        among_others = self._parallel.ranks.size > 1 and not step.is_sharded
+        among_others = step.ranks.size < self._parallel.ranks.size
         if attempt.error is not None and among_others and not self._runs_alone(attempt):
             raise attempt.error  # the other ranks wait in a collective of the step's own
         for round_number in itertools.count():
@@ -107,11 +111,11 @@ class Recovery:
                 return
 
     def _runs_alone(self, attempt: Attempt) -> bool:
-        """Whether the step that raised can run on this rank without meeting a collective."""
+        """Whether the evaluation that raised can run on this rank without meeting a collective."""
         step = self._step
         pins = {} if attempt.inspection.found.out_of_memory else WHOLE_MODEL
         try:
-            with NoCollectives():
+            with self._parallel.refusing_collectives():
                 dirty = bool(bad_fields(step)) and replay_alone(step, Trial(trace=True)).blames_data
                 return replay_alone(step, Trial(pins, eager=True, clean_batch=dirty)).error is None
         except CollectiveReached:
@@ -163,12 +167,7 @@ class Recovery:
             return guess(step, failure, scale, "" if self._unrestored() else hint)
         if hopeless or self._retries >= _MOST_RETRIES:
             return guess(step, failure, None, "It keeps failing, though replays without the step's hooks do not.")
-        try:
-            return self._diagnostician.explain(step, failure, scale)
-        except Exception as error:
-            if is_lost(error):
-                raise
-            return guess(step, failure, scale, f"The diagnosis itself failed: {type(error).__name__}: {error}.")
+        return self._diagnostician.explain(step, failure, scale)
 
     def _as_outlier(self, rescue: Verdict) -> Verdict | None:
         step, record = self._step, self._record

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -16,12 +17,14 @@ from amp_recipes.guard.policy import Policy
 from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.update import Updates
 from amp_recipes.numerics import finite, torch_private
+from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.diagnosis.inspection import Inspection, may_be_numerical
 from amp_recipes.numerics.diagnosis.outcome import Trial
 from amp_recipes.numerics.diagnosis.replay import bad_fields
 from amp_recipes.numerics.gradients import Gradients, multiply_gradients
 from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.ops import is_out_of_memory
+from amp_recipes.numerics.ranks import GATHER, SUM, OutOfStep, RankFailed, is_from_collective
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.numerics.rollback.snapshot import Snapshot
 from amp_recipes.numerics.tracing.tracer import tracing
@@ -106,7 +109,7 @@ class Step:
         traces = self.auditing and not self._audit.by_replay
         inspection = self._inspect(Trial(trace=traces, sample=True, shadows=self._policy.replay))
         attempt = self.current = Attempt(inspection)
-        self._parallel.begin_run(self.work.kind)
+        self._parallel.begin_run(trains=not self.evaluating)
         try:
             with (
                 self.snapshot.attempt(),
@@ -120,9 +123,12 @@ class Step:
         except BaseException as error:
             self._join_if_communicated()
             if not (attempt.recoverable and self._may_recover_from(error)):
+                self._parallel.leave()
                 raise
             inspection.error(error)
             inspection.release(error)
+            if not self._catch_up(error, SUM):
+                raise
             attempt.error = error
             attempt.failed = self.abandoned = True
         if not attempt.failed:
@@ -131,9 +137,6 @@ class Step:
 
     def announce_error(self) -> None:
         """Tell the other ranks, which wait in their next check, that this one has raised."""
-        if self.ranks.size > 1:
-            communicated = torch_private.collectives_so_far() != self._collectives
-            self._parallel.catch_up(buffers=self.shares_buffers, communicated=communicated)
         self._updates.poll_forward(self.ranks, (), (), training=not self.evaluating, raised=True)
 
     def roll_back(self, trial: Trial | None = None) -> None:
@@ -169,12 +172,14 @@ class Step:
         return inspection
 
     def run_trial(self) -> None:
-        self._parallel.begin_run(self.work.kind)
+        self._parallel.begin_run(trains=False)
         with suppress(Abandon):
             try:
                 self.work.run(self)
-            except (Exception, SystemExit):
+            except (Exception, SystemExit) as error:
                 with self.current.inspection.unobserved():
+                    if not self._catch_up(error, GATHER):
+                        raise OutOfStep(error) from None
                     self._parallel.any_trial_raised(here=True)
                 raise
             else:
@@ -183,6 +188,14 @@ class Step:
             finally:
                 with self.current.inspection.unobserved():
                     self._parallel.reshard()
+
+    def fail_together(self, error: Exception, *, out_of_memory: bool = False) -> NoReturn:
+        """Raise :class:`RankFailed` on all ranks, wherever the others are in their diagnosis."""
+        if not self._catch_up(error, GATHER):
+            raise OutOfStep(error) from None
+        failure = RankFailed(f"{type(error).__name__}: {error}", out_of_memory)
+        self.ranks.gather(failure)
+        raise failure
 
     def gradient_factor(self) -> float:
         return 1.0 if self.work.unscales_gradients else self.scale
@@ -277,7 +290,6 @@ class Step:
         attempt, inspection = self.current, self.current.inspection
         if inspection.tracer is not None and inspection.tracer.shadows is not None:
             inspection.tracer.shadows.end_pass([*results, *self.snapshot.checked(metrics=True)])
-        self._parallel.end_pass()
         if attempt.trial is not None:
             self._keep_in_step()
             if attempt.trial.only_loss and losses:
@@ -298,6 +310,15 @@ class Step:
             if judged:
                 inspection.forward(results)
             attempt.failed |= any(self.ranks.gather(not inspection.found.forward_ok))
+
+    def _catch_up(self, error: BaseException, check: str) -> bool:
+        """Whether all ranks are sure to make that kind of ``check`` next, though this one has raised."""
+        if self.ranks.size == 1:
+            return True
+        if is_from_collective(error) or is_lost(error):
+            self._parallel.leave()
+            return False
+        return self._parallel.catch_up(check)
 
     def _keep_in_step(self) -> None:
         if self._parallel.any_trial_raised(here=False):

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+
+from amp_recipes.numerics.patching import patch
 
 
 def is_unit(module: object) -> bool:
@@ -60,6 +64,27 @@ def end_iteration(units: list[Any]) -> None:
                 group._post_forward_indices.clear()
     for unit in units:
         unit.reshard()
+
+
+def watch_gathers(stack: ExitStack, units: list[Any], note: Callable[[int], None]) -> None:
+    """Until ``stack`` closes, call ``note`` before each gather from the shards, with a number for its weights."""
+
+    def unshard(number: int, group: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if group.is_sharded and group._all_gather_result is None:
+            note(number)
+        original(*args, **kwargs)
+
+    for number, group in enumerate(_groups_in(units)):
+        patch(stack, group, "unshard", partial(unshard, number, group))
+
+
+def gather_and_free(units: list[Any], number: int) -> None:
+    """Make the gather that :func:`watch_gathers` gave this ``number``. End the iteration first."""
+    group = _groups_in(units)[number]
+    group.lazy_init()
+    group.unshard()
+    group.wait_for_unshard()
+    group.reshard()
 
 
 def gathered_weights(units: list[Any]) -> list[tuple[Tensor, Tensor | None]]:

@@ -12,14 +12,21 @@ from torch import Tensor
 
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.gradients import attach_gradient
+from amp_recipes.numerics.roll_call import roll_call
 
 T = TypeVar("T")
+SUM, GATHER = "sum", "gather"  # the kinds of check
 
 
 def warn(message: str) -> None:
     """Warn on rank zero alone."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
         warnings.warn(message, stacklevel=2)
+
+
+def is_from_collective(error: BaseException) -> bool:
+    """As when another rank has died. gloo raises a plain ``RuntimeError`` that names its source file."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error))
 
 
 class Ranks:
@@ -40,15 +47,20 @@ class Ranks:
         if self.size == 1:
             return self._sums(groups)
         totals = self._stack([self._total(group) for group in groups])
-        dist.all_reduce(totals)
-        return totals.tolist()
+        with roll_call().checking(SUM):
+            dist.all_reduce(totals)
+            return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's ``value``, in the order of the ranks."""
+        """Every rank's ``value``, in the order of the ranks. If one is a :class:`RankFailed`, all raise it."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        with roll_call().checking(GATHER):
+            dist.all_gather_object(values, value)
+        for each in values:
+            if isinstance(each, RankFailed):
+                raise each
         return values
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
@@ -96,6 +108,23 @@ class Ranks:
 
     def _stack(self, scalars: list[Tensor]) -> Tensor:
         return torch.stack([s if s.device == self.device else s.to(self.device) for s in scalars])
+
+
+class RankFailed(BaseException):
+    """One rank's diagnosis has raised, so all end theirs. Not an ``Exception``: a step must not catch it."""
+
+    def __init__(self, reason: str, out_of_memory: bool = False) -> None:
+        super().__init__(reason, out_of_memory)
+        self.reason = reason
+        self.out_of_memory = out_of_memory
+
+
+class OutOfStep(BaseException):
+    """This rank has raised ``error`` in a replay, and cannot reach the others. It must raise, past every handler."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(error)
+        self.error = error
 
 
 class CollectiveReached(BaseException):

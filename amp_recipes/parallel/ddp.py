@@ -16,11 +16,14 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from amp_recipes.numerics import torch_private
+from amp_recipes.numerics import ddp_private, torch_private
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.patching import patch
 from amp_recipes.numerics.precision.pins import Pins
+from amp_recipes.numerics.ranks import CollectiveReached, NoCollectives
+from amp_recipes.numerics.roll_call import roll_call
 from amp_recipes.numerics.rollback.memento import Memento
+from amp_recipes.parallel.hook_state import HookState
 from amp_recipes.parallel.plain import Parallel
 
 
@@ -32,6 +35,17 @@ def _bypass_in_place(wrapper: DistributedDataParallel) -> ExitStack:
 
     patch(stack := ExitStack(), wrapper, "forward", forward)
     return stack
+
+
+@torch.compiler.disable
+def _note_call(wrapper: DistributedDataParallel, _: Any) -> None:
+    if dist.is_initialized():
+        roll_call().note_joinable({"buckets": torch.is_grad_enabled(), "buffers": wrapper.will_sync_module_buffers()})
+
+
+def _refuse_to_share_buffers(wrapper: DistributedDataParallel, _: Any) -> None:
+    if wrapper.will_sync_module_buffers():
+        raise CollectiveReached
 
 
 class Ddp(Parallel):
@@ -58,7 +72,9 @@ class Ddp(Parallel):
         super().__init__(device, together=True)
         self.wrapper, self._pins, self._retyped = wrapper, pins, retyped
         self._bypass, self._renew = bypass, renew
-        self._retired = False
+        self._retired = self._bypassed = False
+        self._watch = wrapper.register_forward_pre_hook(_note_call)
+        self._hook_states: list[HookState] = []
 
     @property
     @override
@@ -82,19 +98,17 @@ class Ddp(Parallel):
         self.ranks.broadcast(copy for copy, *by_rank in zip(copies, *held, strict=True) if all(by_rank))
 
     @override
-    def catch_up(self, *, buffers: bool, communicated: bool) -> None:
-        if not communicated:
-            torch_private.communicate_as_before_forward(self.wrapper, buffers=buffers)
+    def begin_run(self, *, trains: bool) -> None:
+        super().begin_run(trains=trains)
+        if trains and not self._bypassed:
+            for state in self._hook_states:
+                state.keep()
+            self._find_hooks()
 
     @override
     @contextmanager
-    def replaying(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
-        wrapper = self.wrapper
-        if backward and (abandoned or wrapper.static_graph or wrapper.find_unused_parameters):
-            self._retire()
-        elif abandoned:
-            wrapper.require_forward_param_sync = False  # as on the ranks whose evaluation step came to its end
-        with self._bypass(wrapper):
+    def refusing_collectives(self) -> Iterator[None]:
+        with NoCollectives(), self.wrapper.register_forward_pre_hook(_refuse_to_share_buffers):
             yield
 
     @override
@@ -110,14 +124,49 @@ class Ddp(Parallel):
         half = any(weight.dtype in HALF_DTYPES for weight in self.wrapper.parameters())
         if (half or self.needs_rebuild) and dist.is_initialized():
             self._replace_reducer()
+        self._watch.remove()
+
+    @override
+    @contextmanager
+    def _without_wrapper(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
+        wrapper = self.wrapper
+        if backward and (abandoned or wrapper.static_graph or wrapper.find_unused_parameters):
+            self._retire()
+        elif abandoned:
+            wrapper.require_forward_param_sync = False  # as on the ranks whose evaluation step came to its end
+        if backward:
+            for state in self._hook_states:
+                state.restore()
+        was_bypassed = self._bypassed
+        self._bypassed = True
+        try:
+            with self._bypass(wrapper):
+                yield
+        finally:
+            self._bypassed = was_bypassed
+
+    @override
+    def _join(self, name: Any) -> None:
+        if not self._bypassed:
+            ddp_private.communicate_as_before_forward(self.wrapper, **name)
+
+    def _find_hooks(self) -> None:
+        """One may be registered at any time, and none is ever taken away."""
+        for hook, state in torch_private.communication_hooks(self.wrapper)[len(self._hook_states) :]:
+            self._hook_states.append(HookState(hook, state, self.wrapper))
 
     def _replace_reducer(self) -> None:
         self._retire()
+        self._watch.remove()
+        self._find_hooks()
+        for hook_state in self._hook_states:
+            hook_state.restart()
         with torch.inference_mode(False), torch.enable_grad():
             hooks = torch_private.communication_hooks(self.wrapper)
             self.wrapper = wrapper = self._renew(self.wrapper)
             for hook, state in [] if torch_private.communication_hooks(wrapper) else hooks:
                 wrapper.register_comm_hook(state, hook)
+        self._watch = wrapper.register_forward_pre_hook(_note_call)
         self._retired, self._retyped = False, self._pins.retyped
 
     def _retire(self) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics.ranks import Ranks
+from amp_recipes.numerics.ranks import NoCollectives, OutOfStep, Ranks
+from amp_recipes.numerics.roll_call import roll_call
 from amp_recipes.numerics.rollback.memento import Memento
 
 
@@ -50,20 +52,27 @@ class Parallel:
     def share_buffers(self, memento: Memento) -> None:
         """Do the same to the copies in ``memento``."""
 
-    def begin_run(self, kind: Hashable) -> None:
-        """An attempt or a trial begins. ``end_pass`` follows each of its forward passes, and ``end_run`` the step."""
+    def begin_run(self, *, trains: bool) -> None:
+        """An attempt or a trial begins; one that ``trains`` may count. ``end_run`` follows the step."""
+        if self.ranks.size > 1:
+            roll_call().begin_step()
 
-    def end_pass(self) -> None: ...
+    def end_run(self) -> None:
+        if self.ranks.size > 1:
+            roll_call().end_step()
 
-    def end_run(self) -> None: ...
-
-    def catch_up(self, *, buffers: bool, communicated: bool) -> None:
+    def catch_up(self, check: str) -> bool:
         """After an exception, join the wrapper's collectives in which the other ranks wait.
 
-        Args:
-            buffers: Whether this forward pass was to share them.
-            communicated: Whether the step had come to any collective.
+        Returns:
+            Whether all ranks are now sure to make this kind of ``check`` next. If not, this one must raise.
         """
+        return roll_call().all_arrive(check, self._join)
+
+    def leave(self) -> None:
+        """This rank is about to raise. It is no collective."""
+        if self.ranks.size > 1:
+            roll_call().leave()
 
     def any_trial_raised(self, *, here: bool) -> bool:
         """At each check of a trial, and after its exception. Ranks that need each other to run it must all end it."""
@@ -87,20 +96,38 @@ class Parallel:
         """Return what brings them back, times a factor."""
         return _nothing_to_restore
 
-    def replaying(self, *, backward: bool, abandoned: bool) -> AbstractContextManager[None]:
-        """Run steps without the wrapper.
+    @contextmanager
+    def replaying(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
+        """Run steps without the wrapper. A rank that falls out of step in them raises its own error.
 
         Args:
             backward: Whether backward passes will run, which some reducers count even when they are not expecting any.
             abandoned: Whether a forward pass through the wrapper was left without its backward pass, or raised.
         """
-        return nullcontext()
+        try:
+            with self._without_wrapper(backward=backward, abandoned=abandoned):
+                yield
+        except OutOfStep as out_of_step:
+            raise out_of_step.error from out_of_step.error.__cause__
+        except BaseException:
+            self.leave()
+            raise
+
+    def refusing_collectives(self) -> AbstractContextManager[Any]:
+        """For a replay on this rank alone: raise ``CollectiveReached`` where the step would need the others."""
+        return NoCollectives()
 
     def rebuild(self, weights: Sequence[Tensor]) -> None:
         """Put the wrapper in working order again, on all ranks together."""
 
     def release(self) -> None:
         """Leave the wrapper fit for use without the guard. It is no collective: a rank may be on its way out."""
+
+    def _without_wrapper(self, *, backward: bool, abandoned: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _join(self, name: Any) -> None:
+        """Make the collectives that another rank's wrapper has noted in the roll call under ``name``."""
 
 
 def _nothing_to_restore(factor: float) -> None: ...

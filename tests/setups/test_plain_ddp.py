@@ -438,7 +438,7 @@ def test_an_update_that_corrupts_the_weights_stops_every_rank(pair):
     assert [incident.cause for *_, incident in pair.run(raised_by, train, {}, model=model)] == ["optimizer"] * 2
 
 
-@pytest.mark.parametrize(("fault", "setup"), [("bug", {}), ("raises", EVERY["collective"])])
+@pytest.mark.parametrize(("fault", "setup"), [("bug", {}), ("bug", EVERY["collective"])])
 def test_an_exception_that_cannot_be_cured_propagates_as_without_the_guard(pair, fault, setup):
     guarded, unguarded = (pair.run(raised_by, train, guard, {1: {2: fault}}, **setup) for guard in ({}, None))
     assert guarded[1] == unguarded[1]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from torch import nn
 
 from amp_recipes.numerics import finite
+from amp_recipes.numerics.device_asserts import is_lost
 from amp_recipes.numerics.diagnosis.hidden_overflow import judge_hidden_overflow
 from amp_recipes.numerics.diagnosis.inspection import MASKED_RESULTS
 from amp_recipes.numerics.diagnosis.outcome import Outcome, Sighting, Trial
@@ -21,6 +22,7 @@ from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Cause
 from amp_recipes.numerics.precision.loss_scale import LossScale
 from amp_recipes.numerics.random_state import has_hidden_random_state
+from amp_recipes.numerics.ranks import RankFailed
 from amp_recipes.numerics.tracing.meter import FP16_MAX
 from amp_recipes.numerics.tracing.origin import Origin, OriginKind, Site
 
@@ -41,11 +43,26 @@ class Diagnostician:
         self._never_usable: set[Site] = set()
 
     def explain(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
+        """If the diagnosis itself raises, on any rank, all ranks take the verdict that needs no replay."""
+        try:
+            verdict = self._explain_or_fail_together(step, failure, scale)
+            step.ranks.gather(None)  # another rank may have raised after the last replay
+        except RankFailed as failed:
+            for memory in (self._bad_data, self._bad_math, self._vanished_overflows):
+                memory.clear()  # some ranks may have come further than others
+            return guess(step, failure, scale, f"The diagnosis itself failed: {failed.reason}.")
+        return verdict
+
+    def _explain_or_fail_together(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
         try:
             return self._explain(step, failure, scale)
         except MemoryShort:
             remark = "Memory was short for the replays that locate it, so nothing was pinned. Try a smaller batch."
             return replace(guess(step, failure, scale, remark), memory_was_short=True)
+        except Exception as error:
+            if is_lost(error):
+                raise
+            step.fail_together(error)
 
     def _explain(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
         if failure.ok:

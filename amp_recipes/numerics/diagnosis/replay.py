@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from amp_recipes.numerics.gradients import Gradients
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.ops import is_out_of_memory
 from amp_recipes.numerics.precision.pins import Pins
-from amp_recipes.numerics.ranks import Ranks
+from amp_recipes.numerics.ranks import RankFailed, Ranks
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.numerics.rollback.snapshot import Snapshot
 from amp_recipes.numerics.rounding.errors import sample
@@ -53,6 +53,9 @@ class Replayable(Protocol):
     def run_trial(self) -> None:
         """Run the step so that it does not count."""
 
+    def fail_together(self, error: Exception, *, out_of_memory: bool = False) -> NoReturn:
+        """Raise :class:`RankFailed` on all ranks, wherever the others are in their diagnosis."""
+
     def gradient_factor(self) -> float:
         """The factor that the gradients carry."""
 
@@ -70,14 +73,24 @@ class MemoryShort(Exception):
 def replay(step: Replayable, trial: Trial) -> Outcome:
     """Run ``trial`` on every rank, and give them all the same outcome."""
     try:
+        outcome = _replay_and_agree(step, trial)
+    except RankFailed as failure:
+        if not failure.out_of_memory:
+            raise
+        raise MemoryShort from None
+    if outcome.out_of_memory:
+        raise MemoryShort
+    return outcome
+
+
+def _replay_and_agree(step: Replayable, trial: Trial) -> Outcome:
+    try:
         outcome = replay_alone(step, trial)
     except Exception as error:  # the pins' wider weights take memory too
         if not is_out_of_memory(error):
             raise
-        outcome = Outcome(out_of_memory=True)
-    if (outcome := agreed(step, outcome)).out_of_memory:
-        raise MemoryShort
-    return outcome
+        step.fail_together(error, out_of_memory=True)
+    return agreed(step, outcome)
 
 
 def replay_alone(step: Replayable, trial: Trial) -> Outcome:
