@@ -28,7 +28,7 @@ from amp_recipes.guard.precision import Precision, trains_in_fp16, warn_of_unuse
 from amp_recipes.guard.record import Record, ShowsRecord
 from amp_recipes.guard.saved_state import SavedState
 from amp_recipes.guard.scaler import GuardScaler
-from amp_recipes.guard.support import check_model, check_sharding, refuse_quantized, wrapper_of
+from amp_recipes.guard.support import check_model, check_sharding, wrapper_of
 from amp_recipes.numerics import device_asserts
 from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
@@ -118,7 +118,6 @@ class Guard(ShowsRecord):
         wrapper, tree = wrapper_of(model), ModuleTree(model)
         check_sharding(tree, masters=self._options.master_weights)
         check_model(tree)
-        refuse_quantized(tree)
         if (earlier := _open.get(id(tree.root))) is not None:  # as when a notebook's cell is run again
             earlier.close()
         self._given_scaler, self._together = scaler, together or wrapper is not None or bool(units_of(model))
@@ -246,6 +245,7 @@ class Guard(ShowsRecord):
             if error is None or not device_asserts.advise_if_lost(error):
                 stack.callback(self._parallel.release)
                 stack.callback(self._precision.remove)
+                stack.callback(self._loop.zeros.take_back)
             stack.callback(self._loop.engine.divergence.close)
             if error is None:
                 self._journal.status(max(self._host.step - 1, 0))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from amp_recipes.guard.options import Options
 from amp_recipes.guard.precision import Precision
 from amp_recipes.guard.record import Record
 from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.autograd_graph import nodes_behind
 from amp_recipes.numerics.diagnosis.inspection import Inspection
 from amp_recipes.numerics.diagnosis.outcome import Trial
 from amp_recipes.numerics.diagnosis.replay import outcome_of
@@ -27,6 +29,7 @@ from amp_recipes.numerics.tracing.meter import Meter
 from amp_recipes.numerics.tracing.tracer import Tracer
 
 _SHORTEST_GAP, _LONGEST_GAP = 8, 4096  # batches
+_WITH_OTHER_FORMULA = ("ProdBackward", "CumprodBackward", "LinalgDetBackward", "LinalgSlogdetBackward")
 
 
 @dataclass
@@ -91,8 +94,10 @@ class Audit:
 
     def sparing_backward(self, tracer: Tracer | None) -> AbstractContextManager[None]:
         """Only fp16's gradients have anything to show an audit, and under a tracer a few take another formula."""
-        if tracer is None or torch.float16 in self._precision.dtypes:
+        if tracer is None:
             return nullcontext()
+        if torch.float16 in self._precision.dtypes:
+            return torch_private.intercepting_backward(partial(_sparing_other_formulas, tracer))
         return torch_private.around_backward(tracer.set_aside)
 
     def needs_replays(self, inspection: Inspection) -> bool:
@@ -118,6 +123,15 @@ class Audit:
 
     def _gap(self, trained: int) -> int:
         return self._every or min(max(3 * trained, _SHORTEST_GAP), _LONGEST_GAP)
+
+
+def _sparing_other_formulas(tracer: Tracer, call: torch_private.BackwardCall) -> Any:
+    """Run a backward pass with the tracer set aside for those nodes whose formula it would change."""
+    with ExitStack() as hooks:
+        for node in nodes_behind(call.roots):
+            if node.name().startswith(_WITH_OTHER_FORMULA):
+                hooks.enter_context(node.register_prehook(lambda _: tracer.leave_for_this_node()))
+        return call.run()
 
 
 def _length_of(batch: Any) -> int:

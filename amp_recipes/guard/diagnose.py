@@ -18,6 +18,7 @@ from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.options import Options
 from amp_recipes.guard.precision import Precision, trains_in_fp16
 from amp_recipes.guard.record import Record
+from amp_recipes.guard.support import refuse_quantized
 from amp_recipes.numerics.device_asserts import keeping_first_error, ordinary_errors
 from amp_recipes.numerics.diagnosis.messages import write_incident
 from amp_recipes.numerics.diagnosis.outcome import Outcome
@@ -62,7 +63,7 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
             also call ``backward`` itself. It must not change its batch.
 
     Raises:
-        ValueError: The model's weights are sharded.
+        ValueError: The model's weights are sharded or quantized.
         UsageError: The step updates the weights.
     """
     if not isinstance(model, nn.Module) or not callable(step) or isinstance(step, nn.Module):
@@ -72,6 +73,7 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
         )
     refuse_sharded(model, "diagnose")
     tree, host, record = ModuleTree(model), PlainHost(), Record()
+    refuse_quantized(tree)
     options = Options(only_explains=True, audits=True, audit_every=1)
     # The step brings its own autocast, so any exception may be half precision's.
     precision = Precision(tree, options, record, dtype=torch.float16, scale=None)

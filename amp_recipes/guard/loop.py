@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.precision import half_weight_dtypes
 from amp_recipes.guard.protected_call import ProtectedCall
 from amp_recipes.guard.step import Step
+from amp_recipes.guard.zero_gradients import ZeroGradients
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.incident import UsageError
 from amp_recipes.numerics.precision import regions
@@ -48,6 +50,7 @@ class Loop:
         self._checked: list[int] = []
         self._warned: set[str] = set()
         self._has_run = False
+        self.zeros = ZeroGradients()
         self.batches = self.counted = 0
         self.skipped = self.updated = self.closed = False
 
@@ -55,6 +58,7 @@ class Loop:
     def train(self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> Any:
         if self.engine.current is not None:
             return function(*args, **kwargs)  # it is a part of the step that is running
+        self.zeros.take_back()
         identity = _identity_of(function)
         if explores := identity not in self._explored:
             self._warn_of_graphs(inputs)
@@ -76,6 +80,8 @@ class Loop:
             self._journal.note_loss(step.current.losses[-1] * work.loss_factor / step.ranks.size)
         if explores or not work.passes:
             self._warn_of_gaps(work, step)
+        if self.skipped:
+            self.zeros.give(weight for weight in self._weights if id(weight) in self._own)
         return work.result
 
     @torch.compiler.disable
@@ -207,5 +213,28 @@ class Loop:
 
 
 def _identity_of(function: Callable[..., Any]) -> object:
-    """The same for a function that is made anew for each batch."""
-    return getattr(function, "__code__", type(function))
+    """Return a key for a step function that stays the same when the function is redefined.
+
+    A decorator has the same code for all that it decorates, so the functions inside it count too.
+    """
+    seen: dict[int, object] = {}  # by the id of each function, its code
+    waiting = [function]
+    while waiting:
+        function = waiting.pop()
+        if isinstance(function, partial):
+            waiting.append(function.func)
+        elif id(function) not in seen:
+            seen[id(function)] = getattr(function, "__code__", type(function))
+            waiting += _functions_inside(function)
+    return tuple(seen.values())
+
+
+def _functions_inside(function: Callable[..., Any]) -> list[Callable[..., Any]]:
+    if (wrapped := getattr(function, "__wrapped__", None)) is not None:
+        return [wrapped]
+    found: list[Callable[..., Any]] = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # an empty cell
+            if isinstance(cell.cell_contents, FunctionType):
+                found.append(cell.cell_contents)
+    return found

@@ -95,10 +95,8 @@ class GuardScaler(GradScaler):
     def unscale_(self, optimizer: Optimizer) -> None:
         if self._begin(optimizer, "scaler.unscale_").due:
             self._unscale(optimizer)
-        elif self._loop.skipped and (weights := [w for w in parameters_of([optimizer]) if w.requires_grad]):
-            smallest = min(weights, key=Tensor.numel)
-            if smallest.grad is None:  # clip_grad_value_ raises if there is no gradient at all
-                smallest.grad = torch.zeros_like(smallest)
+        if self._loop.skipped:
+            self._loop.zeros.give(parameters_of([optimizer]))
 
     @override
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -190,6 +188,8 @@ class GuardScaler(GradScaler):
     def _begin(self, optimizer: Optimizer, call: str, *, has_closure: bool = False) -> _Turn:
         self._refuse_inside(call)
         loop, weights = self._loop, parameters_of([optimizer])
+        loop.zeros.take_back(weights)
+        loop.zeros.inside_closure = has_closure
         if (turn := self._turns.get(optimizer)) is None:
             check_optimizer(optimizer, masters=self._precision.masters is not None)
             turn = self._turns[optimizer] = _Turn()
@@ -213,6 +213,7 @@ class GuardScaler(GradScaler):
     def _end(self, optimizer: Optimizer, turn: _Turn) -> None:
         loop, self._latest = self._loop, optimizer
         loop.updated = bool(turn.due)
+        loop.zeros.inside_closure = False
         turn.batches, turn.counted, turn.due, turn.unscaled = loop.batches, loop.counted, None, False
         if self._numbered_at != loop.batches:  # two optimizers that step for one batch make one step
             self._numbered_at = loop.batches

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.numerics.precision.pins import first_quantized
 from amp_recipes.numerics.sharding import units_of, unsupported_sharding
 
 
@@ -18,6 +19,7 @@ class UnsupportedSetup(ValueError):
 
 
 def check_model(tree: ModuleTree) -> None:
+    refuse_quantized(tree)
     for path, module in tree.root.named_modules():
         if torch_private.uses_cuda_graphs(module):
             raise UnsupportedSetup(
@@ -40,12 +42,11 @@ def check_sharding(tree: ModuleTree, *, masters: bool) -> None:
 
 
 def refuse_quantized(tree: ModuleTree) -> None:
-    for name, weight in tree.root.named_parameters():
-        if any(kind.__module__.startswith("bitsandbytes") for kind in type(weight).__mro__):
-            raise UnsupportedSetup(
-                f"amp-recipes does not support bitsandbytes' 8-bit and 4-bit layers, as in QLoRA: {name} is a "
-                f"{type(weight).__name__}, which cannot move to fp32. Load the base model in half precision."
-            )
+    if found := first_quantized(tree.root.named_parameters()):
+        raise UnsupportedSetup(
+            f"amp-recipes does not support bitsandbytes' 8-bit and 4-bit layers, as in QLoRA: {found}, which cannot "
+            "move to fp32. Load the base model in half precision."
+        )
 
 
 def check_optimizer(optimizer: Optimizer, *, masters: bool) -> None:

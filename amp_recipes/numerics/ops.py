@@ -88,6 +88,9 @@ class Call:
     def run(self, named: dict[str, Any]) -> list[Any]:
         """Run the op on other arguments; what it returns, or else what it writes to."""
         args, kwargs = list(named.values())[: len(self.args)], {name: named[name] for name in self.kwargs}
+        for name in torch_private.out_arguments(self.op):
+            if isinstance(kwargs.get(name), Tensor):  # the result may have another shape now
+                kwargs[name] = kwargs[name].new_empty(0)
         return _results(self.op(*args, **kwargs), self.op, args, kwargs)
 
     def draws_at_random(self) -> bool:

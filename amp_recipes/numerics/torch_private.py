@@ -46,11 +46,13 @@ class OpObserver(TorchDispatchMode):
         return True
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Pass ``op`` on. Autocast is off inside a mode, but the parts of an op that it sees whole need it."""
-        if not (torch.is_inference_mode_enabled() and is_composite(op)):
+        """Pass ``op`` on. Autocast is off inside a mode, but an op that calls other ops needs it for those."""
+        whole = torch.is_inference_mode_enabled() and is_composite(op)
+        if not (whole or _calls_other_ops(op)):
             return op(*args, **kwargs)
         with torch.overrides.enable_reentrant_dispatch():  # the state in which the op was called
             devices = [device for device in device_types() if torch.is_autocast_enabled(device)]
+        devices = [device for device in devices if whole or not _autocast_ends_above(op, device)]
         try:
             for device in devices:
                 torch.set_autocast_enabled(device, True)
@@ -62,6 +64,35 @@ class OpObserver(TorchDispatchMode):
     def set_aside(self) -> AbstractContextManager[Any]:
         """Leave the stack of modes for a while, unless another mode lies on top."""
         return _pop_mode_temporarily() if _get_current_dispatch_mode() is self else nullcontext()
+
+    def leave_for_this_node(self) -> None:
+        """Leave the stack of modes, from a node's pre-hook. Autograd sets the stack anew for each node."""
+        if _get_current_dispatch_mode() is self:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+# torch's ops whose kernels call ops that autocast casts, each with the op that leads to it and may have a rule.
+_CALLING_OTHER_OPS = {
+    "aten::_trilinear": "aten::bilinear",
+    "aten::linalg_pinv.atol_rtol_tensor": "aten::pinverse",
+    "aten::affine_grid_generator": None,
+    "aten::_transformer_encoder_layer_fwd": None,
+}
+
+
+@functools.cache
+def _calls_other_ops(op: Any) -> bool:
+    """Another library's op may call anything, as one made with ``torch.library.custom_op`` does."""
+    if type(op) is not torch._ops.OpOverload or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    return op.namespace != "aten" or op.name() in _CALLING_OTHER_OPS
+
+
+def _autocast_ends_above(op: Any, device: str) -> bool:
+    """Whether a rule of autocast has been applied on the way to ``op``, which switches it off for all below."""
+    key = f"Autocast{torch._C._dispatch_key_for_device(device)}"
+    names = filter(None, (op.name(), _CALLING_OTHER_OPS.get(op.name())))
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for name in names)
 
 
 def device_types() -> tuple[str, ...]:
@@ -83,6 +114,12 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     """The position and name of each argument that ``op`` declares it writes to."""
     arguments = op._schema.arguments if isinstance(op, torch._ops.OpOverload) else ()
     return tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info is not None and a.alias_info.is_write)
+
+
+@functools.cache
+def out_arguments(op: Any) -> tuple[str, ...]:
+    """The names of the arguments, such as ``out``, that one of torch's own ops resizes and fills with its results."""
+    return tuple(a.name for a in op._schema.arguments if a.is_out) if getattr(op, "namespace", None) == "aten" else ()
 
 
 @functools.cache

@@ -49,13 +49,18 @@ def keep_in_fp32(model: Model, modules: ModuleChoice) -> Model:
             ``"all"``, which a list implies, covers the children too.
 
     Raises:
-        ValueError: A path matches no module. The model is then unchanged.
+        ValueError: A path matches no module, or a quantized one. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"keep_in_fp32 takes a torch.nn.Module as its first argument; got a {type(model).__name__}.")
     tree = ModuleTree(without_fabric(model))
     pins = _with_whole_adapted_layers(tree, tree.resolve(modules))
-    for path in pins:
+    for path, scope in pins.items():
+        if found := first_quantized(tree.modules[path].named_parameters(path, recurse=scope == "all")):
+            raise ValueError(
+                f"keep_in_fp32 cannot pin bitsandbytes' 8-bit and 4-bit layers: {found}, which cannot move to fp32. "
+                "Pin other modules, or load this one in half precision."
+            )
         if isinstance(tree.modules[path], torch.jit.ScriptModule):
             warnings.warn(
                 f"{path or 'The model'} is TorchScript, whose autocast cannot be switched, so its pin may do nothing. "
@@ -68,6 +73,14 @@ def keep_in_fp32(model: Model, modules: ModuleChoice) -> Model:
             exact.offer(tensor, value, (module, name))
     Pins(tree, masters=exact if pins else None, lasting=True).apply(pins)
     return model
+
+
+def first_quantized(weights: Iterable[tuple[str, Tensor]]) -> str | None:
+    """Name the first of these weights that holds packed bytes, which a cast would take for numbers."""
+    for name, weight in weights:
+        if any(kind.__module__.startswith("bitsandbytes") for kind in type(weight).__mro__):
+            return f"{name} is a {type(weight).__name__}"
+    return None
 
 
 def _with_whole_adapted_layers(tree: ModuleTree, pins: Mapping[str, Scope]) -> dict[str, Scope]:
@@ -192,7 +205,8 @@ class Pins:
 
     def widened(self) -> list[Tensor]:
         """The half-precision weights and buffers that are fp32 for now."""
-        held = (_state(self.tree.modules[path]).get(name) for path, name in self._promoted if path in self.tree.modules)
+        states = self._promoted_states()
+        held = (states[path].get(name) for path, name in self._promoted if path in states)
         return [tensor for tensor in held if tensor is not None and is_dense(tensor)]
 
     def own_weights(self, path: str) -> int:
@@ -220,6 +234,11 @@ class Pins:
             if "" in self.mapping and not self._wrap_root:
                 stack.enter_context(regions.fp32_region(self.mapping[""]))
             yield
+
+    def _promoted_states(self) -> dict[str, dict[str, Tensor]]:
+        """The tensors of each module in which some were widened."""
+        paths = {path for path, _ in self._promoted}
+        return {path: _state(self.tree.modules[path]) for path in paths if path in self.tree.modules}
 
     def _adopt_lasting(self) -> None:
         """``keep_in_fp32`` may have been called while these pins were on. What it did must stay."""
@@ -259,12 +278,13 @@ class Pins:
             fsdp_private.set_casts(unit, enabled=not roles)  # they would narrow a pin's result again
         self._with_own_methods = [module for module in wrapped if replaced_methods(module)]
         slots = {(path, name): tensor for path in in_fp32 for name, tensor in _state(modules[path]).items()}
+        states = self._promoted_states()
         changed = set()
         # Tensors made under inference_mode could not be trained afterwards.
         with torch.inference_mode(False), torch.no_grad():
             for path, name in self._promoted.keys() - slots.keys():
                 dtype = self._promoted.pop((path, name))
-                if path in modules and (tensor := _state(modules[path]).get(name)) is not None:
+                if path in states and (tensor := states[path].get(name)) is not None:
                     self._retype((modules[path], name), tensor, dtype)
                     changed.add(path)
             for (path, name), tensor in slots.items():

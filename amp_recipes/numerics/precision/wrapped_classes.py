@@ -46,10 +46,7 @@ def set_role(module: nn.Module, role: Role | None) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         return
     plain = _without_ours(type(module))
-    wanted = _class_with(role, plain)
-    if role is not None and role.lasting and wanted is not plain and _is_parametrized(module, plain):
-        # remove_parametrizations edits the module's class and then takes its base, so ours must lie below it.
-        wanted = type(plain)(plain.__name__, (_class_with(role, _without_ours(plain.__bases__[0])),), dict(vars(plain)))
+    wanted = _parametrized_with(role, plain) if _is_parametrized(module, plain) else _class_with(role, plain)
     held = vars(module)
     if wanted is not type(module):
         object.__setattr__(module, "__class__", wanted)
@@ -71,6 +68,20 @@ def _without_ours(kind: type) -> type:
 
 def _class_with(role: Role | None, plain: type) -> type:
     return plain if role == getattr(plain, "_precision_role", None) else _wrapped_class(plain, role)
+
+
+def _parametrized_with(role: Role | None, parametrized: type) -> type:
+    """``remove_parametrizations`` edits the module's class and then takes its base, so ours must lie below it."""
+    base = _class_with(role, _without_ours(parametrized.__bases__[0]))
+    first = vars(parametrized).get("_first_class", parametrized)
+    for known in (parametrized, first):
+        if known.__bases__[0] is base and _properties(known) == _properties(parametrized):
+            return known
+    return type(parametrized)(parametrized.__name__, (base,), {**vars(parametrized), "_first_class": first})
+
+
+def _properties(kind: type) -> dict[str, property]:
+    return {name: member for name, member in vars(kind).items() if isinstance(member, property)}
 
 
 def _is_parametrized(module: nn.Module, kind: type) -> bool:

@@ -6,6 +6,7 @@ A frozen teacher also stays behind its student. What tells the two apart is that
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,13 @@ _STALLED = 0.75  # of those values
 
 
 class _CountsWrites(nn.Parameter):
-    """The usual ``.data`` has a count of writes of its own, which leaves no trace of ``weight.data.lerp_(...)``."""
+    """The usual ``.data`` has a count of writes of its own, which leaves no trace of ``weight.data.lerp_(...)``.
+
+    The values cannot show such a write either: it is rounded away.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # as for a deepcopy, which nobody would give its class back
 
     @property
     def data(self) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -77,7 +78,8 @@ class Tracer(torch_private.OpObserver):
         unread = statistics + written if name in ops.OVERWRITING or not name.endswith("_") else []
         if attends := ops.is_attention(name):
             unread += [call.named[key] for key in _LOGSUMEXP if key in call.named]
-        call.inputs = [t for t in arguments if t.is_floating_point() and not any(t is other for other in unread)]
+        reads = Counter(map(id, arguments)) - Counter(map(id, unread))  # `exp(x, out=x)` does read its x
+        call.inputs = [t for t in arguments if t.is_floating_point() and id(t) in reads]
         made = self._run_call(call, arguments, written)
         if name == "lift_fresh":  # the op by which torch.tensor and from_numpy hand over their result
             made, call.inputs = arguments, []
