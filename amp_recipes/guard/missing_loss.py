@@ -64,12 +64,17 @@ class MissingLoss:
         yield
         self._computed = torch_private.next_sequence_number() != first_node
 
-    def check(self, step: Step, returned: Sequence[Tensor] = ()) -> None:
-        """In place of ``step.check_loss``, after a run without a backward pass."""
+    def check(self, step: Step, returned: Sequence[Tensor] = (), *, has_trained: bool = False) -> None:
+        """In place of ``step.check_loss``, after a run without a backward pass that the ranks share.
+
+        Args:
+            has_trained: Whether this rank has made a pass or an update by itself, and so only joins the others.
+        """
         inspection, tested = step.current.inspection, self._tested
         self._tested = None
+        self._computed &= not has_trained
         with inspection.unobserved():
-            hidden = [] if tested is None else tested.non_finite()
+            hidden = [] if tested is None or has_trained else tested.non_finite()
         if hidden:
             _habits.pop(step.state, None)
         step.check_loss(losses := hidden or returned)

@@ -10,6 +10,7 @@ from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAUROC, MulticlassPrecision, MulticlassRecall
 
 from amp_recipes import AmpGuard
+from tests.setups.two_ranks import ddp_trainer
 from tests.toys import Toy, loader, mlp, regression, trainer
 
 
@@ -62,3 +63,21 @@ def test_a_nan_that_the_step_logs_by_design_costs_no_other_score():
     scores = validate(Undefined(), regression(), AmpGuard())
     assert math.isnan(scores.pop("ratio"))
     assert scores == validate(Scored(), regression())
+
+
+def scores_on(rank, batches, make_guard):
+    run = ddp_trainer(*([make_guard()] if make_guard else []))
+    return run.validate(Synced(), loader(batches[rank]), verbose=False)[0]
+
+
+class Synced(Scored):
+    def validation_step(self, batch):
+        predicted = self.net(batch[0]).argmax(1)
+        self.shared.update(predicted, batch[1].argmax(1))
+        self.log_dict(self.shared)
+        self.log("zeros", (predicted == 0).float().mean(), sync_dist=True)
+
+
+def test_a_bad_batch_on_one_rank_stays_out_of_the_scores_of_both(pair):
+    guarded = pair.run(scores_on, [regression(3, seed=2), regression(3, nan_in=[2])], AmpGuard)
+    assert guarded == pair.run(scores_on, [regression(3, seed=2), regression(3)[:2]], None)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.core.optimizer import do_nothing_closure
 from lightning.pytorch.loops.optimization.automatic import Closure
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -224,3 +225,8 @@ def test_a_call_of_a_closure_can_be_undone():
     undo()
     with pytest.raises(Exception, match="hasn't been executed"):
         closure.consume_result()
+
+
+def test_the_closure_that_lightning_supplies_is_known():
+    assert private.is_stand_in_closure(do_nothing_closure)
+    assert not private.is_stand_in_closure(lambda: None)

@@ -54,3 +54,9 @@ def test_nan_that_the_model_masks_out_is_no_incident():
     predicted = predict(whole(model(), backend="eager"), make_batches(), guard := AmpGuard())
     assert guard.incidents == []
     assert predicted == predict(model(), make_batches())
+
+
+@pytest.mark.slow
+def test_an_overflow_is_cured_under_inductor():
+    predict(whole(Chooses()), make_batches({1: "overflow"}, count=2), guard := AmpGuard())
+    assert guard.fp32_modules == PIN

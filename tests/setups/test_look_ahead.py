@@ -62,3 +62,47 @@ def test_a_pin_may_come_inside_the_closure():
     torch.testing.assert_close(
         guarded, fit(model(Net), batches, precision="32-true"), rtol=0, atol=2e-3, check_dtype=False
     )
+
+
+@each_kind
+@pytest.mark.parametrize("precision", ["16-true", "bf16-mixed"])
+def test_after_a_bad_first_batch_the_weights_are_back_where_they_were(kind, precision):
+    state = fit(kind(optimizer=Ahead), make_batches({0: "nan"}, count=1), AmpGuard(), precision=precision)
+    torch.testing.assert_close(state, Net().state_dict(), rtol=0, atol=1e-3, check_dtype=False, check_device=False)
+
+
+class SharpnessAware(torch.optim.Optimizer):
+    """In two halves, around a second backward pass. The optimizer inside makes the update."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+        self.inner = torch.optim.SGD(self.param_groups, lr=0.1, momentum=0.9)
+
+    def climb(self):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["start"] = weight.data.clone()
+            weight.data.add_(weight.grad)
+        self.zero_grad()
+
+    def descend(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data.copy_(self.state[weight].pop("start"))
+        self.inner.step()
+        self.zero_grad()
+
+
+class InTwoHalves(Net):
+    def __init__(self):
+        super().__init__(optimizer=SharpnessAware)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().optimizer.climb()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().optimizer.descend()
+
+
+def test_an_optimizer_inside_another_steps_once_and_on_good_gradients():
+    state = fit(InTwoHalves(), make_batches({1: "nan", 3: "glitch"}), AmpGuard(), precision="bf16-mixed")
+    assert_same(state, fit(InTwoHalves(), make_batches(without=[1]), precision="bf16-mixed"))

@@ -1,6 +1,7 @@
 """A step that returns None, or leaves out its backward pass, for a NaN or on purpose."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional as F
 
 from amp_recipes import AmpGuard, Guard
 from tests.setups.models import PIN, Net, assert_same, fit, make_batches, story
+from tests.setups.two_ranks import agreed, train
 from tests.toys import DEVICE, overflowing_mlp, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*returned `None`")
@@ -93,3 +95,21 @@ def test_none_for_a_nan_in_a_plain_loop_is_cured_or_skipped():
             guard.scaler.update()
     assert story(guard) == [(0, "precision", "pinned"), (2, "data", "skipped")]
     assert [loss is None for loss in losses] == [False, False, True, False]
+
+
+class Together(Careful):
+    """All ranks leave out a batch whose loss is not finite on one."""
+
+    def __init__(self):
+        super().__init__(None, manual=True)
+
+    def accepts_everywhere(self, loss):
+        return self.all_gather(loss.isfinite().float()).all()
+
+    def setup(self, stage):
+        self.accepts = self.accepts_everywhere
+
+
+def test_none_on_all_ranks_for_an_overflow_on_one_is_cured(pair):
+    guarded = agreed(pair.run(train, partial(AmpGuard, audit_every=0), {1: {2: "overflow"}}, model=Together))
+    assert (guarded.story, guarded.updates) == ([(1, 2, "precision", "pinned")], [[1]] * 6)

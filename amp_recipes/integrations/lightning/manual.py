@@ -50,7 +50,8 @@ class ManualWork(TrainingWork):
         self.optimizers = _optimizers_of(trainer)
         self.weights = parameters_of(self.optimizers)
         self.scaled = ScaledLosses()
-        self._in_manual_backward = self._has_differentiated = self._has_unchecked_gradients = False
+        self._in_manual_backward = False
+        self._has_shared_a_pass = self._has_differentiated = self._has_unchecked_gradients = False  # in this run
         self.spared = [*self.spared, *self.weights]
         self.output: Any = {"loss": torch.tensor(math.nan)}
         self._applied: Counter[int] = Counter()  # updates, by the id of their optimizer
@@ -82,7 +83,7 @@ class ManualWork(TrainingWork):
         self.logs.hold()
         if not step.recovering:
             step.mark_gradients()
-        self._has_differentiated = self._has_unchecked_gradients = False
+        self._has_shared_a_pass = self._has_differentiated = self._has_unchecked_gradients = False
         try:
             with torch_private.intercepting_backward(partial(_on_backward, self, step)), self.missing_loss.watching():
                 output = self._method(self._arguments)
@@ -102,7 +103,7 @@ class ManualWork(TrainingWork):
 
     @override
     def backward(self, step: Step, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._in_manual_backward = self._has_differentiated = True
+        self._in_manual_backward = self._has_shared_a_pass = True
         try:
             result = super().backward(step, original, loss, *args, **kwargs)
         finally:
@@ -126,6 +127,7 @@ class ManualWork(TrainingWork):
         is_scaled = self.scaled.are_behind(call)
         if step.ranks.size > 1:
             return self._run_on_this_rank(step, call, step.scale if is_scaled else 1.0)
+        self._has_shared_a_pass = True
         if is_scaled:
             self.scaled.check(step, call.roots)
         else:
@@ -164,11 +166,10 @@ class ManualWork(TrainingWork):
         manual_step_count(self.trainer).load_state_dict(self._count_after)
 
     def _check_end(self, step: Step) -> None:
-        # With several ranks, one may return early while the others go on, so only a check of theirs is safe.
-        if self._has_differentiated or self._applied or step.ranks.size > 1:
+        if self._has_shared_a_pass:
             step.check_loss([])
         else:
-            self.missing_loss.check(step)
+            self.missing_loss.check(step, has_trained=self._has_differentiated or bool(self._requested))
 
     def _run_on_this_rank(self, step: Step, call: BackwardCall, scale: float) -> Any:
         """DDP does not see such a pass, so the other ranks need not make it, and a shared check could hang."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch import Trainer
@@ -17,6 +18,7 @@ from amp_recipes.guard.engine import Engine
 from amp_recipes.integrations.lightning import private
 from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.package import classes
+from amp_recipes.integrations.lightning.weight_moves import WeightMoves
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.gradients import attach_gradient, multiply_gradients, parameters_of
@@ -79,6 +81,7 @@ class OptimizerSteps:
         self._engine = engine
         self._precision = engine.precision
         self._updates = engine.updates
+        self._movers: WeakSet[Optimizer] = WeakSet()  # those that have moved the weights before a closure
         self.counted = self.updating = self.skipped = False
         module = trainer.lightning_module
         self._automatic = module.automatic_optimization
@@ -148,10 +151,12 @@ class OptimizerSteps:
 
         def evaluate() -> Any:
             nonlocal begun, result
-            if not begun and torch_private.write_count(held) != untouched:
+            has_moved = not begun and (optimizer in self._movers or moves.any())
+            self._release(prepared, optimizer, was_unscaled=begun)
+            if has_moved:
+                self._movers.add(optimizer)
                 may_update()
                 begun = True
-            prepared.close()
             result = closure()
             if not begun and not may_update():
                 raise _NoUpdate
@@ -168,7 +173,9 @@ class OptimizerSteps:
                 prepared.enter_context(_keeping_wide_gradients(weights))
                 self._hand_over(prepared, optimizer, every_master=True)
                 held = parameters_of([optimizer])
-                untouched = torch_private.write_count(held)
+                moves = WeightMoves(held)
+                if optimizer not in self._movers:
+                    prepared.enter_context(moves)
                 output = call(evaluate)
         except _NoUpdate:
             self.skipped = True
@@ -196,7 +203,7 @@ class OptimizerSteps:
             def evaluate() -> Any:
                 if unused:
                     return unused.pop()
-                prepared.close()  # LBFGS and its like ask again, with new weights
+                self._release(prepared, optimizer, was_unscaled=True)  # LBFGS asks again, with new weights
                 again = closure()
                 self._prepare(prepared, optimizer, route)
                 return again
@@ -218,6 +225,12 @@ class OptimizerSteps:
         meets_scaler = scale.scaler is not None and route is not Route.DIRECT
         if self._automatic != meets_scaler:
             multiply_gradients(parameters_of([optimizer]), 1 / scale.value if self._automatic else scale.value)
+
+    def _release(self, stack: ExitStack, optimizer: Optimizer, *, was_unscaled: bool) -> None:
+        """Before a closure. If it accumulates, it adds scaled gradients to those that are there."""
+        stack.close()
+        if was_unscaled and self._automatic and (scale := self._precision.scale) is not None:
+            multiply_gradients(parameters_of([optimizer]), scale.value)
 
     def _hand_over(self, stack: ExitStack, optimizer: Optimizer, *, every_master: bool) -> None:
         """Until ``stack`` closes, the optimizer's own code runs.

@@ -59,6 +59,7 @@ def _hookable(tree: ModuleTree, exempt: Collection[str]) -> dict[str, nn.Module]
         path: module
         for path, module in tree.modules.items()
         if path not in exempt
+        and type(module) is not nn.Sequential
         and not isinstance(module, torch.jit.ScriptModule)
         and not torch_private.metric_state_names(module)
         and not any(is_within(path, layer) for layer in fused)
