@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from amp_recipes.guard.host import Host
 from amp_recipes.guard.journal import Journal
@@ -26,7 +26,7 @@ from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.divergence import messages
 from amp_recipes.numerics.divergence.gauges import gradient_norm
 from amp_recipes.numerics.incident import Action, Cause, Position
-from amp_recipes.numerics.ranks import warn
+from amp_recipes.numerics.ranks import Ranks, warn
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.parallel import Parallel
 
@@ -41,10 +41,15 @@ _MAY_FOLLOW = (Cause.PRECISION, Cause.MATH, Cause.ROUNDING, Cause.UNKNOWN)
 
 @dataclass
 class _Update:
-    """The batches of one update, and the optimizers that have stepped for it."""
+    """The batches of one update, and the optimizers that have stepped for it.
+
+    Attributes:
+        checkpoint: The number of the latest one that was saved before its first batch.
+    """
 
     step: int
     position: Position
+    checkpoint: int
     losses: list[float] = field(default_factory=list)
     gradient: float | None = None
     optimizers: set[int] = field(default_factory=set)
@@ -79,6 +84,10 @@ class Divergence:
         self._update: _Update | None = None
         self._old_loss: float | None = None
         self._several_objectives = self._warned = False
+        self._waiting = ExitStack()
+        self._point_is_due = False
+        self._judged_checkpoint = 0
+        self._judges: Ranks = parallel.ranks  # those that judge the incident at hand together
 
     @property
     def _has_point(self) -> bool:
@@ -97,6 +106,7 @@ class Divergence:
     def close(self) -> None:
         """A checkpoint may still be saved, or the run go on in another call."""
         self._end_update()
+        self._waiting.close()
         if self.rollbacks is not None:
             self._record.restore_point = self._record.restore_point or self.rollbacks.saved_point()
             self.rollbacks.close()
@@ -138,12 +148,16 @@ class Divergence:
         losses, course, rule = step.current.losses, self._record.course, self._record.rule
         if not step.counted or step.skipping or not losses or not math.isfinite(sum(losses)) or self._host.rehearsing:
             return
+        if step.tolerated and not any(losses):  # its loss was not finite, and is left out of the sum
+            return
         loss, is_first = _batch_loss(sum(losses), step), self._update is None
-        update = self._update = self._update or _Update(step.number, step.position)
+        update = self._update = self._update or _Update(step.number, step.position, self._host.checkpoints.latest)
         update.losses.append(loss)
         update.passes = max(update.passes, len(losses))
         if self._old_loss is not None:
             rule.note_probe(_batch_loss(losses[0], step), _batch_loss(self._old_loss, step))
+        if is_first and self.rollbacks is not None and self.rollbacks.lacks_point:
+            self._take_first_point(self.rollbacks, loss)
         if course.rise is not None and course.rise.length >= _GRADIENTS_FOLLOWED:
             return
         if course.rise is not None or course.is_high(loss):  # so this read is no healthy step's
@@ -154,7 +168,24 @@ class Divergence:
             check_weights()  # they have just given an ordinary loss, but the optimizer's state has not
             self.rollbacks.take_point()
 
+    def _take_first_point(self, rollbacks: Rollbacks, loss: float) -> None:
+        """Keep the weights of a resumed run before its first update. A plain loop shows its optimizer only then."""
+        if not self._record.rule.losses:
+            self._record.rule.note(loss, rollbacks.scheduled_rate)
+        self._point_is_due = True
+        self.before_update()
+        if self._point_is_due:
+            self._waiting.enter_context(register_optimizer_step_pre_hook(lambda *_: self.before_update()))
+
+    def before_update(self) -> None:
+        """Take the restore point that waits for an optimizer, if one does."""
+        if self._point_is_due and self.rollbacks is not None and self._host.optimizers:
+            self._point_is_due = False
+            self.rollbacks.take_point()
+
     def note_update(self, optimizer: Optimizer) -> None:
+        if self.rollbacks is not None:
+            self._waiting.close()
         if self._update is not None:
             self._update.optimizers.add(id(optimizer))
 
@@ -176,25 +207,29 @@ class Divergence:
         record.course.note(loss, update.step, update.position, update.gradient, high=high)
         if (rise is None) != (record.course.rise is None):
             self._journal.status()
-        if record.course.rise is None:
-            self._host.checkpoints.confirm()
-            if self._host.checkpoints.has_copies:
-                with self._journal.surviving("to the folder of checkpoints"):
-                    self._host.checkpoints.end_rise(keep_copies=rise is not None and rise.announced)
+        if update.checkpoint != self._judged_checkpoint:
+            self._judged_checkpoint = update.checkpoint
+            with self._journal.surviving("to the folder of checkpoints"):
+                self._host.checkpoints.judge(update.checkpoint, ordinary=not self._loss_is_high)
 
     # Checkpoints
 
-    @contextmanager
-    def saving(self, path: Any, *, folder: str | None = None) -> Iterator[None]:
-        """Around the host's writing of a checkpoint and its deleting of older ones. See ``Checkpoints.add``."""
+    @property
+    def _loss_is_high(self) -> bool:
+        return self._record.course.rise is not None and not self._several_objectives
+
+    def saving(self, path: Any, *, folder: str | None = None, one_file: bool = False) -> AbstractContextManager[Any]:
+        """Go around the host's writing of a checkpoint. See :meth:`Checkpoints.saving`."""
         self._end_update()
-        rising = self._record.course.rise is not None and not self._several_objectives
-        if rising and self._parallel.ranks.rank == 0:
-            with self._journal.surviving("a copy of the last good checkpoint"):
-                self._host.checkpoints.protect()
-        yield
-        if isinstance(path, str | os.PathLike):
-            self._host.checkpoints.add(path, rising=rising, folder=folder)
+        return self._host.checkpoints.saving(
+            path,
+            self._state.tree.root,
+            step=self._host.step,
+            high=self._loss_is_high,
+            folder=folder,
+            one_file=one_file,
+            surviving=self._journal.surviving,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The record, with the restore point if a resumed run would need it."""
@@ -207,6 +242,7 @@ class Divergence:
     def explains(self, verdict: Verdict, step: Step) -> bool:
         """Whether a failure only follows from a divergence."""
         course = self._record.course
+        self._judges = step.ranks
         if verdict.cause not in _MAY_FOLLOW or self._host.rehearsing:
             return False
         after_extreme = course.rise is not None and course.rise.extreme > 0
@@ -227,7 +263,12 @@ class Divergence:
     def way_back(self) -> str | None:
         """The checkpoint to resume from, in words, once the weights are ruined."""
         self._end_update(ended=True)
-        return self._host.checkpoints.way_back()
+        return messages.last_good(self._find(self._host.checkpoints.last_good))
+
+    def _find(self, checkpoint: Callable[[], str | None]) -> str | None:
+        with self._journal.surviving("a copy of the last good checkpoint"):
+            return checkpoint()
+        return None
 
     def conclude(self, remedy: Remedy, done: str) -> tuple[str, str]:
         """Apply ``remedy`` if it is a rollback. Return what was done, in the place of ``done``, and the advice."""
@@ -237,7 +278,11 @@ class Divergence:
             return self.go_back(), messages.AFTER_ROLLBACK
         if remedy is Remedy.STOP and self._record.rollbacks >= self._options.max_rollbacks > 0:
             done = f"It has gone back {self._record.rollbacks} times already (max_rollbacks). {done}"
-        return done, messages.advice(rise, self.way_back(), rolls_back=self._options.on_divergence == "roll_back")
+        self._end_update(ended=True)
+        path = self._judges.gather(self._find(self._host.checkpoints.keep_for_good))[0]
+        return done, messages.advice(
+            rise, messages.last_good(path), rolls_back=self._options.on_divergence == "roll_back"
+        )
 
     def old_weights_are_finite(self, step: Step) -> bool:
         """On the batch of ``step``, which has failed."""
@@ -248,11 +293,12 @@ class Divergence:
     def go_back(self) -> str:
         assert self.rollbacks is not None
         self._update, self._record.course.rise = None, None
-        self._host.checkpoints.end_rise(keep_copies=True)  # the host's own may all be from the rise
+        self._host.checkpoints.distrust_unjudged()
         return self.rollbacks.go_back()
 
     def _act(self, verdict: Verdict, facts: Facts) -> None:
         remedy, host = decide(verdict, facts, self._options), self._host
+        self._judges = self._parallel.ranks
         stops = remedy.action is Action.STOPPED
         done, advice = self.conclude(
             remedy, "The run was stopped." if stops else "Nothing was changed; the run goes on."

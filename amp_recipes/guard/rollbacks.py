@@ -44,6 +44,7 @@ class Rollbacks:
         self._parallel, self._journal, self._record = parallel, journal, journal.record
         self._point = RestorePoint(self._make_room)
         self._stated_size = 0
+        self._resumed = False
 
     @property
     def has_point(self) -> bool:
@@ -56,6 +57,7 @@ class Rollbacks:
     def follow_record(self) -> None:
         """A checkpoint from the midst of a rise brings the restore point with it."""
         self._point.rest = {}
+        self._resumed = self._host.step > 0
         if (saved := self._record.restore_point) is not None:
             self._point.load_state_dict(saved)
         self._record.restore_point = None
@@ -72,6 +74,13 @@ class Rollbacks:
     def wants_point(self, loss: float) -> bool:
         return self._record.rule.wants_point(loss, self.stretch, has_point=self.has_point)
 
+    @property
+    def lacks_point(self) -> bool:
+        """Whether a run that was calm has been resumed. Its checkpoint has no restore point, but is a fine one."""
+        rule, course = self._record.rule, self._record.course
+        has_history = rule.best is not None or (not rule.losses and self._resumed)
+        return not self.has_point and has_history and rule.is_calm and course.rise is None
+
     def take_point(self) -> None:
         scale, groups, problem = self._precision.scale, groups_of(self._host.optimizers), None
         rates = [self._record.rate_limit.capped(index, rate_of(group)) for index, group in enumerate(groups)]
@@ -81,6 +90,7 @@ class Rollbacks:
             problem = str(error)
         if problem := next(filter(None, self._parallel.ranks.gather(problem)), None):
             raise NoRoom(problem)
+        self._resumed = False
         self._record.rule.took_point(self.scheduled_rate)
 
     def old_loss(self, step: Step) -> float:

@@ -14,8 +14,10 @@ from amp_recipes.guard.host import PlainHost
 from amp_recipes.guard.journal import Journal
 from amp_recipes.guard.loop import Loop
 from amp_recipes.guard.record_format import checked_record
+from amp_recipes.guard.shard_check import ShardCheck
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.incident import NumericsError
+from amp_recipes.numerics.sharding import units_of
 
 
 class SavedState:
@@ -28,12 +30,15 @@ class SavedState:
 
     def follow(self, loop: Loop) -> None:
         self._loop, self._engine, self._model = loop, loop.engine, loop.engine.state.tree.root
+        self._shards = ShardCheck(loop.engine, self._host, self._journal) if units_of(self._model) else None
 
     def refuse_ruined_weights(self) -> None:
         if self._record.ruined_by is not None:
             raise NumericsError(self._record.ruined_by)
         if not self._loop.closed:
             self._engine.updates.check.check_weights_now(alone=True)  # as a rule only rank zero saves
+            if self._shards is not None:
+                self._shards.refuse_bad_shards()
 
     def save(self) -> dict[str, Any]:
         self.refuse_ruined_weights()
@@ -61,6 +66,8 @@ class SavedState:
         self._record.load_state_dict(state)
         self._host.step, self._loaded = state.get("step", 0), dict(state.get("optimizer_state", {}))
         self._seen.clear()
+        if self._shards is not None:
+            self._shards.forget()
         self._engine.precision.pins.remove()  # so that the widened weights take their masters too
         self._record.masters.offer_state(self._model, state.get("masters", {}))
         self._engine.follow_record()
@@ -87,6 +94,7 @@ class SavedState:
                         state[key] = saved[key].to(value.device, copy=True)
                     else:
                         rounded = True
+        self._engine.divergence.before_update()  # the masters are about to stand in for the weights
         if rounded and self._engine.precision.masters is not None:
             self._loop.warn_once(
                 "The optimizer's state was loaded in half precision, which may have rounded much of it to zero. "

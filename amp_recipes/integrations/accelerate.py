@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from typing_extensions import override
 
+from amp_recipes.guard.checkpoint_files import unused
 from amp_recipes.guard.support import UnsupportedSetup, check_sharding, wrapper_of
 from amp_recipes.integrations.hosted import HostedGuard, refuse_second_guard
 from amp_recipes.integrations.precision_names import dtype_named
@@ -53,6 +57,28 @@ class AccelerateGuard(HostedGuard):
 
     def _output_directory(self) -> str | None:
         return self._accelerator.project_dir
+
+    @override
+    def _loss_factor(self) -> int:
+        return int(self._accelerator.gradient_accumulation_steps)
+
+    @override
+    def _save_at_stop(self) -> str | None:
+        """It stays out of the numbered checkpoints, from whose numbers a script may tell its epoch."""
+        accelerator = self._accelerator
+        project = accelerator.project_configuration
+        if project.automatic_checkpoint_naming:
+            path = self._parallel.ranks.gather(unused(f"{project.project_dir}/stopped-at-step-{self._host.step}"))[0]
+        else:
+            path = self._path_at_stop(accelerator.project_dir)
+        if path is None:
+            return None
+        accelerator.project_configuration = replace(project, automatic_checkpoint_naming=False)
+        try:
+            accelerator.save_state(path)
+        finally:
+            accelerator.project_configuration = project
+        return path
 
     def _computes_in(self) -> torch.dtype:
         """accelerate ignores fp16 on a CPU."""
@@ -141,7 +167,17 @@ class AccelerateGuard(HostedGuard):
         with self._saving(path, folder=folder):
             return original(output_dir, *args, **kwargs)
 
-    def _load_state(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _load_state(self, original: Callable[..., Any], input_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        result = self._load_with_any_scaler(original, input_dir, *args, **kwargs)
+        project = self._accelerator.project_configuration
+        folder = project.project_dir if project.automatic_checkpoint_naming else None
+        if input_dir is None:  # accelerate has taken the highest number
+            numbered = Path(project.project_dir, "checkpoints").glob("checkpoint_*")
+            input_dir = max(map(str, numbered), key=lambda path: (len(path), path), default=None)
+        self._resumed_from(input_dir, folder=folder)
+        return result
+
+    def _load_with_any_scaler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         except FileNotFoundError as error:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from amp_recipes.guard.record_format import KEY
 from amp_recipes.guard.support import UnsupportedSetup, wrapper_of
-from amp_recipes.integrations.hosted import HostedGuard, class_names, refuse_second_guard
+from amp_recipes.integrations.hosted import HostedGuard, class_names, refuse_second_guard, writes_one_file
 from amp_recipes.integrations.precision_names import dtype_named
 from amp_recipes.numerics.incident import UsageError
 
@@ -33,6 +34,8 @@ class FabricGuard(HostedGuard):
     def __init__(self, fabric: Fabric, model: nn.Module, options: Mapping[str, Any]) -> None:
         plugin: Any = fabric.strategy.precision
         _refuse_unsupported(fabric)
+        self._fabric = fabric
+        self._stateful: dict[str, Any] = {}  # the objects of the latest save or load
         dtype = dtype_named(plugin.precision)
         directory = next((logger.log_dir for logger in fabric.loggers if logger.log_dir), None)
         self._set_up(model, dtype, options, scaler=getattr(plugin, "scaler", None), directory=directory, together=True)
@@ -95,8 +98,9 @@ class FabricGuard(HostedGuard):
         return result
 
     def _save(self, original: Callable[..., None], path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        with self._saving(path):
-            original(path, {**state, KEY: self.state_dict()}, *args, **kwargs)
+        self._note_stateful(state)
+        with self._saving(path, one_file=writes_one_file(self._fabric.strategy)) as target:
+            original(target, {**state, KEY: self.state_dict()}, *args, **kwargs)
 
     def _load(
         self, original: Callable[..., dict[str, Any]], path: Any, state: Any = None, *args: Any, **kwargs: Any
@@ -104,7 +108,24 @@ class FabricGuard(HostedGuard):
         rest = original(path, state, *args, **kwargs)
         if state is not None and KEY in rest:
             self.load_state_dict(rest.pop(KEY))
+        if isinstance(state, Mapping):
+            self._note_stateful(state)
+            self._resumed_from(path)
         return rest
+
+    def _note_stateful(self, state: Mapping[str, Any]) -> None:
+        """Plain values, such as a step's number, would be out of date at a stop."""
+        self._stateful = {name: value for name, value in state.items() if hasattr(value, "state_dict")}
+
+    @override
+    def _save_at_stop(self) -> str | None:
+        if (path := self._path_at_stop()) is None:
+            return None
+        state = self._stateful
+        if not any(isinstance(value, nn.Module) for value in state.values()):
+            state = {"model": self._model, **state}
+        self._fabric.save(path, state)
+        return path
 
 
 def _refuse_unsupported(fabric: Fabric) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from amp_recipes.guard.checkpoint_files import remove_if_empty
+from amp_recipes.guard.last_saves import finish_checkpoints
 from amp_recipes.guard.support import UnsupportedSetup, wrapper_of
 from amp_recipes.integrations.accelerate import AccelerateGuard
 from amp_recipes.numerics.rollback.memento import Memento
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _OWN_FILE = "amp_recipes.pt"  # outside fp16, where an unguarded Trainer could not resume beside a scaler.pt
+_OWN_FOLDER = "_amp_recipes"  # push_to_hub uploads all of output_dir but "_*" and "checkpoint-*"
 
 
 class TrainerGuard(AccelerateGuard):
@@ -36,12 +39,17 @@ class TrainerGuard(AccelerateGuard):
                 "with torchrun, or one device, as with CUDA_VISIBLE_DEVICES=0."
             )
         model: Any = trainer.model
-        super().__init__(trainer.accelerator, model, options)
+        log_dir = self._out_of_uploads(options.get("log_dir"))
+        super().__init__(trainer.accelerator, model, {**options, "log_dir": log_dir})
+        if log_dir != options.get("log_dir"):
+            self._journal.say(0, f"push_to_hub would upload log_dir, so the guard writes to {log_dir} instead.")
+        self._host.checkpoints.stays = lambda _: not trainer.args.save_total_limit
         self._cast_for_evaluation = False
         self._latest_loss: Tensor | float = math.nan
         self._journal.note_usage(pins_end="when the guard is closed")
         self._patch(trainer, "train", self._train)
         self._patch(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
+        self._patch(trainer.callback_handler, "on_train_end", self._end_training)
         self._patch(trainer, "training_step", self._training_step)
         self._patch(trainer, "prediction_step", self._prediction_step)
         self._patch(trainer, "evaluation_loop", self._evaluation_loop)
@@ -53,7 +61,29 @@ class TrainerGuard(AccelerateGuard):
 
     @override
     def _output_directory(self) -> str | None:
-        return self._trainer.args.output_dir
+        return str(Path(self._trainer.args.output_dir, _OWN_FOLDER))
+
+    def _out_of_uploads(self, log_dir: Any) -> Any:
+        """Return ``log_dir``, or another if ``push_to_hub`` would upload it."""
+        output_dir = Path(self._trainer.args.output_dir)
+        if log_dir is None or "://" in str(log_dir) or not Path(log_dir).resolve().is_relative_to(output_dir.resolve()):
+            return log_dir
+        inner = Path(log_dir).resolve().relative_to(output_dir.resolve())
+        return log_dir if str(inner).startswith("_") else output_dir / _OWN_FOLDER / inner
+
+    @override
+    def _loss_factor(self) -> int:
+        """The Trainer divides by the batches of this update, or by their tokens, which comes to about the same."""
+        return super()._loss_factor() * getattr(self._trainer, "current_gradient_accumulation_steps", 1)
+
+    @override
+    def _save_at_stop(self) -> str | None:
+        trainer = self._trainer
+        if trainer.args.save_strategy == "no" or not trainer.is_in_train:
+            return None
+        if not self._host.checkpoints.has_step(trainer.state.global_step):
+            trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
+        return self._host.checkpoints.newest_path
 
     @override
     def _is_prepared(self, model: nn.Module) -> bool:
@@ -72,7 +102,14 @@ class TrainerGuard(AccelerateGuard):
         try:
             return original(*args, **kwargs)
         finally:
+            finish_checkpoints(self._host, self._journal)
+            remove_if_empty(str(self._output_directory()))
             self._journal.summarise()
+
+    def _end_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Check the last update before the callbacks, which may save or upload the model."""
+        self._loop.engine.updates.check.check_weights_now()
+        return original(*args, **kwargs)
 
     def _begin_epoch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A resumed epoch begins where it was left, which the Trainer tells only as a fraction."""
@@ -131,22 +168,36 @@ class TrainerGuard(AccelerateGuard):
         stage = "predict" if kwargs.get("description") == "Prediction" else "validate"
         self._host.stage, self._host.evaluated = stage, 0
         output = original(*args, **kwargs)
-        self._loop.engine.pool_evaluation()
-        self._loop.engine.check_logged(stage, output.metrics or {})
+        with self._saving_if_stopped():
+            self._loop.engine.pool_evaluation()
+            self._loop.engine.check_logged(stage, output.metrics or {})
         return output
 
     def _save_checkpoint(
         self, original: Callable[..., None], model: nn.Module, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._host.step = step = self._trainer.state.global_step
-        with self._saving(Path(self._trainer._get_output_dir(trial=trial), f"checkpoint-{step}")):
+        path = Path(self._trainer._get_output_dir(trial=trial), f"checkpoint-{step}")
+        with self._saving(path, folder=self._output_directory()):
             original(model, trial, *args, **kwargs)
 
     def _save_scaler(self, original: Callable[[str], None], folder: str) -> None:
-        if self._given_scaler is not None:
-            original(folder)
-        elif self._trainer.args.should_save:
-            torch.save(self.state_dict(), Path(folder, _OWN_FILE))
+        with self._without_incidents_if_pushed():
+            if self._given_scaler is not None:
+                original(folder)
+            elif self._trainer.args.should_save:
+                torch.save(self.state_dict(), Path(folder, _OWN_FILE))
+
+    @contextmanager
+    def _without_incidents_if_pushed(self) -> Iterator[None]:
+        """Two hub strategies upload a checkpoint whole, and an incident names local files and tells of the data."""
+        arguments, incidents = self._trainer.args, self._record.incidents
+        if arguments.push_to_hub and arguments.hub_strategy in ("checkpoint", "all_checkpoints"):
+            self._record.incidents = []
+        try:
+            yield
+        finally:
+            self._record.incidents = incidents
 
     def _load_scaler(self, original: Callable[..., None], folder: str | None) -> None:
         if folder is not None and Path(folder, _OWN_FILE).exists():
@@ -154,7 +205,7 @@ class TrainerGuard(AccelerateGuard):
         else:
             original(folder)
         if folder is not None:
-            self._host.checkpoints.add(folder, rising=self.loss_is_high)
+            self._resumed_from(folder, folder=self._output_directory())
 
     def _log(self, original: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "loss" not in logs and "train_loss" not in logs:

@@ -64,7 +64,8 @@ def test_an_overflow_on_one_rank_and_nan_on_the_other_leave_the_ranks_equal(
     found = on_both(train, framework, tmp_path, faults=FAULTS, half=half, accumulate=accumulate)
     assert found["incidents"] == BOTH_FAULTS and list(found["pins"]) == [PROJECTION]
     assert not torch.equal(found["weights"]["classifier.weight"].half(), vit().classifier.weight.half())
-    assert len((tmp_path / "incidents.jsonl").read_text().splitlines()) == 2
+    folder = tmp_path / "_amp_recipes" if framework == "trainer" else tmp_path
+    assert len((folder / "incidents.jsonl").read_text().splitlines()) == 2
 
 
 def train_twice_and_evaluate(folder):

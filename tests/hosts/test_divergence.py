@@ -1,5 +1,7 @@
 """In every host a divergence is reported, stops the run, or is undone."""
 
+import re
+
 import pytest
 
 from amp_recipes import NumericsError
@@ -31,3 +33,22 @@ def test_a_rollback_undoes_it_and_the_scheduler_never_sees_the_lower_rate(host):
     assert run.incidents == [(28, "divergence", None, "rolled_back")]
     assert final_loss(run.net) < 0.3
     assert run.optimizer.param_groups[0]["lr"] == 0.02
+
+
+def test_a_resumed_run_rolls_back_its_very_first_update(host, tmp_path):
+    options, data, saved = {"on_divergence": "roll_back"}, batches(32), tmp_path / "saved"
+    ruined(host, options=options).train(data[:22], save_to=saved)
+    run = ruined(host, options=options).train(data[22:], resume_from=saved)
+    assert [(cause, action) for _, cause, _, action in run.incidents] == [("divergence", "rolled_back")]
+    assert final_loss(run.net) < 0.3
+
+
+def test_with_accumulation_the_message_gives_the_loss_undivided(host):
+    def level(accumulate):
+        data = [batch for batch in batches(30) for _ in range(accumulate)]
+        run = host(mlp(), precision="32-true", make_optimizer=adam, scheduler=spike(22), accumulate=accumulate)
+        return float(re.search(r"The loss went from (\S+)", run.train(data).guard.incidents[0].message)[1])
+
+    if host.__name__ in ("PlainLoop", "Fabric"):
+        pytest.skip("such a loop divides its loss itself")
+    assert level(2) == pytest.approx(level(1), rel=0.05)

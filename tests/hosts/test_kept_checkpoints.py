@@ -55,7 +55,7 @@ def with_transformers(folder):
     trainer = Trainer(*parts, optimizers=(optimizer, spike(RUINED_AT)(optimizer)))
     with attach(trainer) as guard:
         trainer.train()
-    kept = folder / "before-divergence" / "checkpoint-8"
+    kept = folder / "_amp_recipes" / "before-divergence" / "checkpoint-8"
     return guard, kept, load_file(kept / "model.safetensors")
 
 

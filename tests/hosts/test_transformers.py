@@ -150,7 +150,7 @@ def test_counters_reach_the_trainers_loggers_and_incidents_its_folder(trainer_of
     assert "epoch" in metrics  # which the Trainer adds to the dict that it logs
     (events,) = tmp_path.rglob("events.out.*")
     assert EventAccumulator(str(events)).Reload().Scalars("train/amp/skipped_batches")[-1].value == 1
-    rows = [json.loads(line) for line in (tmp_path / "incidents.jsonl").read_text().splitlines()]
+    rows = [json.loads(line) for line in (tmp_path / "_amp_recipes" / "incidents.jsonl").read_text().splitlines()]
     assert [(row["step"], row["action"]) for row in rows] == [(1, "pinned"), (2, "skipped")]
 
 

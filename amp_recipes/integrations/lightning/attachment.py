@@ -2,13 +2,15 @@
 
 Only objects of this Trainer are patched, never classes. Callback hooks would not do: none can run a step again, and
 the Tuner suspends them. Three more are replaced for a moment in each step: the closure's ``closure`` and the results'
-``log`` (`private.py`), and the scaler's ``step`` (`optimizer.py`).
+``log`` (`private.py`), and the scaler's ``step`` (`optimizer.py`). After a run, only the Trainer's
+``save_checkpoint`` may stay replaced (`checkpoint.py`).
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -17,10 +19,12 @@ from torch import nn
 
 from amp_recipes.guard.engine import Engine
 from amp_recipes.guard.journal import Journal
+from amp_recipes.guard.last_saves import finish_checkpoints, save_before_stop
 from amp_recipes.guard.options import Options
 from amp_recipes.guard.precision import Precision, half_weight_dtypes
 from amp_recipes.guard.record import Record
 from amp_recipes.guard.support import UnsupportedSetup, check_model, check_sharding
+from amp_recipes.integrations.hosted import writes_one_file
 from amp_recipes.integrations.lightning import checkpoint, private, spawn, support
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
 from amp_recipes.integrations.lightning.host import TrainerHost, parallel_of
@@ -31,6 +35,7 @@ from amp_recipes.integrations.lightning.stepping import Stepping
 from amp_recipes.numerics import device_asserts
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.gradients import parameters_of
+from amp_recipes.numerics.incident import NumericsError
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.patching import patch
 
@@ -53,11 +58,14 @@ class Attachment:
         self._precision: Precision | None = None
         self.engine: Engine | None = None
         self.closed = False
+        self._stopped_alone = False
         record.begin_run(self._module)
         self._host = TrainerHost(trainer, callbacks[0])
         self.journal = Journal(self._host, record, TrainerReporter(trainer, save_batches=options.save_batches))
         self.journal.note_usage(model="lightning_module")
         self._patches, self._step_patches = ExitStack(), ExitStack()
+        checkpoint.SavesAfterRun.remove(trainer)
+        self._callback = callbacks[0]
         self._patch_set_up(self._patches)
         private.send_to_main_process(
             trainer, checkpoint.KEY, spawn.Parcel(callbacks, record), record.masters.fill_state
@@ -90,6 +98,7 @@ class Attachment:
         for name in ("validation_step", "test_step", "predict_step"):
             patch(stack, strategy, name, steps.evaluation_step)
         if trainer.world_size > 1:
+            patch(stack, strategy, "validation_step", self._validate_alone)
             private.after_empty_evaluations(stack, trainer, self._join_evaluation)  # the loops' `run`
         if not self._fitting:
             return
@@ -107,10 +116,16 @@ class Attachment:
         """End the run, which ``error`` may have done."""
         if self.closed:
             return
-        self.closed = True
         with closing(self.journal), device_asserts.unless_lost(error):
-            self._patches.close()
+            try:
+                if isinstance(error, NumericsError):
+                    self._save_before_stop(error)
+            finally:
+                self.closed = True
+                self._patches.close()
+            finish_checkpoints(self._host, self.journal)
             self._stop_engine(device_lost=error is not None and device_asserts.advise_if_lost(error))
+            checkpoint.SavesAfterRun.install(self._trainer, self._callback, self._record)
 
     def follow_model(self) -> None:
         """A hook may have added modules, or halved the model, since it was set up."""
@@ -197,6 +212,20 @@ class Attachment:
 
     # Checkpoints
 
+    def _validate_alone(self, original: Callable[..., Any], *args: Any) -> Any:
+        """The other ranks do not know of a stop that is raised here, and would never join a save."""
+        try:
+            return original(*args)
+        except NumericsError:
+            self._stopped_alone = True
+            raise
+
+    def _save_before_stop(self, error: NumericsError) -> None:
+        trainer = self._trainer
+        if self._fitting and self.engine is not None and not (self._stopped_alone or trainer.fast_dev_run):
+            save = partial(checkpoint.save_at_stop, trainer)
+            save_before_stop(error, save, model=self._module, host=self._host, journal=self.journal)
+
     def _load_model(self, original: Callable[..., None], loaded: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         checkpoint.read(self._record, loaded, resuming=self._fitting)
         if self._fitting:
@@ -205,7 +234,12 @@ class Attachment:
             self.engine.follow_record()
         original(loaded, *args, **kwargs)
         if self._fitting and self._trainer.ckpt_path:
-            self._host.checkpoints.add(self._trainer.ckpt_path, rising=self._record.course.rise is not None)
+            self._host.checkpoints.resumed_from(
+                self._trainer.ckpt_path,
+                self._module,
+                step=loaded.get("global_step", 0),
+                high=self._record.course.rise is not None,
+            )
         if self._options.master_weights and "state_dict" in loaded:  # a sharded one has gone straight to the model
             widen_averaged_models(self._trainer)  # their state is loaded next
             weights = checkpoint.trained_weights(loaded) if self._fitting else loaded["state_dict"]
@@ -234,6 +268,6 @@ class Attachment:
             self._precision.save_scale()
         if self.engine is None:
             return original({**saved, checkpoint.KEY: self._record.state_dict()}, filepath, *args, **kwargs)
-        with self.engine.divergence.saving(filepath):
+        with self.engine.divergence.saving(filepath, one_file=writes_one_file(self._trainer.strategy)) as target:
             saved[checkpoint.KEY] = self.engine.divergence.state_dict()
-            original(saved, filepath, *args, **kwargs)
+            original(saved, target, *args, **kwargs)

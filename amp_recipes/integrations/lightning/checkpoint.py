@@ -5,14 +5,18 @@ That key is not under "callbacks": a Trainer without the guard would warn of it,
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from amp_recipes.guard.checkpoint_files import unused
 from amp_recipes.guard.record import Record
 from amp_recipes.guard.record_format import KEY, checked_record
+from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.incident import NumericsError
+from amp_recipes.numerics.patching import patch
 from amp_recipes.numerics.precision.pins import merge_pins
 
 
@@ -26,6 +30,54 @@ def write_after_run(record: Record, module: LightningModule, checkpoint: dict[st
         raise NumericsError(record.ruined_by)
     record.masters.fill_state(module, trained_weights(checkpoint))
     checkpoint[KEY] = record.state_dict()
+
+
+class SavesAfterRun:
+    """Stands in for ``trainer.save_checkpoint`` between runs, since with ``weights_only`` it calls no callback."""
+
+    def __init__(self, trainer: Trainer, callback: Callback, record: Record) -> None:
+        self._trainer: Any = trainer
+        self._callback = callback
+        self._record = record
+        self._replaced = vars(trainer).get("save_checkpoint")
+
+    @classmethod
+    def install(cls, trainer: Trainer, callback: Callback, record: Record) -> None:
+        """Leave the Trainer as it is, if the guard has nothing to add to the weights or to say against them."""
+        has_masters = any(weight.dtype in HALF_DTYPES for weight in trainer.lightning_module.parameters())
+        if has_masters or record.fp32_modules or record.fp32_fields or record.ruined_by is not None:
+            vars(trainer)["save_checkpoint"] = cls(trainer, callback, record)
+
+    @classmethod
+    def remove(cls, trainer: Trainer) -> None:
+        if isinstance(installed := vars(trainer).get("save_checkpoint"), cls):
+            del vars(trainer)["save_checkpoint"]
+            if installed._replaced is not None:
+                vars(trainer)["save_checkpoint"] = installed._replaced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        save = self._replaced or type(trainer).save_checkpoint.__get__(trainer)
+        with ExitStack() as stack:
+            if self._callback in trainer.callbacks:
+                patch(stack, trainer.strategy, "save_checkpoint", self._write)
+            save(*args, **kwargs)
+
+    def _write(self, original: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if KEY not in checkpoint:
+            write_after_run(self._record, self._trainer.lightning_module, checkpoint)
+        original(checkpoint, *args, **kwargs)
+
+
+def save_at_stop(trainer: Trainer) -> str | None:
+    """Save beside the Trainer's own checkpoints, if it writes any, and return the path. A collective."""
+    for saver in trainer.checkpoint_callbacks:
+        folder = getattr(saver, "dirpath", None)
+        if folder and (getattr(saver, "save_top_k", 1) or getattr(saver, "save_last", False)):
+            path = trainer.strategy.broadcast(unused(f"{folder}/stopped-at-step-{trainer.global_step}.ckpt"))
+            trainer.save_checkpoint(path, weights_only=getattr(saver, "save_weights_only", False))
+            return path
+    return None
 
 
 def read(record: Record, checkpoint: Mapping[str, Any], *, resuming: bool) -> None:

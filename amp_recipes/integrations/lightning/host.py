@@ -36,7 +36,18 @@ class TrainerHost:
         self._trainer: Any = trainer
         self._callback = callback
         self.checkpoints = Checkpoints()
+        self.checkpoints.stays = self._stays
         self.batch_index: int | None = None
+
+    def _stays(self, path: str) -> bool:
+        """Whether the Trainer keeps all its checkpoints, each under a name of its own."""
+        savers = self._trainer.checkpoint_callbacks
+        return bool(savers) and all(
+            getattr(saver, "save_top_k", None) == -1
+            and "{step" in (saver.filename or "{step}")
+            and path != saver.last_model_path
+            for saver in savers
+        )
 
     @property
     def step(self) -> int:

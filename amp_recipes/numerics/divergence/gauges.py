@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from amp_recipes.numerics import finite, torch_private
 from amp_recipes.numerics.fsdp_private import local_shard
@@ -18,6 +18,7 @@ from amp_recipes.numerics.tracing.output_watch import watching_outputs
 
 GRADIENT_NORM, UPDATE_RATIO, LARGEST_ACTIVATION = NAMES = ("grad_norm", "update_ratio", "max_activation")
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES = 8, 1024
+_MEASURED = (*finite.HALF_DTYPES, torch.float32, torch.float64)
 _MASK = 0.99  # of a dtype's largest number; a value beyond it was put there on purpose
 
 
@@ -25,6 +26,16 @@ def gradient_norm(gradients: Sequence[Tensor]) -> Tensor | None:
     groups = finite.fusable_groups(values for values in map(finite.real_values, gradients) if values is not None)
     norms = [torch.stack(list(torch_private.norms(group))).float().norm() for group in groups]
     return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else None
+
+
+def matrix_norms(model: nn.Module) -> dict[str, float]:
+    """Return the norm of each weight matrix that trains, or of this rank's shard of it. It reads from the device."""
+    norms = {}
+    for name, weight in model.named_parameters():
+        shard = local_shard(weight).detach() if weight.requires_grad and not nn.parameter.is_lazy(weight) else None
+        if shard is not None and shard.dim() > 1 and finite.is_dense(shard) and shard.dtype in _MEASURED:
+            norms[name] = float(torch.linalg.vector_norm(shard, dtype=torch.promote_types(shard.dtype, torch.float32)))
+    return norms
 
 
 class Gauges:

@@ -35,6 +35,10 @@ def _rise(rise: Rise) -> str:
     return f"{began}. The loss went from {rise.level:.3g} to {rise.loss:.3g}{gradient}."
 
 
+def last_good(path: str | None) -> str | None:
+    return None if path is None else f"The last good checkpoint is {path}."
+
+
 def advice(rise: Rise | None, way_back: str | None, *, rolls_back: bool) -> str:
     resume = way_back or (f"Resume from a checkpoint from before step {rise.step}." if rise else "")
     option = "" if rolls_back else " With on_divergence='roll_back' the guard undoes it by itself."

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import shutil
 import tempfile
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-import psutil
 import torch
 from torch import Tensor
 from tqdm import tqdm
+
+from amp_recipes.numerics.divergence.free_memory import free_memory
 
 _ALIGNMENT = 16  # bytes
 _SHARE_OF_MEMORY = 0.5  # of what is free; the data loaders and a checkpoint need some too
@@ -43,8 +44,7 @@ class Storage:
         for name, (shape, dtype) in layout.items():
             spans[name] = slice(self.size, self.size + shape.numel() * dtype.itemsize)
             self.size = -(-spans[name].stop // _ALIGNMENT) * _ALIGNMENT
-        self._remove: Callable[[], object] = lambda: None
-        memory = psutil.virtual_memory().available * _SHARE_OF_MEMORY
+        memory = free_memory() * _SHARE_OF_MEMORY
         if not on_disk and self.size * sharers <= memory:
             block, self.place = torch.empty(self.size, dtype=torch.uint8, device="cpu"), "in host memory"
         else:
@@ -53,7 +53,6 @@ class Storage:
 
     def close(self) -> None:
         self.tensors = {}
-        self._remove()
 
     def _mapped(self, directory: str, sharers: int) -> Tensor:
         os.makedirs(directory, exist_ok=True)
@@ -63,7 +62,8 @@ class Storage:
                 f"{directory} has {size_in_words(free)} free. Name a larger disk in restore_point_dir, or use "
                 "on_divergence='warn' or 'stop', which keep no copy."
             )
-        folder = tempfile.mkdtemp(prefix="restore-point-", dir=directory)
-        self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        path = os.path.join(folder, "tensors")
-        return torch.from_file(path, shared=True, size=self.size, dtype=torch.uint8, device="cpu")
+        size = max(self.size, 1)
+        # The file has no name, so the system frees it however the process ends.
+        with tempfile.TemporaryFile(dir=directory) as file:
+            file.truncate(size)
+            return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
