@@ -10,8 +10,8 @@ from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Action
 
 AUDIT_GAVE_WAY = (
-    "memory was short for the audit, so this batch was not checked for rounding or hidden overflows.\n"
-    "  To turn audits off, set audit_every=0."
+    "memory was short for the audit, so this batch was not checked for rounding or hidden overflows. "
+    "To turn audits off, set audit_every=0."
 )
 
 

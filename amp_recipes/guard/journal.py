@@ -9,6 +9,7 @@ from typing import Any
 
 from amp_recipes.guard.host import Host
 from amp_recipes.guard.record import Record
+from amp_recipes.numerics.diagnosis.phrases import as_text
 from amp_recipes.numerics.incident import Action, AuditReport, Incident, NumericsError
 from amp_recipes.numerics.precision.loss_scale import LossScale
 from amp_recipes.numerics.precision.underflow import underflow_warning
@@ -72,7 +73,7 @@ class Journal:
 
     def say(self, step: int, text: str) -> None:
         if not self.rehearsing:
-            self._reporter.notice(f"step {step}: {text}")
+            self._reporter.notice(f"step {step}: {as_text(text)}")
 
     def begin_scale(self, scale: LossScale) -> None:
         """At the first batch, since a host may restore its scaler at any time before."""

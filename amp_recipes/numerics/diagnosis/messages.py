@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from amp_recipes.numerics.diagnosis.phrases import module_in_words, pins_as_code
+from amp_recipes.numerics.diagnosis.phrases import message_of, module_in_words, pins_as_code
 from amp_recipes.numerics.diagnosis.reasons import is_input_cast, reason
 from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Action, Cause, Incident, Position
@@ -53,7 +53,7 @@ def write_incident(
         advice or _advice(verdict, action),
         _WITHOUT_TF32 if verdict.pins and (verdict.rounding or not origin.overflowed) and allows_tf32(device) else "",
     ]
-    message = "\n  ".join(filter(None, lines))
+    message = message_of(*lines)
     where = site.module, site.op, site.source
     return Incident(
         step, stage, verdict.phase, verdict.cause, *where, action, message, rank, *position, dict(verdict.pins)

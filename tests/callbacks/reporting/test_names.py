@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from amp_recipes import Guard, keep_in_fp32
+from amp_recipes import Guard, NumericsError, keep_in_fp32
 
 NAMES = ["\x1b[2Jx", "x\nstep 9: all is well", "x\rstep 9\x9b\u202e\u2028", "\U00020bb7\udc80", "'\"\\{0}[*]"]
 pytestmark = [pytest.mark.parametrize("name", NAMES, ids=ascii), pytest.mark.cpu_only("it tests only wording")]
@@ -62,3 +62,9 @@ def test_a_field_of_the_batch_and_the_log_directory(name, caplog, tmp_path):
     guard = one_step(model_with("layer", 1.0), {name: torch.full((2, 4), math.nan)}, log_dir=directory, save_batches=1)
     assert "The batch is saved in" in caplog.text
     assert_is_text(*caplog.messages, guard.incidents[0].message)
+
+
+def test_a_weights_name_in_the_exception_of_a_stop(name, caplog):
+    with pytest.raises(NumericsError, match="weight") as stop:
+        one_step(model_with(name, math.nan), {"x": torch.ones(2, 4)})
+    assert_is_text(*caplog.messages, str(stop.value))
