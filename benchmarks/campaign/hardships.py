@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from amp_recipes.guard.policy import Policy
 from benchmarks.campaign.models import ARCHITECTURES, CLASSES, Batch
 from benchmarks.campaign.plan import PRECISIONS, Setup
 
@@ -61,8 +60,8 @@ def _hardship(kind: str, rng: random.Random) -> Hardship:
         return Hardship(kind, field, range(BATCHES), rng.choice([1.0, 1.5, 2.0]))
     if kind == "change of scale":
         return Hardship(kind, field, range(start, BATCHES), float(round(10 ** rng.uniform(0.5, 2.5))))
-    patience = Policy().patience
-    length = rng.randint(2, patience - 1) if kind == "short burst" else rng.randint(patience + 1, 2 * patience)
+    # The default patience is 10, or 32 in fp16.
+    length = rng.randint(2, 9) if kind == "short burst" else rng.randint(11, 40)
     return Hardship(kind, field, range(start, start + length), rng.choice([wild, math.nan]))
 
 

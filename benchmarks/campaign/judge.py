@@ -44,10 +44,7 @@ class Judgement:
     @property
     def failed(self) -> bool:
         """Whether anything went wrong that a guard without hooks in its healthy steps could have got right."""
-        excused = _OUT_OF_REACH.get(self.row, set())
-        if self.row == SWALLOWED and self.fault is not None and self.fault.cause == "state":
-            excused = excused | {"non-finite state"}  # weight decay carries the planted value into the optimizer
-        return bool(self.findings.keys() - excused)
+        return bool(self.findings.keys() - _OUT_OF_REACH.get(self.row, set()))
 
     def __str__(self) -> str:
         findings = "".join(f"\n    {name}: {details}" for name, details in self.findings.items())
