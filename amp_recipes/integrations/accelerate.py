@@ -67,6 +67,7 @@ class AccelerateGuard(HostedGuard):
         """It stays out of the numbered checkpoints, from whose numbers a script may tell its epoch."""
         accelerator = self._accelerator
         project = accelerator.project_configuration
+        path: str | None
         if project.automatic_checkpoint_naming:
             path = self._parallel.ranks.gather(unused(f"{project.project_dir}/stopped-at-step-{self._host.step}"))[0]
         else:

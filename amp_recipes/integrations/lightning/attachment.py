@@ -221,7 +221,7 @@ class Attachment:
             raise
 
     def _save_before_stop(self, error: NumericsError) -> None:
-        trainer = self._trainer
+        trainer: Any = self._trainer
         if self._fitting and self.engine is not None and not (self._stopped_alone or trainer.fast_dev_run):
             save = partial(checkpoint.save_at_stop, trainer)
             save_before_stop(error, save, model=self._module, host=self._host, journal=self.journal)
