@@ -30,8 +30,7 @@ from amp_recipes.guard.saved_state import SavedState
 from amp_recipes.guard.scaler import GuardScaler
 from amp_recipes.guard.support import check_model, check_sharding, wrapper_of
 from amp_recipes.numerics import device_asserts
-from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
-from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
+from amp_recipes.numerics.cpu.cuda_policy import enter_block, ready_for_blocks
 from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.precision.loss_scale import LossScale
@@ -204,13 +203,15 @@ class Guard(ShowsRecord):
     def autocast(self) -> Iterator[None]:
         """Autocast for the guard's dtype and device. Code in it that is no module's, such as the loss, can be pinned.
 
-        In fp16 on a CPU it has :class:`CpuFp16`'s arithmetic, which then holds for the process until :meth:`close`.
+        In fp16 on a CPU it has :class:`CpuFp16`'s arithmetic, and so has its backward pass. Other code has not.
         """
         self._loop.refuse_if_closed()
         emulates = self._device.type == "cpu" and self._dtype == torch.float16
         if emulates and not self._emulates_cuda:
             self._emulate_cuda()
         with ExitStack() as stack:
+            if emulates:
+                enter_block(stack)
             if self._dtype in HALF_DTYPES:
                 stack.enter_context(torch.autocast(self._device.type, self._dtype, cache_enabled=not emulates))
             if self._loop.engine.current is None or "" in self._precision.pins.mapping:  # a step is in the region
@@ -257,8 +258,7 @@ class Guard(ShowsRecord):
     @torch.compiler.disable
     def _emulate_cuda(self) -> None:
         self._emulates_cuda = True
-        self._kernels.enter_context(cuda_autocast_policy())
-        self._kernels.enter_context(fast_half_kernels())
+        self._kernels.enter_context(ready_for_blocks())
 
 
 def _argument_names(function: Callable[..., Any]) -> list[str]:

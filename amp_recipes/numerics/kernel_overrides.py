@@ -90,6 +90,10 @@ class SharedOverrides:
         self._users = 0
         self._open = ExitStack()
 
+    @property
+    def is_open(self) -> bool:
+        return self._users > 0
+
     def __enter__(self) -> None:
         with _lock:
             if self._users == 0:

@@ -122,6 +122,14 @@ def out_arguments(op: Any) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.is_out) if getattr(op, "namespace", None) == "aten" else ()
 
 
+_BELOW_CPU_AUTOCAST = torch._C._dispatch_keyset_full_after(torch.DispatchKey.AutocastCPU)
+
+
+def below_cpu_autocast(op: Any, keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+    """Go on with a call as if ``op`` had no rule of autocast, which stays on for the ops that it is made of."""
+    return op.redispatch(keyset & _BELOW_CPU_AUTOCAST, *args, **kwargs)
+
+
 @functools.cache
 def argument_names(op: Any) -> tuple[str, ...]:
     """Empty for a higher-order op, which declares none."""
@@ -304,6 +312,7 @@ class _ThreadHandlers(threading.local):
 
 
 _of_thread = _ThreadHandlers()
+_of_process: list[BackwardHandler] = []
 _OF_PASS = "amp_recipes.backward_handlers"  # a key in the state that autograd hands on to its own threads
 
 
@@ -322,6 +331,17 @@ def intercepting_backward(handler: BackwardHandler) -> Iterator[None]:
             _of_thread.open = outer
 
 
+@contextmanager
+def intercepting_all_threads(handler: BackwardHandler) -> Iterator[None]:
+    """Have ``handler`` take the place of every thread's backward passes, below that thread's own handlers."""
+    with _ENTRY:
+        _of_process.append(handler)
+        try:
+            yield
+        finally:
+            _of_process.remove(handler)
+
+
 def _open_handlers() -> tuple[BackwardHandler, ...]:
     return _of_thread.open or _handlers_of_pass()
 
@@ -336,7 +356,7 @@ def _intercept(original: Callable[..., Any], roots: Any, gradients: Any, *args: 
     if handlers := _open_handlers():
         run = functools.partial(_handing_on, handlers, run)
     tensors = [root for root in roots if isinstance(root, Tensor)]  # the others are edges of the graph
-    for handler in handlers:
+    for handler in (*_of_process, *handlers):
         run = functools.partial(handler, BackwardCall(run, tensors, gradients, kwargs["accumulate_grad"]))
     return run()
 

@@ -5,14 +5,16 @@ them, and widens some ops that CUDA leaves alone. A model would therefore overfl
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
+from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.cpu import blocks
+from amp_recipes.numerics.cpu.half_kernels import KERNELS, fast_half_kernels
 from amp_recipes.numerics.kernel_overrides import (
     SharedOverrides,
     call_without_cpu_autocast,
@@ -68,7 +70,24 @@ def cuda_autocast_policy() -> AbstractContextManager[None]:
 
     It does not switch autocast on, and casts nothing while autocast is off.
     """
-    return _POLICY
+    return _POLICY_EVERYWHERE
+
+
+def ready_for_blocks() -> AbstractContextManager[None]:
+    """Register the policy and the fast kernels, which then act only in :func:`enter_block`'s blocks. Re-entrant."""
+    return _READY_FOR_BLOCKS
+
+
+@torch.compiler.disable
+def enter_block(stack: ExitStack) -> None:
+    """Until ``stack`` closes, give this thread's ops and their backward pass the policy and the fast kernels."""
+    entered = ExitStack()
+    stack.callback(_close, entered)
+    entered.enter_context(blocks.block())
+    entered.enter_context(_own_compile_cache())
+
+
+_close = torch.compiler.disable(ExitStack.close)  # the block may stand in a compiled function
 
 
 @contextmanager
@@ -148,14 +167,36 @@ def _autocast_kernels() -> dict[str, Callable[..., Any]]:
         REFUSED: _refuse,
     }
     # The lists change a little between torch's releases, so the installed one has the last word.
-    kernels: dict[str, Callable[..., Any]] = {
-        name: torch.library.fallthrough_kernel for name in LEFT_ALONE if find_op(name) and not _cuda_casts(name)
-    }
+    kernels: dict[str, Callable[..., Any]] = {}
+    for name in LEFT_ALONE:
+        if _cpu_casts(name) and not _cuda_casts(name):
+            kernels[name] = _kernel_for(name, None)
     for names, rule in rules.items():
         for name in names:
             if name in RECURRENT or _cuda_casts(name):
-                kernels[name] = partial(call_without_cpu_autocast, rule, find_op(name))
+                kernels[name] = _kernel_for(name, rule)
     return kernels
+
+
+def _kernel_for(name: str, rule: Callable[..., Any] | None) -> Callable[..., Any]:
+    """It follows ``rule``, or casts nothing, where the policy acts. Elsewhere it does what torch does."""
+    op = find_op(name)
+    uncast = partial(torch_private.below_cpu_autocast, op)
+    torchs_own = torch.library.get_kernel(op, "AutocastCPU").call_boxed if _cpu_casts(name) else uncast
+
+    def kernel(keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        if not _POLICY.act_here():
+            return torchs_own(keyset, *args, **kwargs)
+        if rule is None:
+            return uncast(keyset, *args, **kwargs)
+        return call_without_cpu_autocast(rule, op, *args, **kwargs)
+
+    return kernel
+
+
+def _cpu_casts(name: str) -> bool:
+    op = find_op(name)
+    return op is not None and op.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCPU)
 
 
 def _cuda_casts(name: str) -> bool:
@@ -166,25 +207,42 @@ def _cuda_casts(name: str) -> bool:
 @contextmanager
 def _no_fused_attention() -> Iterator[None]:
     # nn.MultiheadAttention and nn.TransformerEncoder leave their fused path under CUDA's autocast, but not the CPU's.
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+    mha: Any = torch.backends.mha
+    original = mha.get_fastpath_enabled
+
+    @torch.compiler.assume_constant_result
+    def may_fuse() -> bool:
+        return original() and not _POLICY.act_here()
+
+    def get_fastpath_enabled() -> bool:
+        if not torch.jit.is_scripting():  # TorchScript compiles this function too
+            return may_fuse()
+        return True
+
+    mha.get_fastpath_enabled = get_fastpath_enabled  # the switch itself is the whole process's
     try:
         yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
+        mha.get_fastpath_enabled = original
 
 
 @contextmanager
 def _own_compile_cache() -> Iterator[None]:
     # torch.compile's cache on disk knows that autocast was on, but not which policy cast the ops.
-    tag = torch.compiler.config.cache_key_tag
-    torch.compiler.config.cache_key_tag = f"{tag}+cuda-autocast-policy"
+    config = torch.compiler.config
+    if _CACHE_TAG in config.cache_key_tag:
+        yield
+        return
+    config.cache_key_tag += _CACHE_TAG
     try:
         yield
     finally:
-        torch.compiler.config.cache_key_tag = tag
+        config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "")
 
 
-_POLICY = SharedOverrides(
-    lambda: [replace_kernels("AutocastCPU", _autocast_kernels()), _no_fused_attention(), _own_compile_cache()]
+_CACHE_TAG = "+cuda-autocast-policy"
+_POLICY = blocks.Overrides(
+    lambda: [replace_kernels("AutocastCPU", _autocast_kernels(), with_keyset=True), _no_fused_attention()]
 )
+_POLICY_EVERYWHERE = SharedOverrides(lambda: [_POLICY.everywhere, _own_compile_cache()])
+_READY_FOR_BLOCKS = SharedOverrides(lambda: [_POLICY.installed, KERNELS.installed, blocks.FOLLOWING_BACKWARD])

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics.kernel_overrides import SharedOverrides, Wrapper, call_without_cpu_autocast, wrap_kernel
+from amp_recipes.numerics.cpu.blocks import Overrides
+from amp_recipes.numerics.kernel_overrides import Wrapper, call_without_cpu_autocast, wrap_kernel
 
 Kernel = Callable[..., Any]
 
@@ -23,7 +25,7 @@ def fast_half_kernels() -> AbstractContextManager[None]:
         ...     torch.nn.Conv2d(3, 8, 3).half()(torch.ones(1, 3, 8, 8).half()).dtype
         torch.float16
     """
-    return _KERNELS
+    return KERNELS.everywhere
 
 
 def _through_fp32(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +90,11 @@ WRAPPERS: dict[str, Wrapper] = {
 def _overrides() -> Iterator[AbstractContextManager[None]]:
     for name, wrapper in WRAPPERS.items():
         # Innermost, so that any other wrapper, such as a simulated fault, sees the fp16 call.
-        yield wrap_kernel(f"aten::{name}", "CPU", wrapper, innermost=True)
+        yield wrap_kernel(f"aten::{name}", "CPU", partial(_where_wanted, wrapper), innermost=True)
 
 
-_KERNELS = SharedOverrides(_overrides)
+def _where_wanted(wrapper: Wrapper, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper(kernel, *args, **kwargs) if KERNELS.act_here() else kernel(*args, **kwargs)
+
+
+KERNELS = Overrides(_overrides)
