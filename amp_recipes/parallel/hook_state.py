@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 
 from amp_recipes.numerics import ddp_private
 from amp_recipes.numerics.incident import UsageError
+from amp_recipes.numerics.rollback.holders import Holder
 from amp_recipes.numerics.rollback.memento import Memento
 
 _STEPS_TO_SETTLE = 2  # a new reducer changes its buckets after its first step
@@ -33,11 +35,12 @@ class HookState:
         self._power_sgd = state if isinstance(state, PowerSGDState) else None
         self._state = None if isinstance(state, PowerSGDState | dist.ProcessGroup) else state
         self._reached = _reached_by(hook)
-        self._first = self._latest = self._copy()
+        self._first = self._copy(reached=[])  # what the function names may be the loop's, which goes on
+        self._latest = self._copy(self._reached)
 
     def keep(self) -> None:
         """Before a step."""
-        self._latest = self._copy()
+        self._latest = self._copy(self._reached)
 
     def restore(self) -> None:
         """Forget the step."""
@@ -53,26 +56,41 @@ class HookState:
         if (state := self._power_sgd) is not None:
             state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + _STEPS_TO_SETTLE)
 
-    def _copy(self) -> Memento:
-        if self._state is None and not self._reached:
+    def _copy(self, reached: list[Any]) -> Memento:
+        if self._state is None and not reached:
             return Memento()
         memento = Memento(spared=self._model.parameters())
         memento.keep(self._state)
-        for value in self._reached:
-            memento.keep(value, library_objects=False)
+        for value in reached:
+            if isinstance(value, FunctionType):
+                memento.keep_holder(value, _VARIABLES)
+                memento.keep(tuple(_VARIABLES.parts(value)), library_objects=False)
+            else:
+                memento.keep(value, library_objects=False)
         memento.seal()
         return memento
 
 
 def _reached_by(hook: Any) -> list[Any]:
-    """Where else a hook may keep state: in itself, its object, its closure or a global. torch's own keep none there."""
+    """The objects and functions of which a hook is made. torch's own functions keep no state."""
     if isinstance(hook, partial):
         return [*hook.args, *hook.keywords.values(), *_reached_by(hook.func)]
     if inspect.ismethod(hook):
         return [hook.__self__, *_reached_by(hook.__func__)]
-    if not inspect.isfunction(hook):
-        return [hook]
-    variables = inspect.getclosurevars(hook)
-    if hook.__module__.startswith("torch."):  # it may wrap one of the user's
-        return [value for inner in variables.nonlocals.values() for value in _reached_by(inner)]
+    if inspect.isfunction(hook) and hook.__module__.startswith("torch."):  # it may wrap one of the user's
+        return [part for inner in inspect.getclosurevars(hook).nonlocals.values() for part in _reached_by(inner)]
+    return [hook]
+
+
+def _values_of_variables(function: FunctionType) -> list[Any]:
+    variables = inspect.getclosurevars(function)
     return [*variables.nonlocals.values(), *variables.globals.values()]
+
+
+def _restore_variables(function: FunctionType, saved: inspect.ClosureVars) -> None:
+    function.__globals__.update(saved.globals)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        cell.cell_contents = saved.nonlocals[name]
+
+
+_VARIABLES = Holder(_values_of_variables, inspect.getclosurevars, _restore_variables)

@@ -242,7 +242,8 @@ def collectives_by_batch(rank, *args, **kwargs):
 def test_a_healthy_micro_batch_costs_two_extra_collectives(pair, setup):
     guarded, unguarded = (pair.run(collectives_by_batch, guard, **SETUPS[setup])[0] for guard in (AmpGuard, None))
     expected = 5 if setup == "manual" else 2  # two for each backward pass, and one at the end
-    assert [ours - theirs for ours, theirs in zip(guarded, unguarded, strict=True)] == [expected] * 6
+    first = expected + 1  # the weights are checked before it
+    assert [ours - theirs for ours, theirs in zip(guarded, unguarded, strict=True)] == [first] + [expected] * 5
 
 
 class Compress(L.Callback):

@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from amp_recipes import AmpGuard, Guard
 from amp_recipes.numerics.diagnosis import diagnostician
+from amp_recipes.numerics.torch_private import collectives_so_far
 from tests.divergence import runs
 from tests.setups import sharded, two_ranks
 from tests.setups.models import PIN, Net, PinAt, assert_same, make_batches
@@ -91,6 +92,21 @@ def test_an_exception_after_the_steps_own_collective_is_cured(pair):
 @each_host
 def test_an_exception_before_the_steps_own_collective_is_raised(pair, host):
     assert_rank_one_raised(pair.run(raised_by, host, {1: {2: "raises"}}, model=TalksLast), NOT_FINITE)
+
+
+def collectives_on_the_way_out(rank):
+    """With half weights, closing the guard gives the wrapper a new reducer."""
+    script = Script({}, model=TalksLast, half=True)
+    with pytest.raises((ValueError, RuntimeError)), script:
+        try:
+            script.train({1: {2: "raises"}})
+        finally:
+            before = collectives_so_far()
+    return collectives_so_far() - before
+
+
+def test_a_rank_that_raises_makes_no_collective_on_its_way_out(pair):
+    assert pair.run(collectives_on_the_way_out) == [0, 0]
 
 
 def test_ranks_that_raise_at_the_same_place_are_cured_together(pair):
@@ -314,6 +330,17 @@ def in_its_closure():
     return None, lambda _, bucket: carry_over(carried, bucket)
 
 
+def in_a_variable():
+    def hook(_, bucket):
+        nonlocal level
+        level = (level + bucket.buffer().abs().mean()) / 2
+        bucket.buffer().clamp_(-100 * level, 100 * level)
+        return allreduce_hook(None, bucket)
+
+    level = torch.tensor(1.0)
+    return None, hook
+
+
 def with_a_hook(rank, make_hook, faults, **setup):
     with Script({}, **setup) as script:
         script.model.register_comm_hook(*make_hook())
@@ -321,7 +348,7 @@ def with_a_hook(rank, make_hook, faults, **setup):
         return script.result()
 
 
-@pytest.mark.parametrize("make_hook", [power_sgd, in_its_state, in_its_closure])
+@pytest.mark.parametrize("make_hook", [power_sgd, in_its_state, in_its_closure, in_a_variable])
 def test_a_hook_with_state_keeps_nothing_of_a_failed_step(pair, make_hook):
     guarded = agreed(pair.run(with_a_hook, make_hook, {1: {4: "nan"}}))
     assert (guarded.story, guarded.status.retried_steps, guarded.updates) == ([(1, "data", "skipped")], 0, 9)

@@ -478,7 +478,8 @@ def collectives_by_batch(rank, guard, **setup):
 @pytest.mark.parametrize(("setup", "extra"), [("plain", 4), ("no-sync-outside", 4), ("two-passes", 6)])
 def test_a_healthy_batch_costs_two_extra_collectives_and_two_for_each_backward_pass(pair, setup, extra):
     guarded, unguarded = (pair.run(collectives_by_batch, guard, **SETUPS[setup])[0] for guard in ({}, None))
-    assert [ours - theirs for ours, theirs in zip(guarded, unguarded, strict=True)] == [extra] * 4
+    first = extra + 1  # the weights are checked before it
+    assert [ours - theirs for ours, theirs in zip(guarded, unguarded, strict=True)] == [first] + [extra] * 3
 
 
 def guard_the_module_alone(rank):
