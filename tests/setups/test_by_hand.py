@@ -40,6 +40,23 @@ def bare_with_closure(model, loss, optimizer, scaler):
     optimizer.step(loss.backward)
 
 
+def set_by_hand(model, loss, optimizer, scaler):
+    weights = list(model.parameters())
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.grad = gradient
+    optimizer.step()
+
+
+def scaled_and_set_by_hand(model, loss, optimizer, scaler):
+    weights = list(model.parameters())
+    for weight, gradient in zip(weights, torch.autograd.grad(scaler.scale(loss), weights), strict=True):
+        weight.grad = gradient
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(weights, 0.05)
+    scaler.step(optimizer)
+    scaler.update()
+
+
 each_way = pytest.mark.parametrize(
     "way", [by_recipe, scaled_by_hand, unscaled_and_stepped_directly, bare, bare_with_closure]
 )
@@ -86,6 +103,13 @@ def test_an_overflow_and_a_high_scale_cost_no_update(way):
     guard, counter = AmpGuard(init_scale=2**30), CountUpdates()
     fit(Own(way), make_batches({2: "overflow"}), guard, counter)
     assert (guard.fp32_modules, counter.updates) == (PIN, [[1]] * 5)
+
+
+@pytest.mark.parametrize("way", [set_by_hand, scaled_and_set_by_hand])
+def test_gradients_that_are_set_by_hand_are_applied_only_if_finite(way):
+    assert_same(fit(Own(way), make_batches(), AmpGuard(growth_interval=2)), fit(Own(way), make_batches()))
+    fit(Own(way), make_batches({1: "nan"}), AmpGuard(), counter := CountUpdates())
+    assert counter.updates == [[1], [0], [1], [1], [1]]
 
 
 def test_the_recipe_works_with_lightnings_wrapper_too():

@@ -148,6 +148,8 @@ class ByHand:
         """Whether the guard has left the gradients of ``optimizer`` as the scaler made them."""
         if (step := self._engine.current) is None:
             return self._scaled_in_hook
+        if isinstance(step.work, ManualWork) and step.work.keeps_scale:
+            return True
         return set(map(id, step.gradients.weights)).isdisjoint(map(id, parameters_of([optimizer])))
 
     def _may_count(self) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from enum import Enum, auto
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -26,6 +27,16 @@ from amp_recipes.numerics import finite, torch_private
 from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
 from amp_recipes.numerics.ranks import warn
 from amp_recipes.numerics.torch_private import BackwardCall
+
+
+class _Pass(Enum):
+    """The kinds of backward pass. A scaler looks at the gradients of the scaled ones for itself."""
+
+    CHECKED = auto()
+    LOCAL = auto()  # on one of several ranks, outside `manual_backward`
+    LOCAL_SCALED = auto()
+    RETURNED = auto()  # by `autograd.grad`
+    RETURNED_SCALED = auto()
 
 
 class ManualWork(TrainingWork):
@@ -51,7 +62,7 @@ class ManualWork(TrainingWork):
         self.weights = parameters_of(self.optimizers)
         self.scaled = ScaledLosses()
         self._in_manual_backward = False
-        self._has_shared_a_pass = self._has_differentiated = self._has_unchecked_gradients = False  # in this run
+        self._passes: set[_Pass] = set()  # in this run
         self.spared = [*self.spared, *self.weights]
         self.output: Any = {"loss": torch.tensor(math.nan)}
         self._applied: Counter[int] = Counter()  # updates, by the id of their optimizer
@@ -60,18 +71,28 @@ class ManualWork(TrainingWork):
         self._count = self._count_after = manual_step_count(trainer).state_dict()
         self._trainable = [weight.requires_grad for weight in self.weights]  # toggle_optimizer changes them
 
+    @property
+    def keeps_scale(self) -> bool:
+        """Whether the step has set its gradients by hand, from ``autograd.grad`` of a scaled loss."""
+        return self._passes - {_Pass.RETURNED} == {_Pass.RETURNED_SCALED}
+
     def is_due(self, step: Step, optimizer: Optimizer) -> bool:
         """Whether this attempt may count, and the next update of ``optimizer`` was not applied in an earlier one."""
         may_count = step.trial is None and not step.current.failed
         return may_count and self._requested[id(optimizer)] >= self._applied[id(optimizer)]
 
     def may_update(self, step: Step, optimizer: Optimizer) -> bool:
+        set_by_hand = self._passes == {_Pass.RETURNED}
+        if set_by_hand and step.ranks.size == 1:
+            with step.current.inspection.unobserved():
+                step.check_gradients()
         due = self.is_due(step, optimizer)
         self._requested[id(optimizer)] += 1
         if not due or (self._salvaging and not _has_gradients(step, optimizer)):
             return False
         self._applied[id(optimizer)] += 1
-        if self._has_unchecked_gradients and _would_apply_nan(optimizer):
+        unchecked = _Pass.LOCAL in self._passes or (set_by_hand and step.ranks.size > 1)
+        if unchecked and _would_apply_nan(optimizer):
             warn("An update was left out, since a backward pass outside manual_backward gave non-finite gradients.")
             return False
         step.has_updated, step.replays_exactly = True, False
@@ -83,7 +104,7 @@ class ManualWork(TrainingWork):
         self.logs.hold()
         if not step.recovering:
             step.mark_gradients()
-        self._has_shared_a_pass = self._has_differentiated = self._has_unchecked_gradients = False
+        self._passes = set()
         try:
             with torch_private.intercepting_backward(partial(_on_backward, self, step)), self.missing_loss.watching():
                 output = self._method(self._arguments)
@@ -103,7 +124,8 @@ class ManualWork(TrainingWork):
 
     @override
     def backward(self, step: Step, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._in_manual_backward = self._has_shared_a_pass = True
+        self._passes.add(_Pass.CHECKED)
+        self._in_manual_backward = True
         try:
             result = super().backward(step, original, loss, *args, **kwargs)
         finally:
@@ -121,13 +143,16 @@ class ManualWork(TrainingWork):
 
     def on_backward(self, step: Step, call: BackwardCall) -> Any:
         """Check a pass that does not come through ``manual_backward``. It gets no loss scale that it did not bring."""
-        self._has_differentiated = True
-        if self._in_manual_backward or not call.accumulates or torch_private.running_node() is not None:
+        if self._in_manual_backward or torch_private.running_node() is not None:
             return call.run()
         is_scaled = self.scaled.are_behind(call)
+        if not call.accumulates:
+            self._passes.add(_Pass.RETURNED_SCALED if is_scaled else _Pass.RETURNED)
+            return call.run()
         if step.ranks.size > 1:
+            self._passes.add(_Pass.LOCAL_SCALED if is_scaled else _Pass.LOCAL)
             return self._run_on_this_rank(step, call, step.scale if is_scaled else 1.0)
-        self._has_shared_a_pass = True
+        self._passes.add(_Pass.CHECKED)
         if is_scaled:
             self.scaled.check(step, call.roots)
         else:
@@ -166,15 +191,14 @@ class ManualWork(TrainingWork):
         manual_step_count(self.trainer).load_state_dict(self._count_after)
 
     def _check_end(self, step: Step) -> None:
-        if self._has_shared_a_pass:
+        if _Pass.CHECKED in self._passes:
             step.check_loss([])
         else:
-            self.missing_loss.check(step, has_trained=self._has_differentiated or bool(self._requested))
+            self.missing_loss.check(step, has_trained=bool(self._passes or self._requested))
 
     def _run_on_this_rank(self, step: Step, call: BackwardCall, scale: float) -> Any:
         """DDP does not see such a pass, so the other ranks need not make it, and a shared check could hang."""
         gradients, unobserved = step.gradients, step.current.inspection.unobserved
-        self._has_unchecked_gradients |= scale == 1.0  # a scaler looks for itself, and lowers its scale
         with unobserved():
             gradients.before_backward(factor=scale)
         result = call.run()

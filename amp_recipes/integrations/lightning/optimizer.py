@@ -223,8 +223,14 @@ class OptimizerSteps:
             patch(stack, scale.scaler, "step", lambda _, optimizer, **kwargs: optimizer.step(**kwargs))
         # Automatic optimization leaves the gradients scaled and manual optimization unscaled; only a scaler unscales.
         meets_scaler = scale.scaler is not None and route is not Route.DIRECT
-        if self._automatic != meets_scaler:
-            multiply_gradients(parameters_of([optimizer]), 1 / scale.value if self._automatic else scale.value)
+        step = self._engine.current
+        are_scaled = self._automatic or (
+            step is not None and isinstance(step.work, ManualWork) and step.work.keeps_scale
+        )
+        if are_scaled and route is Route.DIRECT:
+            return  # the user's own scaler unscales them
+        if are_scaled != meets_scaler:
+            multiply_gradients(parameters_of([optimizer]), 1 / scale.value if are_scaled else scale.value)
 
     def _release(self, stack: ExitStack, optimizer: Optimizer, *, was_unscaled: bool) -> None:
         """Before a closure. If it accumulates, it adds scaled gradients to those that are there."""
