@@ -5,13 +5,14 @@ Unlike a dispatch or function mode, a registered kernel costs nothing for the op
 """
 
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+
+from amp_recipes.numerics.process_settings import without_warnings
 
 Wrapper = Callable[..., Any]
 """Called as ``wrapper(kernel, *args, **kwargs)``, where ``kernel`` is the kernel that it stands in for."""
@@ -30,8 +31,7 @@ def replace_kernels(key: str, kernels: dict[str, Callable[..., Any]], *, with_ke
     # A Library unregisters its kernels when it is freed, so this dict must hold the only references.
     libraries = {space: torch.library.Library(space, "IMPL") for space in {name.split("::")[0] for name in kernels}}
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        with without_warnings():  # torch warns of each kernel that is overridden
             for name, kernel in kernels.items():
                 if kernel is not torch.library.fallthrough_kernel:
                     # Eager code inside a compiled function would otherwise get the kernel compiled as the user's.

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
+
+import torch
 
 
 class ProcessSetting:
@@ -40,3 +43,45 @@ class ProcessSetting:
             return
         for undo in due:
             undo.close()
+
+
+_STANCE = ProcessSetting()
+
+
+def without_compiling() -> AbstractContextManager[None]:
+    """Run compiled code eagerly. torch has one such switch for all threads."""
+    return _STANCE.changed_by(_eager_stance())
+
+
+@contextmanager
+def _eager_stance() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):  # which takes effect when it is called, not when it is entered
+        yield
+
+
+_this_thread = threading.local()  # .is_quiet
+
+
+class _MatchesInQuietThread(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return getattr(_this_thread, "is_quiet", False)
+
+
+class _WarningOfQuietThread(Warning, metaclass=_MatchesInQuietThread):
+    """A filter's category that matches every warning of a thread inside `without_warnings`, and no other."""
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Ignore this thread's warnings. With ``catch_warnings``, two threads can leave all warnings off for good."""
+    entry = ("ignore", None, _WarningOfQuietThread, None, 0)
+    filters: Any = warnings.filters
+    was_quiet = getattr(_this_thread, "is_quiet", False)
+    filters.insert(0, entry)  # `simplefilter` would merge it with another thread's
+    _this_thread.is_quiet = True
+    try:
+        yield
+    finally:
+        _this_thread.is_quiet = was_quiet
+        with suppress(ValueError):  # the code inside has reset the filters
+            filters.remove(entry)

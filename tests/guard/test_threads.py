@@ -1,6 +1,7 @@
 """What a guard or `diagnose` does in one thread is not felt in another."""
 
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from amp_recipes import Guard, diagnose
 from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.precision.tf32 import allows_tf32, without_tf32
+from amp_recipes.numerics.process_settings import without_compiling, without_warnings
 
 PATIENCE = 60  # seconds
 
@@ -87,6 +89,28 @@ def test_another_thread_scales_and_steps_during_a_diagnosis():
 
     diagnose(model, step)
     assert seen[0] == (65536, [0.75, 0.75])
+
+
+def test_only_the_quiet_thread_loses_its_warnings():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        filters = list(warnings.filters)
+        with without_warnings():
+            warnings.warn("quiet", stacklevel=1)
+            in_another_thread(lambda: warnings.warn("elsewhere", stacklevel=1))
+        warnings.warn("afterwards", stacklevel=1)
+        assert warnings.filters == filters
+    assert [str(warning.message) for warning in caught] == ["elsewhere", "afterwards"]
+
+
+def test_compiling_resumes_when_the_last_of_two_overlapping_replays_ends():
+    is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    first, second = ExitStack(), ExitStack()
+    first.enter_context(without_compiling())
+    second.enter_context(without_compiling())
+    first.close()
+    assert not is_compiled(torch.zeros(()))
+    second.close()
+    assert is_compiled(torch.zeros(()))
 
 
 def test_tf32_stays_off_until_the_last_of_two_overlapping_steps_ends():
