@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+import torch
 
 from benchmarks.campaign.draw import CAUSES, TWO_RANKS_EVERY
 from benchmarks.campaign.hardships import KINDS, Hardship, draw_hardship, make_data
@@ -31,6 +32,13 @@ def test_every_drawn_run_ends_as_its_reference_does_and_is_named_rightly(campaig
     assert not (failed := [str(run) for run in runs if run.failed]), "\n".join(failed)
     drawn = {(run.fault.cause, run.setup.ranks) for run in runs if run.fault}
     assert drawn == {(cause, ranks) for cause in CAUSES for ranks in (1, 2)}
+
+
+def test_a_simulated_faulty_kernel_that_torch_avoids_under_the_tracer_is_called_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fault = Fault("kernel", "forward", "net.layer.self_attn", "add_.Tensor", (1,), dtype=torch.bfloat16)
+    (incident,) = train(Job(Setup("transformer", "bf16-true"), fault, guarded=True, strikes=True), 0).incidents
+    assert (incident.cause, incident.module, incident.action) == ("kernel", fault.module, "pinned")
 
 
 @pytest.mark.slow

@@ -50,6 +50,10 @@ def _bad_sample(drill: Drill) -> None:
     drill.batches[_STEP][0][3, 1] = torch.nan
 
 
+def _wild_target(drill: Drill) -> None:
+    drill.batches[_STEP][1][3, 1] = 9999.0
+
+
 class _UnitLength(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x / x.norm(dim=1, keepdim=True)
@@ -91,6 +95,7 @@ FAULTS = [
     Fault(Cause.KERNEL, "an fp16 matmul that gives NaN", "hidden", Action.PINNED, _faulty_kernel),
     Fault(Cause.TRANSIENT, "a one-off NaN in a ReLU", "relu", Action.RETRIED, _one_off_nan),
     Fault(Cause.DATA, "a NaN in one sample", "hidden", Action.SKIPPED, _bad_sample),
+    Fault(Cause.OUTLIER, "one target of 9999", None, Action.SKIPPED, _wild_target),
     Fault(Cause.MATH, "a division by zero", "front", Action.SKIPPED, _division_by_zero),
     Fault(Cause.STATE, "a NaN in a weight", "head", Action.STOPPED, _bad_weight),
     Fault(Cause.OPTIMIZER, "an update that overflows", None, Action.STOPPED, _overflowing_update),

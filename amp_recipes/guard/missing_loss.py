@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
 from amp_recipes.guard.step import Step
 from amp_recipes.numerics import torch_private
+from amp_recipes.numerics.process_settings import without_compiling
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.numerics.tracing.tested_values import TestedValues
 
@@ -57,7 +57,7 @@ class MissingLoss:
         """Around the user's code, in each run."""
         if self._went_missing:
             self._tested = TestedValues()
-            with torch.compiler.set_stance("force_eager"), self._tested:
+            with without_compiling(), self._tested:
                 yield
             return
         first_node = torch_private.next_sequence_number()

@@ -220,7 +220,8 @@ class Recovery:
             step.loss_scale.set(verdict.scale)
             self._journal.note_scale(step.loss_scale)
             if not self._policy.replay:
-                record.count_skip(None)
+                for _ in step.ranks.members:
+                    record.count_skip(None)
         elif remedy.action in (Action.SKIPPED, Action.ROLLED_BACK) or remedy is Remedy.STOP_OUT_OF_PATIENCE:
             ranks = step.ranks.members if remedy in (Remedy.SKIP_EVERYWHERE, Remedy.ROLL_BACK) else verdict.ranks
             for rank in set(ranks) - step.skipping:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import tempfile
-import warnings
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +20,7 @@ from amp_recipes.numerics.divergence.rate_limit import groups_of, rate_of
 from amp_recipes.numerics.divergence.restore_point import Layout, RestorePoint, Run
 from amp_recipes.numerics.divergence.rule import stretch_for
 from amp_recipes.numerics.divergence.storage import NoRoom, Storage, size_in_words
+from amp_recipes.numerics.process_settings import without_warnings
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.parallel import Parallel
 
@@ -98,7 +98,7 @@ class Rollbacks:
         was_replaying, self._record.replaying = self._record.replaying, True
         try:
             step.begin_trial(Trial(only_loss=True))
-            with self._point.standing_in(self._run()), warnings.catch_warnings(action="ignore"):
+            with self._point.standing_in(self._run()), without_warnings():
                 try:
                     step.run_trial()
                 except Exception as error:  # the step that counts will show it, if it is not the old weights' doing

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 _WINDOW = 32  # backward passes for the norms, and batches for the outliers
 _FEWEST = 3  # norms; a run with fewer is not established
-_FAR = 4  # times the largest recent norm
+_FAR = 4  # times the level
 _ENOUGH = 16  # norms; fewer say less about their spread, so the limit is wider
 
 
@@ -28,7 +28,8 @@ class GradientHistory:
 
     @property
     def level(self) -> float:
-        return max(self.norms)
+        """The norm that nine in ten of the recent ones stay within. The largest may be a spike itself."""
+        return sorted(self.norms)[-1 - len(self.norms) // 10]
 
     @property
     def limit(self) -> float:

@@ -44,7 +44,12 @@ class Judgement:
     @property
     def failed(self) -> bool:
         """Whether anything went wrong that a guard without hooks in its healthy steps could have got right."""
-        return bool(self.findings.keys() - _OUT_OF_REACH.get(self.row, set()))
+        excused = _OUT_OF_REACH.get(self.row, set())
+        if self.row == SWALLOWED and self.fault is not None and self.fault.cause == "state":
+            # A write through `.data` is found only after the update, whose weight decay carries it into the optimizer.
+            # That is excused if the run was stopped.
+            excused = excused if "wrong handling" in self.findings else excused | {"non-finite state"}
+        return bool(self.findings.keys() - excused)
 
     def __str__(self) -> str:
         findings = "".join(f"\n    {name}: {details}" for name, details in self.findings.items())

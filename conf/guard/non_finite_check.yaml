@@ -1,6 +1,6 @@
 # Finds and explains; retries, skips or stops; never changes a module's precision.
 _target_: amp_recipes.NonFiniteCheck
-patience: 10
+patience: null
 stop_on_incident: false
 replay: true
 save_batches: 0

@@ -208,7 +208,7 @@ def test_gradients_may_be_zeroed_anywhere(where, set_to_none, weights):
 
     def eventful(**faults):
         data = batches(6, dtype=weights, **faults)
-        data[-2][1] *= 1000  # the scale must fall
+        data[-3][1] *= 1000  # the scale must fall, and it is too early for an outlier
         return data
 
     with guarded(model := overflowing_mlp().to(weights)) as guard:

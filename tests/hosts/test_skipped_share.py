@@ -38,7 +38,7 @@ def test_a_resumed_run_counts_from_the_first_start(host, caplog, tmp_path):
 
 def test_the_batch_that_stops_a_run_is_counted(caplog):
     with pytest.raises(NumericsError):
-        PlainLoop(mlp()).train(regression(20, nan_in=range(10, 20)))
+        PlainLoop(mlp(), options={"patience": 10}).train(regression(20, nan_in=range(10, 20)))
     assert "\n10 of 20 training batches (50%) were skipped." in caplog.messages[-1]
 
 

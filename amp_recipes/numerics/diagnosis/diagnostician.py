@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import nn
@@ -20,6 +21,7 @@ from amp_recipes.numerics.diagnosis.rounding import judge_rounding
 from amp_recipes.numerics.diagnosis.scale_search import fitting_scale, weigh_scale_below_one
 from amp_recipes.numerics.diagnosis.verdict import Verdict
 from amp_recipes.numerics.incident import Cause
+from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.precision.loss_scale import LossScale
 from amp_recipes.numerics.random_state import has_hidden_random_state
 from amp_recipes.numerics.ranks import RankFailed
@@ -142,10 +144,9 @@ class Diagnostician:
             return self._incurable(step, failure, traced)
         if failure.error_in_backward:
             pins = search.with_reruns(pins)
-        cause = Cause.KERNEL if origin is not None and origin.miscomputed else Cause.PRECISION
-        return Verdict(
-            failure, cause, origin or Origin(OriginKind.COMPUTED, Site(next(iter(pins)))), (traced.rank,), pins
-        )
+        if origin is None:
+            return _cured_unseen(step, failure, traced, trial, pins)
+        return Verdict(failure, Cause.KERNEL if origin.miscomputed else Cause.PRECISION, origin, (traced.rank,), pins)
 
     def _is_known_math(self, origin: Origin | None) -> bool:
         """The same op may fail from rounding another time, so the verdict is checked again, ever more rarely."""
@@ -251,6 +252,25 @@ def _unseen_by_tracer(step: Replayable, failure: Outcome, traced: Outcome) -> Ve
     origin = replace(origin, backward=failure.forward_ok, device=str(step.state.device))
     remark = "Under the tracer torch takes other kernels, which are sound, so this is only where it was first seen."
     return Verdict(failure, Cause.KERNEL, origin, ranks, remark=f"{remark} {_doubts(failure, seen)}".strip())
+
+
+def _cured_unseen(
+    step: Replayable, failure: Outcome, traced: Outcome, trial: Trial, pins: Mapping[str, Scope]
+) -> Verdict:
+    """The verdict on a failure that ``pins`` cure, and of which the tracer found no origin.
+
+    Under a dispatch mode torch takes other kernels for a few ops. If those are sound in the same precision, and
+    neither compiled code nor a value near the limit explains the difference, the usual kernel is at fault.
+    """
+    origin = Origin(OriginKind.COMPUTED, Site(next(iter(pins))))
+    peak = traced.peaks.get(origin.site.module or "")
+    borderline = peak is None or FP16_MAX / 2 < peak <= FP16_MAX
+    if trial.eager or borderline or replay(step, replace(trial, eager=True)).ok:
+        return Verdict(failure, Cause.PRECISION, origin, (traced.rank,), pins)
+    origin = replace(origin, value=failure.bad_result or "NaN", dtype="a result", true_peak=peak, inputs=("unknown",))
+    origin = replace(origin, backward=failure.forward_ok, device=str(step.state.device))
+    remark = "Under the tracer torch takes other kernels, which are sound in the same precision."
+    return Verdict(failure, Cause.KERNEL, origin, (traced.rank,), pins, remark=remark)
 
 
 def _doubts(failure: Outcome, seen: Sighting) -> str:

@@ -88,7 +88,7 @@ def _outlier(outlier: Outlier, position: Position) -> str:
     where = position_in_words(position)
     text = (
         f"{where.capitalize() or 'The batch'} overflows, and its true gradient norm is {outlier.norm:.3g}, "
-        f"where the recent ones were at most {outlier.level:.3g}."
+        f"where nine in ten of the recent ones were at most {outlier.level:.3g}."
     )
     if outlier.field is None:
         return f"{text} No value of the batch stands out, so the last update may also have damaged the weights."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -19,6 +18,7 @@ from amp_recipes.numerics.gradients import Gradients
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.ops import is_out_of_memory
 from amp_recipes.numerics.precision.pins import Pins
+from amp_recipes.numerics.process_settings import without_compiling, without_warnings
 from amp_recipes.numerics.ranks import RankFailed, Ranks
 from amp_recipes.numerics.rollback.model_state import ModelState
 from amp_recipes.numerics.rollback.snapshot import Snapshot
@@ -97,9 +97,9 @@ def replay_alone(step: Replayable, trial: Trial) -> Outcome:
     with _pinned(step, trial.pins):
         inspection = step.begin_trial(trial)
         with ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings(action="ignore"))  # the first attempt has given them
+            stack.enter_context(without_warnings())  # the first attempt has given them
             if trial.eager or trial.trace:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(without_compiling())
             if trial.clean_batch:
                 stack.enter_context(_clean_batch(step))
             if inspection.tracer is not None:

@@ -33,7 +33,7 @@ class Outlier:
     """A batch whose gradient is far beyond the run's recent ones.
 
     Attributes:
-        level: The largest of the recent gradient norms.
+        level: The norm that nine in ten of the recent gradients stay within.
         field: The name, the sample and the size of the value that stands out in the batch, if one does.
     """
 
