@@ -56,7 +56,7 @@ def _remedy_in_words(verdict: Verdict, remedy: Remedy, facts: Facts, policy: Pol
         return f"The loss scale was lowered to {verdict.scale:.2g}, and the batch was run again."
     if remedy is Remedy.TOLERATE:
         if not facts.training:
-            return "The result was passed on unchanged. If the model's outputs were not finite, it stays out of the metrics."
+            return "The result was passed on unchanged. Outputs that were not finite stay out of the metrics."
         if verdict.failure.ok:
             return "The step counted all the same."
         return "The gradients are finite, so the step counted; the value stays out of the epoch's logged means."

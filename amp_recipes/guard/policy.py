@@ -132,7 +132,7 @@ def _cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy | None:
 
 def _without_cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy:
     failure = verdict.failure
-    if not facts.training:  # leaving a batch out would falsify the metrics
+    if not facts.training:  # there is no update to skip
         return Remedy.STOP if failure.error else Remedy.TOLERATE
     if failure.ok or facts.gradients_usable:
         return Remedy.TOLERATE
