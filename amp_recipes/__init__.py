@@ -5,12 +5,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from amp_recipes.numerics.incident import Action, Cause, Incident, NumericsError, UsageError
-from amp_recipes.numerics.precision.pins import keep_in_fp32
+from amp_recipes import _stored
+from amp_recipes.incident import Action, Cause, Incident, NumericsError, UsageError
+from amp_recipes.precision.pins.pins import keep_in_fp32
 
 if TYPE_CHECKING:
-    from amp_recipes.guard.api import Guard
-    from amp_recipes.guard.diagnose import diagnose
     from amp_recipes.integrations.attach import attach
     from amp_recipes.integrations.lightning.callbacks import (
         AmpGuard,
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
         NonFiniteCheck,
     )
     from amp_recipes.integrations.lightning.cpu_fp16 import CpuFp16
+    from amp_recipes.loop.diagnose import diagnose
+    from amp_recipes.loop.guard import Guard
 
 __all__ = [
     "Action",
@@ -39,11 +40,13 @@ __all__ = [
     "keep_in_fp32",
 ]
 _MODULES = {
-    "Guard": "guard.api",
+    "Guard": "loop.guard",
     "attach": "integrations.attach",
-    "diagnose": "guard.diagnose",
+    "diagnose": "loop.diagnose",
     "CpuFp16": "integrations.lightning.cpu_fp16",
 }
+
+_stored.register_old_modules()
 
 
 def __getattr__(name: str) -> Any:

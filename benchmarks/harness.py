@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 from amp_recipes import CpuFp16, Guard
 from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
-from amp_recipes.numerics.kernel_overrides import call_without_cpu_autocast, wrap_kernel
-from amp_recipes.numerics.torch_private import around_backward
+from amp_recipes.torch_hooks.kernel_overrides import call_without_cpu_autocast, wrap_kernel
+from amp_recipes.torch_hooks.private_autograd import around_backward
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -20,10 +20,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from amp_recipes import Guard
-from amp_recipes.numerics import fsdp_private
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.sharding import units_of
+from amp_recipes.torch_hooks import private_fsdp
 from benchmarks.campaign.workers import Workers
 from benchmarks.harness import announce, print_row
 
@@ -71,7 +71,7 @@ class Count(TorchDispatchMode):
             if isinstance(tensor, torch.Tensor) and is_dense(tensor) and tensor.untyped_storage() not in self._host:
                 # A restore point is one block of bytes.
                 (self._host if tensor.dtype == torch.uint8 else self._device).add(tensor.untyped_storage())
-        weights = (weight for _, weight in fsdp_private.gathered_weights(self._units) if weight is not None)
+        weights = (weight for _, weight in private_fsdp.gathered_weights(self._units) if weight is not None)
         gathered = sum(weight.numel() for weight in weights if weight.untyped_storage().nbytes()) / self._size
         live = (sum(storage.nbytes() for storage in held) for held in (self._device, self._host))
         self.peaks = Peaks(*map(max, self.peaks, (*live, gathered)))

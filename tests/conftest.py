@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.combinations import mark_further_combinations_slow
-from tests.setups.pair import Pair
+from tests.distributed.pair import Pair
 
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 
@@ -27,3 +27,8 @@ def pytest_collection_modifyitems(items):
 def pytest_itemcollected(item):
     if "pair" in item.fixturenames:
         item.add_marker(pytest.mark.cpu_only("the simulated device has no collectives"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a Trainer writes incidents.jsonl to the working directory

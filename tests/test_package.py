@@ -56,7 +56,7 @@ print(len(guard.incidents), [name for name in sys.modules if "lightning" in name
 
 
 @pytest.mark.parametrize(
-    "module", ["integrations.lightning.callbacks", "numerics.precision.pins", "guard.diagnose", "guard.api"]
+    "module", ["integrations.lightning.callbacks", "precision.pins.pins", "loop.diagnose", "loop.guard"]
 )
 def test_the_docstrings_examples_run(module):
     results = doctest.testmod(importlib.import_module(f"amp_recipes.{module}"))

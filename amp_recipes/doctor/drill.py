@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from amp_recipes.doctor.finding import Finding, Grade, first_line
-from amp_recipes.guard.api import Guard
-from amp_recipes.numerics.incident import Action, Cause, Incident, NumericsError
+from amp_recipes.incident import Action, Cause, Incident, NumericsError
+from amp_recipes.loop.guard import Guard
 
 WIDTH, BATCH = 8, 32
 _LEARNT = 0.5  # of the first loss. A healthy run ends far below that

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from amp_recipes.doctor.drill import BATCH, WIDTH, Drill, Fault
-from amp_recipes.numerics import torch_private
-from amp_recipes.numerics.incident import Action, Cause
-from amp_recipes.numerics.kernel_overrides import Wrapper, wrap_kernel
+from amp_recipes.incident import Action, Cause
+from amp_recipes.torch_hooks import private_ops
+from amp_recipes.torch_hooks.kernel_overrides import Wrapper, wrap_kernel
 
 _STEP = 5  # at which a passing fault strikes
 
 
 def _wrap(drill: Drill, op: str, wrapper: Wrapper) -> None:
-    drill.installed.enter_context(wrap_kernel(op, torch_private.dispatch_key(drill.device), wrapper))
+    drill.installed.enter_context(wrap_kernel(op, private_ops.dispatch_key(drill.device), wrapper))
 
 
 def _large_inputs(drill: Drill) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from amp_recipes.doctor.finding import Finding, Grade, first_line
-from amp_recipes.guard.api import Guard
+from amp_recipes.loop.guard import Guard
 
 _WARM_UP = 3
 _NAME = "a transformer's step in fp16"

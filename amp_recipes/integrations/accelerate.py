@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from amp_recipes.guard.checkpoint_files import unused
-from amp_recipes.guard.support import UnsupportedSetup, check_sharding, wrapper_of
+from amp_recipes.checkpoints.files import unused
+from amp_recipes.engine.support import UnsupportedSetup, check_sharding, wrapper_of
+from amp_recipes.incident import UsageError
 from amp_recipes.integrations.hosted import HostedGuard, refuse_second_guard
 from amp_recipes.integrations.precision_names import dtype_named
-from amp_recipes.numerics.incident import UsageError
 from amp_recipes.numerics.module_tree import ModuleTree
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _FOREIGN = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1", "XLA": "XLA", "MEGATRON_L
 
 
 class AccelerateGuard(HostedGuard):
-    """What it uses that accelerate does not document is tested in `tests/hosts/test_undocumented.py`."""
+    """What it uses that accelerate does not document is tested in `tests/integrations/test_undocumented.py`."""
 
     _call = "attach(accelerator, model, {})"
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from amp_recipes.guard.api import Guard
 from amp_recipes.integrations.accelerate import AccelerateGuard
 from amp_recipes.integrations.fabric import FabricGuard
 from amp_recipes.integrations.hosted import class_names
 from amp_recipes.integrations.transformers import TrainerGuard
+from amp_recipes.loop.guard import Guard
 
 
 def attach(host: Any, model: nn.Module | None = None, **options: Any) -> Guard:

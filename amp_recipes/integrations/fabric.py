@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from amp_recipes.guard.record_format import KEY
-from amp_recipes.guard.support import UnsupportedSetup, wrapper_of
+from amp_recipes.engine.state_format import KEY
+from amp_recipes.engine.support import UnsupportedSetup, wrapper_of
+from amp_recipes.incident import UsageError
 from amp_recipes.integrations.hosted import HostedGuard, class_names, refuse_second_guard, writes_one_file
 from amp_recipes.integrations.precision_names import dtype_named
-from amp_recipes.numerics.incident import UsageError
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -27,7 +27,7 @@ _INPUT_TOO_LARGE = (
 
 
 class FabricGuard(HostedGuard):
-    """What it uses that Fabric does not document is tested in `tests/hosts/test_fabric.py`."""
+    """What it uses that Fabric does not document is tested in `tests/integrations/test_fabric.py`."""
 
     _call = "attach(fabric, model, {})"
 

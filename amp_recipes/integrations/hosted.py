@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from amp_recipes.guard.api import Guard
-from amp_recipes.guard.checkpoint_files import unused
-from amp_recipes.guard.last_saves import finish_checkpoints, save_before_stop
-from amp_recipes.numerics.incident import NumericsError, UsageError
+from amp_recipes.checkpoints.files import unused
+from amp_recipes.engine.last_saves import finish_checkpoints, save_before_stop
+from amp_recipes.incident import NumericsError, UsageError
+from amp_recipes.loop.guard import Guard
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.patching import patch
 from amp_recipes.reporting.scalars import counters
+from amp_recipes.torch_hooks.patching import patch
 
 
 def class_names(value: object) -> set[str]:

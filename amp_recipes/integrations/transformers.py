@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from amp_recipes.guard.checkpoint_files import remove_if_empty
-from amp_recipes.guard.last_saves import finish_checkpoints
-from amp_recipes.guard.support import UnsupportedSetup, wrapper_of
+from amp_recipes.checkpoints.files import remove_if_empty
+from amp_recipes.engine.last_saves import finish_checkpoints
+from amp_recipes.engine.support import UnsupportedSetup, wrapper_of
 from amp_recipes.integrations.accelerate import AccelerateGuard
-from amp_recipes.numerics.rollback.memento import Memento
+from amp_recipes.snapshot.saved_objects import SavedObjects
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -214,9 +214,9 @@ class TrainerGuard(AccelerateGuard):
         # The Trainer adds to the row, and returns it from train().
         logs.update({name: value for name, value in row.items() if not name.startswith("amp/")})
 
-    def _own_state(self) -> Memento:
+    def _own_state(self) -> SavedObjects:
         """A subclass may count tokens and collect metrics in its step, as TRL's do."""
-        memento, attributes = Memento(), vars(self._trainer)
+        memento, attributes = SavedObjects(), vars(self._trainer)
         memento.keep_entries(attributes)
         memento.keep(attributes.get("_metrics"), library_objects=False)
         memento.seal()

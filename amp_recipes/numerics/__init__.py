@@ -1,1 +1,1 @@
-"""Plain torch, no Lightning: checks, snapshots, tracing, verdicts, pins, masters and the loss scale."""
+"""Work on bare tensors and modules, which knows nothing of a guard."""

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.numerics import slicing, torch_private
-from amp_recipes.numerics.fsdp_private import local_shard
+from amp_recipes.numerics import slicing
+from amp_recipes.torch_hooks import private_tensors
+from amp_recipes.torch_hooks.private_fsdp import local_shard
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _REAL_DTYPES = frozenset({*HALF_DTYPES, torch.float32, torch.float64})
@@ -26,7 +27,7 @@ def is_dense(tensor: Tensor) -> bool:
         nn.parameter.is_lazy(tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     ):
         return False
-    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or torch_private.is_implicit_zero(tensor)
+    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or private_tensors.is_implicit_zero(tensor)
     return tensor.layout is torch.strided and not special
 
 
@@ -53,7 +54,7 @@ def fusable_groups(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
 def real_values(tensor: Tensor) -> Tensor | None:
     """The floating-point numbers that ``tensor`` holds on this rank, as a dense tensor; None if it holds none."""
     if tensor.is_sparse:
-        tensor = torch_private.sparse_values(tensor)
+        tensor = private_tensors.sparse_values(tensor)
     elif type(tensor) not in _ORDINARY_TYPES:
         tensor = local_shard(tensor)
     if not is_dense(tensor) or tensor.numel() == 0:
@@ -86,7 +87,7 @@ def finite_probes(tensors: Iterable[Tensor]) -> list[Tensor]:
         else:
             found.append(values.sum())  # on a CPU a sum takes a tenth of the time of the largest magnitude
     for start in range(0, len(small), _JOINED):
-        joined = torch_private.flatten_all(small[start : start + _JOINED])
+        joined = private_tensors.flatten_all(small[start : start + _JOINED])
         found.append(joined.sum(dtype=torch.float32) if joined.dtype in HALF_DTYPES else joined.sum())
     if accelerated:
         found += [peaks.sum() for peaks in largest_magnitudes(accelerated)]
@@ -115,10 +116,10 @@ def squared_norms(tensors: Iterable[Tensor]) -> list[Tensor]:
             large += slicing.pieces(values)  # a CPU widens them first
         else:
             large.append(values)
-    joined = (torch_private.flatten_all(small[start : start + _JOINED]) for start in range(0, len(small), _JOINED))
+    joined = (private_tensors.flatten_all(small[start : start + _JOINED]) for start in range(0, len(small), _JOINED))
     norms: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for group in itertools.chain(([values] for values in itertools.chain(joined, large)), fusable_groups(accelerated)):
-        found = torch_private.norms(group)
+        found = private_tensors.norms(group)
         norms.setdefault((found[0].device, found[0].dtype), []).extend(found)
     return [vector.dot(vector) for vector in map(torch.stack, norms.values())]
 
@@ -129,7 +130,7 @@ def largest_magnitudes(tensors: Iterable[Tensor]) -> list[Tensor]:
     for group in fusable_groups(tensors):
         device, dtype = group[0].device, group[0].dtype
         wide = torch.float32 if dtype in HALF_DTYPES else dtype  # CUDA stacks mixed dtypes one tensor at a time
-        peaks.setdefault((device, wide), []).extend(torch_private.largest_magnitudes(group, wide))
+        peaks.setdefault((device, wide), []).extend(private_tensors.largest_magnitudes(group, wide))
     return [torch.stack(group) for group in peaks.values()]
 
 

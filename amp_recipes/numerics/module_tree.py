@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from amp_recipes.numerics import torch_private
-from amp_recipes.numerics.frames import id_of_self
+from amp_recipes.torch_hooks import private_autograd, private_compile, private_tensors
+from amp_recipes.torch_hooks.frames import id_of_self
 
 Scope = Literal["own", "all"]
 ModuleChoice = Mapping[str, str] | Iterable[str]
@@ -61,7 +61,7 @@ class ModuleTree:
     def __init__(self, model: nn.Module) -> None:
         self._wholly_compiled = False
         while True:
-            if (original := torch_private.compiled_original(model)) is not None:
+            if (original := private_compile.compiled_original(model)) is not None:
                 model, self._wholly_compiled = original, True
             elif isinstance(model, DistributedDataParallel | DataParallel):
                 model = model.module
@@ -73,10 +73,10 @@ class ModuleTree:
     def refresh(self) -> None:
         named = list(self.root.named_modules())
         # The module inside a compile wrapper comes after the wrapper, and so takes its path.
-        self.modules = {torch_private.without_compile_wrappers(path): module for path, module in named}
+        self.modules = {private_compile.without_compile_wrappers(path): module for path, module in named}
         self._paths = {id(module): path for path, module in self.modules.items()}
-        compiled = [path for path, module in named if torch_private.compiled_callables(module)]
-        self.compiled = [""] if self._wholly_compiled else list(map(torch_private.without_compile_wrappers, compiled))
+        compiled = [path for path, module in named if private_compile.compiled_callables(module)]
+        self.compiled = [""] if self._wholly_compiled else list(map(private_compile.without_compile_wrappers, compiled))
 
     @property
     def device(self) -> torch.device:
@@ -94,7 +94,7 @@ class ModuleTree:
     def named_state(self) -> Iterator[tuple[str, str, Tensor]]:
         """The module's path, the full name and the value of each parameter, buffer and tensor attribute."""
         for path, module in self.modules.items():
-            held = {**torch_private.own_parameters(module), **torch_private.own_buffers(module), **vars(module)}
+            held = {**private_tensors.own_parameters(module), **private_tensors.own_buffers(module), **vars(module)}
             for key, value in held.items():
                 if isinstance(value, Tensor):
                     yield path, f"{path}.{key}" if path else key, value
@@ -111,7 +111,7 @@ class ModuleTree:
         path = source = None
         for frame, line in frames:
             code = frame.f_code
-            if code.co_name == torch_private.BACKWARD_ENTRY:
+            if code.co_name == private_autograd.BACKWARD_ENTRY:
                 break
             if source is None and not _is_plumbing(code.co_filename, frame.f_globals.get("__name__") or ""):
                 source = f"{code.co_filename}:{line}"
@@ -125,13 +125,13 @@ class ModuleTree:
     def resolve(self, chosen: ModuleChoice) -> dict[str, Scope]:
         """Turn the user's paths and globs into a mapping from path to scope, or say what is wrong with them."""
         known = {
-            torch_private.without_compile_wrappers(name): path
+            private_compile.without_compile_wrappers(name): path
             for name, module in self.root.named_modules(remove_duplicate=False)
             if (path := self.path_of(module)) is not None
         }
         resolved: dict[str, Scope] = {}
         for pattern, scope in as_scopes(chosen).items():
-            pattern = torch_private.without_compile_wrappers(pattern)
+            pattern = private_compile.without_compile_wrappers(pattern)
             matches = [pattern] if pattern in known else [name for name in known if fnmatchcase(name, pattern)]
             if not matches:
                 endings = [name for name in known if name.endswith("." + pattern)]

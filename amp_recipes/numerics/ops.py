@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics import finite, torch_private
+from amp_recipes.numerics import finite
+from amp_recipes.torch_hooks import private_ops, private_tensors
 
 OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "set_", "resize_"})
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
@@ -25,7 +26,7 @@ def dense_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             if value.is_sparse:
-                yield torch_private.sparse_values(value)
+                yield private_tensors.sparse_values(value)
             elif finite.is_dense(value):
                 yield value
         elif isinstance(value, list | tuple):
@@ -33,7 +34,7 @@ def dense_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def written_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    written = torch_private.written_arguments(op)
+    written = private_ops.written_arguments(op)
     return list(dense_tensors(args[i] if i < len(args) else kwargs.get(name) for i, name in written)) if written else []
 
 
@@ -72,12 +73,12 @@ class Call:
 
     @functools.cached_property
     def name(self) -> str:
-        return torch_private.op_name(self.op)
+        return private_ops.op_name(self.op)
 
     @functools.cached_property
     def named(self) -> dict[str, Any]:
         """The arguments by name, the positional ones first. Those left at their default may be missing."""
-        names = torch_private.argument_names(self.op) or map(str, range(len(self.args)))
+        names = private_ops.argument_names(self.op) or map(str, range(len(self.args)))
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
     def index_of(self, result: Tensor) -> int | None:
@@ -88,7 +89,7 @@ class Call:
     def run(self, named: dict[str, Any]) -> list[Any]:
         """Run the op on other arguments; what it returns, or else what it writes to."""
         args, kwargs = list(named.values())[: len(self.args)], {name: named[name] for name in self.kwargs}
-        for name in torch_private.out_arguments(self.op):
+        for name in private_ops.out_arguments(self.op):
             if isinstance(kwargs.get(name), Tensor):  # the result may have another shape now
                 kwargs[name] = kwargs[name].new_empty(0)
         return _results(self.op(*args, **kwargs), self.op, args, kwargs)
@@ -96,7 +97,7 @@ class Call:
     def draws_at_random(self) -> bool:
         if torch.Tag.nondeterministic_seeded not in getattr(self.op, "tags", ()):
             return False
-        rates = {"dropout", "dropout_p"}.intersection(torch_private.argument_names(self.op))
+        rates = {"dropout", "dropout_p"}.intersection(private_ops.argument_names(self.op))
         return not rates or any(self.named.get(rate) for rate in rates)
 
     def without_chance(self) -> Call:
@@ -121,10 +122,10 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def may_overflow_inside(op: Any, largest_input: float, dtype: torch.dtype) -> bool:
     """Whether a correct kernel could fail on the way to a result that fits, as a mean of large squares does."""
-    name = torch_private.op_name(op)
+    name = private_ops.op_name(op)
     if any(word in name for word in _PRODUCTS):
         return False
-    if torch_private.is_composite(op):
+    if private_ops.is_composite(op):
         return True
     return largest_input > torch.finfo(dtype).max ** 0.5 / 8 and any(word in name for word in _MULTI_STEP)
 

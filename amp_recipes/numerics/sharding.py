@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from amp_recipes.numerics import fsdp_private, torch_private
 from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, ancestors
+from amp_recipes.torch_hooks import private_autograd, private_fsdp, private_tensors
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -26,12 +26,12 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def units_of(model: nn.Module) -> list[Any]:
     """The modules on which ``fully_shard`` was called, the outermost first."""
-    return [module for module in model.modules() if fsdp_private.is_unit(module)]
+    return [module for module in model.modules() if private_fsdp.is_unit(module)]
 
 
 def gathered_dtypes(tree: ModuleTree) -> dict[str, torch.dtype]:
     """The modules whose weights a ``MixedPrecisionPolicy`` gathers in half precision."""
-    policies = {path: fsdp_private.policy_of(m) for path, m in tree.modules.items() if fsdp_private.is_unit(m)}
+    policies = {path: private_fsdp.policy_of(m) for path, m in tree.modules.items() if private_fsdp.is_unit(m)}
     found = {}
     for path in tree.modules if policies else ():
         policy = next((policies[holder] for holder in (path, *ancestors(path)) if holder in policies), None)
@@ -44,7 +44,7 @@ def call_with_wide_weights(
     module: nn.Module, whole: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Gathered weights exist only during a call, so a pin widens them each time; with ``whole``, its children's too."""
-    holders = map(torch_private.own_parameters, module.modules() if whole else [module])
+    holders = map(private_tensors.own_parameters, module.modules() if whole else [module])
     narrow = [(holder, *item) for holder in holders for item in holder.items() if _is_narrow(item[1])]
     swapped = [(holder, name, weight, weight.float()) for holder, name, weight in narrow]
     try:
@@ -63,7 +63,7 @@ def unsupported_sharding(model: nn.Module) -> str | None:
     in_units = {id(module) for unit in units_of(model) for module in unit.modules()}
     for path, module in model.named_modules():
         place = f"module {path!r}" if path else "the model"
-        if torch_private.is_under_fsdp(module) and id(module) not in in_units:
+        if private_fsdp.is_under_fsdp(module) and id(module) not in in_units:
             return f"FSDP1, which manages {place}"
         weights: list[Any] = list(filter(is_distributed, module.parameters(recurse=False)))
         for weight in weights:
@@ -78,7 +78,7 @@ def unsupported_sharding(model: nn.Module) -> str | None:
 def refuse_sharded(model: nn.Module, refuser: str) -> None:
     """Raise a ValueError, in the name of ``refuser``, if FSDP or tensor parallelism holds any part of ``model``."""
     for path, module in model.named_modules():
-        if torch_private.is_under_fsdp(module):
+        if private_fsdp.is_under_fsdp(module):
             how = "is managed by FSDP"
         elif any(map(is_distributed, module.parameters(recurse=False))):
             how = "holds DTensors"
@@ -96,7 +96,7 @@ def _saving_narrow(pairs: list[list[Any]]) -> AbstractContextManager[Any]:
     if not pairs or not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return nullcontext()
     narrow = WeakKeyDictionary({wide.untyped_storage(): weight for weight, wide in pairs})
-    pack_other, unpack_other = torch_private.saving_hooks() or (Tensor.detach, lambda tensor: tensor)
+    pack_other, unpack_other = private_autograd.saving_hooks() or (Tensor.detach, lambda tensor: tensor)
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         if (weight := narrow.get(tensor.untyped_storage()) if is_dense(tensor) else None) is None:

@@ -19,7 +19,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from typing_extensions import override
 
-from amp_recipes.numerics.kernel_overrides import Wrapper, wrap_kernel
+from amp_recipes.torch_hooks.kernel_overrides import Wrapper, wrap_kernel
 
 
 class _SimulatedFault(Callback):

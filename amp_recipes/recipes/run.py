@@ -12,8 +12,8 @@ from pathlib import Path
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from amp_recipes.incident import Incident, NumericsError
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
-from amp_recipes.numerics.incident import Incident, NumericsError
 from amp_recipes.recipes.assembly import build, build_model_and_data, build_trainer
 from amp_recipes.recipes.errors import RecipeError, did_you_mean, quoted
 from amp_recipes.recipes.ledger import Ledger

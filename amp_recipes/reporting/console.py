@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 from tqdm import tqdm
 
-from amp_recipes.numerics.diagnosis.phrases import as_text, message_of, path_in_words
-from amp_recipes.numerics.incident import Action, AuditReport, Incident, Status
+from amp_recipes.incident import Action, AuditReport, Incident, Status
+from amp_recipes.reporting.messages.phrases import as_text, message_of, path_in_words
 from amp_recipes.reporting.skips import Skips
 from amp_recipes.reporting.summary import Kind, Usage, describe_kind, kind_of, summarise
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from amp_recipes.numerics.diagnosis.phrases import path_in_words
 from amp_recipes.reporting.console import LOW_HEADROOM
+from amp_recipes.reporting.messages.phrases import path_in_words
 
 WIDTH, HEIGHT = 640, 300
 _LEFT, _TOP, _RIGHT, _BOTTOM = 64, 52, WIDTH - 16, HEIGHT - 30

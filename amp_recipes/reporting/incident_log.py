@@ -12,8 +12,8 @@ from typing import BinaryIO
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from amp_recipes.numerics.diagnosis.phrases import as_text
-from amp_recipes.numerics.incident import Incident
+from amp_recipes.incident import Incident
+from amp_recipes.reporting.messages.phrases import as_text
 
 FILE_NAME = "incidents.jsonl"
 FORMAT_VERSION = 3

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Strict, ValidationError
 
-from amp_recipes.numerics.incident import Action, Cause, Incident, Phase
+from amp_recipes.incident import Action, Cause, Incident, Phase
 from amp_recipes.numerics.module_tree import Scope
 
 

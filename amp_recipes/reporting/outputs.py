@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import override
 
-from amp_recipes.numerics.torch_private import drop_event_files
 from amp_recipes.reporting.tensorboard import Dashboard
+from amp_recipes.torch_hooks.private_training import drop_event_files
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

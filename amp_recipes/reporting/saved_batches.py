@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from fsspec.core import url_to_fs
 
-from amp_recipes.numerics.incident import Incident
+from amp_recipes.incident import Incident
 from amp_recipes.numerics.nested import map_tensors
 
 

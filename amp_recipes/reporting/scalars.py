@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from amp_recipes.numerics.incident import AuditReport, Cause, Status
+from amp_recipes.incident import AuditReport, Cause, Status
 
 Row = tuple[int, dict[str, float]]  # a step and its scalars
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from amp_recipes.numerics.diagnosis.phrases import percent
+from amp_recipes.reporting.messages.phrases import percent
 
 LARGE_SHARE = 0.1
 FEWEST_FOR_A_SHARE = 10  # so that one bad batch at the start is no alarm

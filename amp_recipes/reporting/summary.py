@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from amp_recipes.numerics.diagnosis.phrases import as_text, message_of, path_in_words, percent, pins_as_code
-from amp_recipes.numerics.incident import Action, Cause, Incident, Status
+from amp_recipes.incident import Action, Cause, Incident, Status
 from amp_recipes.numerics.module_tree import Scope, as_scopes
-from amp_recipes.numerics.precision.serving import pins_after_merge
+from amp_recipes.precision.pins.serving import pins_after_merge
+from amp_recipes.reporting.messages.phrases import as_text, message_of, path_in_words, percent, pins_as_code
 from amp_recipes.reporting.skips import Skips
 
 Kind = tuple[str, Cause, str | None, Action]  # stage, cause, module, action

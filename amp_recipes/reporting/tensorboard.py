@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from amp_recipes.numerics.diagnosis.phrases import as_text, path_in_words, percent
-from amp_recipes.numerics.incident import AuditReport, Incident, Status
+from amp_recipes.incident import AuditReport, Incident, Status
+from amp_recipes.reporting.messages.phrases import as_text, path_in_words, percent
 from amp_recipes.reporting.summary import CAUSE_TITLES
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.numerics.fsdp_private import local_shard
-from amp_recipes.numerics.kernel_overrides import wrap_kernel
+from amp_recipes.torch_hooks.kernel_overrides import wrap_kernel
+from amp_recipes.torch_hooks.private_fsdp import local_shard
 from benchmarks.campaign.plan import Fault, Phase
 
 # What the four architectures compute with, in either direction. Views, copies and casts are not struck.

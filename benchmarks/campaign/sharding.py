@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from amp_recipes.numerics.fsdp_private import local_shard, whole_gradients
 from amp_recipes.numerics.sharding import units_of
+from amp_recipes.torch_hooks.private_fsdp import local_shard, whole_gradients
 from benchmarks.campaign.plan import Setup
 
 _lightnings_mesh = functools.cache(_setup_device_mesh)

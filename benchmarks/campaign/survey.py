@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from amp_recipes.numerics.fsdp_private import local_shard
+from amp_recipes.torch_hooks.private_fsdp import local_shard
 from benchmarks.campaign.device import OPS, visiting_results
 from benchmarks.campaign.models import make_batches
 from benchmarks.campaign.plan import Job, Phase, Setup

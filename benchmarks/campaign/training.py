@@ -11,7 +11,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_recipes import AmpGuard, CpuFp16, Incident, NumericsError
-from amp_recipes.numerics.fsdp_private import local_shard
+from amp_recipes.torch_hooks.private_fsdp import local_shard
 from benchmarks.campaign.injection import SimulatedFault
 from benchmarks.campaign.models import Task, make_batches
 from benchmarks.campaign.plan import Job, Setup

@@ -14,8 +14,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from amp_recipes import AmpGuard, CpuFp16
+from amp_recipes.incident import Incident
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
-from amp_recipes.numerics.incident import Incident
 from benchmarks.zoo.models import Batch, Task
 
 LEARNING_RATE = 1e-5

@@ -7,15 +7,15 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from amp_recipes import AmpGuard, NumericsError
-from amp_recipes.numerics.divergence.course import Course
-from amp_recipes.numerics.incident import Position
+from amp_recipes.divergence.loss_history import LossHistory
+from amp_recipes.incident import Position
 from tests.divergence.runs import adam, batches, final_loss, sgd, spike, with_outlier
 from tests.hosts.plain_driver import PlainLoop
 from tests.toys import Toy, fit, mlp
 
 
 def longest_extreme(losses):
-    course, longest = Course(), 0
+    course, longest = LossHistory(), 0
     for step, loss in enumerate(losses):
         course.note(loss, step, Position(), None)
         longest = max(longest, course.rise.extreme if course.rise else 0)

@@ -14,9 +14,9 @@ from torch import nn
 from torch.optim.swa_utils import get_ema_avg_fn
 
 from amp_recipes import AmpGuard, Guard, NumericsError
-from amp_recipes.numerics.divergence.rate_limit import RateLimit
-from amp_recipes.numerics.divergence.rule import Rule, stretch_for
-from amp_recipes.numerics.divergence.storage import NoRoom
+from amp_recipes.divergence.lr_cap import LrCap
+from amp_recipes.divergence.rollback_rule import RollbackRule, stretch_for
+from amp_recipes.divergence.storage import NoRoom
 from tests.divergence.runs import adam, batches, final_loss, sgd, spike, with_outlier
 from tests.hosts.driver import assert_same_training, squared_error
 from tests.hosts.lightning_driver import Lightning
@@ -249,7 +249,7 @@ def test_a_long_run_is_more_patient():
 
 @pytest.mark.parametrize(("rate", "high"), [(1e-3, False), (1e-5, True), (1e-2, True)])
 def test_a_warm_restart_may_return_to_the_losses_that_its_rate_had_before(rate, high):
-    rule = Rule()
+    rule = RollbackRule()
     for loss, then in [(1.0, 1e-3)] * 5 + [(2.0, 1e-3)] * 30 + [(0.9, 1e-5)] * 30:
         rule.note(loss, then)
     rule.took_point(1e-5)
@@ -260,14 +260,14 @@ def test_a_warm_restart_may_return_to_the_losses_that_its_rate_had_before(rate, 
 
 @pytest.mark.parametrize(("shrinks", "goes_back"), [(1.0, True), (0.8, False)])
 def test_a_spike_that_is_healing_is_given_time(shrinks, goes_back):
-    rule = Rule(first=[1.0])
+    rule = RollbackRule(first=[1.0])
     for index in range(10):
         rule.note_probe(live=0.1 + 9 * shrinks**index, old=0.1)
     assert rule.old_weights_win(urgent=False) is goes_back
 
 
 def test_the_cap_lifts_again_and_halves_after_a_second_failure():
-    limit = RateLimit()
+    limit = LrCap()
     limit.begin([0.01], stretch=1, rollbacks=0)
     rates = []
     for limit.since in (100, 400, 5000):

@@ -15,8 +15,8 @@ from amp_recipes.doctor.faults import FAULTS
 from amp_recipes.doctor.finding import Grade
 from amp_recipes.doctor.kernels import COMMON, REPORTED, check_kernel
 from amp_recipes.doctor.overhead import measure_overhead
-from amp_recipes.numerics.kernel_overrides import wrap_kernel
 from amp_recipes.recipes.faults import SimulatedFaultyConvolution
+from amp_recipes.torch_hooks.kernel_overrides import wrap_kernel
 from tests.toys import DEVICE
 
 CPU = torch.device("cpu")

@@ -7,9 +7,9 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from amp_recipes import NumericsError, keep_in_fp32
+from tests.audit.models import Waves
 from tests.hosts.conftest import HOSTS
 from tests.hosts.driver import assert_same_training, sgd, squared_error
-from tests.rounding.models import Waves
 from tests.toys import Apply, Glitch, assert_same_state, mlp, overflowing_mlp, regression
 
 

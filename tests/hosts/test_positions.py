@@ -3,8 +3,8 @@
 import pytest
 
 from amp_recipes import attach
-from tests.guard import loops
 from tests.hosts.hugging_face import images, make_trainer, vit
+from tests.loop import loops
 
 hugging_face = pytest.mark.cpu_only("accelerate does not know the simulated device")
 

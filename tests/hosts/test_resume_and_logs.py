@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from tests.callbacks.reporting.scripted import Board
 from tests.hosts.driver import assert_same_training
+from tests.reporting.scripted import Board
 from tests.toys import mlp, overflowing_mlp, regression
 
 

@@ -8,7 +8,21 @@ from tests import simulated
 from tests.simulated.build import BuildError, NoCompilerError
 
 # Both passes run the tests under these paths, except those marked `cpu_only`.
-IN_BOTH_PASSES = ["tests/callbacks", "tests/guard", "tests/hosts", "tests/setups", "tests/rounding", "tests/divergence"]
+IN_BOTH_PASSES = [
+    "tests/audit",
+    "tests/checkpoints",
+    "tests/distributed",
+    "tests/divergence",
+    "tests/engine",
+    "tests/hosts",
+    "tests/integrations",
+    "tests/loop",
+    "tests/numerics/test_foreach.py",
+    "tests/precision",
+    "tests/reporting",
+    "tests/snapshot",
+    "tests/torch_hooks/test_device_asserts.py",
+]
 
 _WHY_NOT_LOADED = pytest.StashKey[str]()
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests import simulated, toys
-from tests.setups import models
+from tests.integrations.lightning import models
 from tests.toys import DEVICE
 
 pytestmark = pytest.mark.simulated

@@ -17,13 +17,14 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
-from amp_recipes.guard.engine import Engine
-from amp_recipes.guard.journal import Journal
-from amp_recipes.guard.last_saves import finish_checkpoints, save_before_stop
-from amp_recipes.guard.options import Options
-from amp_recipes.guard.precision import Precision, half_weight_dtypes
-from amp_recipes.guard.record import Record
-from amp_recipes.guard.support import UnsupportedSetup, check_model, check_sharding
+from amp_recipes.engine.engine import Engine
+from amp_recipes.engine.journal import Journal
+from amp_recipes.engine.last_saves import finish_checkpoints, save_before_stop
+from amp_recipes.engine.options import Options
+from amp_recipes.engine.precision import Precision, half_weight_dtypes
+from amp_recipes.engine.run_state import RunState
+from amp_recipes.engine.support import UnsupportedSetup, check_model, check_sharding
+from amp_recipes.incident import NumericsError
 from amp_recipes.integrations.hosted import writes_one_file
 from amp_recipes.integrations.lightning import checkpoint, private, spawn, support
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
@@ -32,12 +33,11 @@ from amp_recipes.integrations.lightning.loggers import TrainerReporter
 from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.precision import PluginContexts, precision_of
 from amp_recipes.integrations.lightning.stepping import Stepping
-from amp_recipes.numerics import device_asserts
 from amp_recipes.numerics.finite import HALF_DTYPES
-from amp_recipes.numerics.gradients import parameters_of
-from amp_recipes.numerics.incident import NumericsError
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.patching import patch
+from amp_recipes.snapshot.gradients import parameters_of
+from amp_recipes.torch_hooks import device_asserts
+from amp_recipes.torch_hooks.patching import patch
 
 
 class Attachment:
@@ -50,7 +50,7 @@ class Attachment:
         engine: None until the strategy is set up.
     """
 
-    def __init__(self, trainer: Trainer, options: Options, record: Record, callbacks: list[Callback]) -> None:
+    def __init__(self, trainer: Trainer, options: Options, record: RunState, callbacks: list[Callback]) -> None:
         support.check_trainer(trainer)
         self._trainer, self._options, self._record = trainer, options, record
         self._module = trainer.lightning_module
@@ -148,7 +148,7 @@ class Attachment:
 
     def _join_evaluation(self) -> None:
         """A rank that had no batches still joins the collectives that end an evaluation."""
-        if self.engine is not None and not self._host.rehearsing:
+        if self.engine is not None and not self._host.tuning:
             self.check_weights_now()
             self.engine.pool_evaluation()
             self.check_logged()

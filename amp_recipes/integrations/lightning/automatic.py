@@ -12,13 +12,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
-from amp_recipes.guard.attempt import Abandon
-from amp_recipes.guard.step import Step
+from amp_recipes.engine.attempt import Abandon
+from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.private import ClosureParts, is_accumulating, result_without_graph
 from amp_recipes.integrations.lightning.training import TrainingWork
 from amp_recipes.numerics.nested import map_tensors
-from amp_recipes.numerics.torch_private import write_count
+from amp_recipes.torch_hooks.private_tensors import write_count
 
 
 class AutomaticWork(TrainingWork):

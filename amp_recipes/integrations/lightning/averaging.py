@@ -15,8 +15,8 @@ from torch.optim.swa_utils import AveragedModel
 from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.private import averaged_model, guard_average_transfers
 from amp_recipes.numerics.finite import HALF_DTYPES
-from amp_recipes.numerics.patching import patch
-from amp_recipes.numerics.precision.masters import Masters, slots_in
+from amp_recipes.precision.masters.masters import Masters, slots_in
+from amp_recipes.torch_hooks.patching import patch
 
 
 def widen_averaged_models(trainer: Trainer) -> None:

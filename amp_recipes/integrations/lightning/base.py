@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from amp_recipes.guard import options
-from amp_recipes.guard.record import Record, ShowsRecord
-from amp_recipes.guard.support import UnsupportedSetup
+from amp_recipes.engine import options
+from amp_recipes.engine.run_state import RunState, ShowsRecord
+from amp_recipes.engine.support import UnsupportedSetup
 from amp_recipes.integrations.lightning import checkpoint, spawn
 from amp_recipes.integrations.lightning.attachment import Attachment
 from amp_recipes.integrations.lightning.package import EitherCallback
@@ -25,7 +25,7 @@ class GuardCallback(ShowsRecord, EitherCallback):
 
     def __init__(self, given: Mapping[str, Any], unknown: Iterable[str], **abilities: bool) -> None:
         self._options = {**options.checked(type(self).__name__, given, unknown), **abilities}
-        self._record = Record()
+        self._record = RunState()
         self._token = spawn.register(self)
 
     @override
@@ -35,7 +35,7 @@ class GuardCallback(ShowsRecord, EitherCallback):
             return
         self._close()
         if self._record.model is not None and self._record.model() is not pl_module:
-            self._record = Record()  # another model starts afresh
+            self._record = RunState()  # another model starts afresh
         for guard in guards:
             guard._record = self._record
         chosen = options.merged(guard._options for guard in guards)

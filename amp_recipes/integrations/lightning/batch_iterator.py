@@ -8,7 +8,7 @@ import torch
 from typing_extensions import override
 
 from amp_recipes.integrations.lightning.private import is_batch_iterator
-from amp_recipes.numerics.rollback.iterators import RewindableIterator
+from amp_recipes.snapshot.iterators import RewindableIterator
 
 
 class BatchIterator(RewindableIterator):

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amp_recipes.guard.engine import Engine
+from amp_recipes.engine.engine import Engine
 from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.optimizer import OptimizerSteps, Route, do_nothing
 from amp_recipes.integrations.lightning.package import class_of
-from amp_recipes.numerics.gradients import parameters_of
-from amp_recipes.numerics.patching import patch
+from amp_recipes.snapshot.gradients import parameters_of
+from amp_recipes.torch_hooks.patching import patch
 
 
 class ByHand:

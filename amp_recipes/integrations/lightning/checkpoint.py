@@ -11,13 +11,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from amp_recipes.guard.checkpoint_files import unused
-from amp_recipes.guard.record import Record
-from amp_recipes.guard.record_format import KEY, checked_record
+from amp_recipes.checkpoints.files import unused
+from amp_recipes.engine.run_state import RunState
+from amp_recipes.engine.state_format import KEY, checked_record
+from amp_recipes.incident import NumericsError
 from amp_recipes.numerics.finite import HALF_DTYPES
-from amp_recipes.numerics.incident import NumericsError
-from amp_recipes.numerics.patching import patch
-from amp_recipes.numerics.precision.pins import merge_pins
+from amp_recipes.precision.pins.pins import merge_pins
+from amp_recipes.torch_hooks.patching import patch
 
 
 def trained_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def trained_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint.get("current_model_state", checkpoint["state_dict"])
 
 
-def write_after_run(record: Record, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+def write_after_run(record: RunState, module: LightningModule, checkpoint: dict[str, Any]) -> None:
     if record.ruined_by is not None:
         raise NumericsError(record.ruined_by)
     record.masters.fill_state(module, trained_weights(checkpoint))
@@ -35,14 +35,14 @@ def write_after_run(record: Record, module: LightningModule, checkpoint: dict[st
 class SavesAfterRun:
     """Stands in for ``trainer.save_checkpoint`` between runs, since with ``weights_only`` it calls no callback."""
 
-    def __init__(self, trainer: Trainer, callback: Callback, record: Record) -> None:
+    def __init__(self, trainer: Trainer, callback: Callback, record: RunState) -> None:
         self._trainer: Any = trainer
         self._callback = callback
         self._record = record
         self._replaced = vars(trainer).get("save_checkpoint")
 
     @classmethod
-    def install(cls, trainer: Trainer, callback: Callback, record: Record) -> None:
+    def install(cls, trainer: Trainer, callback: Callback, record: RunState) -> None:
         """Leave the Trainer as it is, if the guard has nothing to add to the weights or to say against them."""
         has_masters = any(weight.dtype in HALF_DTYPES for weight in trainer.lightning_module.parameters())
         if has_masters or record.fp32_modules or record.fp32_fields or record.ruined_by is not None:
@@ -80,7 +80,7 @@ def save_at_stop(trainer: Trainer) -> str | None:
     return None
 
 
-def read(record: Record, checkpoint: Mapping[str, Any], *, resuming: bool) -> None:
+def read(record: RunState, checkpoint: Mapping[str, Any], *, resuming: bool) -> None:
     """Take the pins from ``checkpoint``, and if ``resuming`` all the rest."""
     state = checkpoint.get(KEY)
     if state is not None:

@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
-from amp_recipes.guard.evaluation import Evaluation
-from amp_recipes.guard.precision import Precision
-from amp_recipes.guard.step import Step
+from amp_recipes.engine.evaluation import Evaluation
+from amp_recipes.engine.precision import Precision
+from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning.batch_iterator import Batches
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 

@@ -11,9 +11,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from amp_recipes.distributed.ranks import Ranks
 from amp_recipes.integrations.lightning.private import LogCall, divert_logs
 from amp_recipes.numerics import finite
-from amp_recipes.numerics.ranks import Ranks
 
 
 class HeldLogs:

@@ -12,14 +12,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from amp_recipes.guard.checkpoints import Checkpoints
+from amp_recipes.checkpoints.checkpoints import Checkpoints
+from amp_recipes.distributed.ddp import Ddp
+from amp_recipes.distributed.fsdp import Fsdp
+from amp_recipes.distributed.parallel import Parallel
+from amp_recipes.incident import Position
 from amp_recipes.integrations.lightning.private import averaged_model, rebuild_ddp
-from amp_recipes.numerics.incident import Position
-from amp_recipes.numerics.precision.pins import Pins
 from amp_recipes.numerics.sharding import units_of
-from amp_recipes.parallel import Parallel
-from amp_recipes.parallel.ddp import Ddp
-from amp_recipes.parallel.fsdp import Fsdp
+from amp_recipes.precision.pins.pins import Pins
 
 
 class TrainerHost:
@@ -70,7 +70,7 @@ class TrainerHost:
         return self._trainer.log_every_n_steps
 
     @property
-    def rehearsing(self) -> bool:
+    def tuning(self) -> bool:
         """The Tuner puts the callbacks aside for its trial runs, which are meant to diverge and are then undone."""
         return not any(callback is self._callback for callback in self._trainer.callbacks)
 

@@ -17,16 +17,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from amp_recipes.guard.scaled_losses import ScaledLosses
-from amp_recipes.guard.step import Step
+from amp_recipes.distributed.ranks import warn
+from amp_recipes.engine.scaled_losses import ScaledLosses
+from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.private import manual_step_count
 from amp_recipes.integrations.lightning.training import TrainingWork
-from amp_recipes.numerics import finite, torch_private
-from amp_recipes.numerics.gradients import multiply_gradients, parameters_of
-from amp_recipes.numerics.ranks import warn
-from amp_recipes.numerics.torch_private import BackwardCall
+from amp_recipes.numerics import finite
+from amp_recipes.snapshot.gradients import multiply_gradients, parameters_of
+from amp_recipes.torch_hooks import private_autograd
+from amp_recipes.torch_hooks.private_autograd import BackwardCall
 
 
 class _Pass(Enum):
@@ -106,7 +107,10 @@ class ManualWork(TrainingWork):
             step.mark_gradients()
         self._passes = set()
         try:
-            with torch_private.intercepting_backward(partial(_on_backward, self, step)), self.missing_loss.watching():
+            with (
+                private_autograd.intercepting_backward(partial(_on_backward, self, step)),
+                self.missing_loss.watching(),
+            ):
                 output = self._method(self._arguments)
         finally:
             self.scaled = ScaledLosses()
@@ -143,7 +147,7 @@ class ManualWork(TrainingWork):
 
     def on_backward(self, step: Step, call: BackwardCall) -> Any:
         """Check a pass that does not come through ``manual_backward``. It gets no loss scale that it did not bring."""
-        if self._in_manual_backward or torch_private.running_node() is not None:
+        if self._in_manual_backward or private_autograd.running_node() is not None:
             return call.run()
         is_scaled = self.scaled.are_behind(call)
         if not call.accumulates:

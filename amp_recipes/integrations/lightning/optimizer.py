@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from amp_recipes.guard.engine import Engine
+from amp_recipes.engine.engine import Engine
 from amp_recipes.integrations.lightning import private
 from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.package import classes
 from amp_recipes.integrations.lightning.weight_moves import WeightMoves
-from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.finite import HALF_DTYPES
-from amp_recipes.numerics.gradients import attach_gradient, multiply_gradients, parameters_of
-from amp_recipes.numerics.patching import patch
+from amp_recipes.snapshot.gradients import attach_gradient, multiply_gradients, parameters_of
+from amp_recipes.torch_hooks import private_training
+from amp_recipes.torch_hooks.patching import patch
 
 
 class Route(Enum):
@@ -263,5 +263,5 @@ class OptimizerSteps:
 
     def _may_skip_reading(self, scaler: GradScaler, optimizer: Optimizer) -> bool:
         """``scaler.step`` stalls the device to learn whether the gradients are finite, which the guard knows."""
-        plain = type(scaler).step is GradScaler.step and not torch_private.unscales_by_itself(optimizer)
+        plain = type(scaler).step is GradScaler.step and not private_training.unscales_by_itself(optimizer)
         return plain and self._gradients_stay_finite

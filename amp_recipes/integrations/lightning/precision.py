@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from amp_recipes.guard.options import Options
-from amp_recipes.guard.precision import Precision, trains_in_fp16, warn_of_unused_settings
-from amp_recipes.guard.record import Record
+from amp_recipes.engine.options import Options
+from amp_recipes.engine.precision import Precision, trains_in_fp16, warn_of_unused_settings
+from amp_recipes.engine.run_state import RunState
 from amp_recipes.integrations.precision_names import dtype_named
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.precision.loss_scale import LossScale
+from amp_recipes.precision.loss_scale import LossScale
 
 
-def precision_of(trainer: Trainer, tree: ModuleTree, options: Options, record: Record) -> Precision:
+def precision_of(trainer: Trainer, tree: ModuleTree, options: Options, record: RunState) -> Precision:
     dtype = dtype_named(str(trainer.precision))
     scale = _make_scale(trainer, tree, options) if trainer.state.fn == "fit" else None
     return Precision(tree, options, record, dtype=dtype, scale=scale, wrap_root=False)

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private API. `tests/callbacks/test_lightning_private.py` fails when one of them moves."""
+"""Every use of Lightning's private API. `tests/integrations/lightning/test_private.py` fails when one of them moves."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from amp_recipes.integrations.lightning.package import classes
-from amp_recipes.numerics.patching import patch
+from amp_recipes.torch_hooks.patching import patch
 
 # Attributes of a LightningModule that no step changes, or that must not be rolled back.
 MODULE_CONSTANTS = frozenset(

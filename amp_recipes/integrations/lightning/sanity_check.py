@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from amp_recipes.guard.engine import Engine
-from amp_recipes.guard.journal import Journal
+from amp_recipes.engine.engine import Engine
+from amp_recipes.engine.journal import Journal
 
 
 class SanityCheck:

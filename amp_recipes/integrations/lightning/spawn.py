@@ -6,7 +6,7 @@ import uuid
 import weakref
 from typing import Any
 
-from amp_recipes.guard.record import Record
+from amp_recipes.engine.run_state import RunState
 
 _by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -20,14 +20,14 @@ def register(callback: Any) -> str:
 class Parcel:
     """The main process calls no hook when a worker ends, so being unpickled there delivers it."""
 
-    def __init__(self, callbacks: list[Any], record: Record) -> None:
+    def __init__(self, callbacks: list[Any], record: RunState) -> None:
         self._contents = ([callback._token for callback in callbacks], record)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _deliver, self._contents
 
 
-def _deliver(tokens: list[str], record: Record) -> None:
+def _deliver(tokens: list[str], record: RunState) -> None:
     for token in tokens:
         if (callback := _by_token.get(token)) is not None:
             callback._record = record

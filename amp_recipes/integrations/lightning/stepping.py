@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amp_recipes.guard.engine import Engine
-from amp_recipes.guard.step import Step
+from amp_recipes.engine.engine import Engine
+from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning import private
 from amp_recipes.integrations.lightning.automatic import AutomaticWork
 from amp_recipes.integrations.lightning.by_hand import ByHand
@@ -21,8 +21,8 @@ from amp_recipes.integrations.lightning.host import TrainerHost
 from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.optimizer import OptimizerSteps, Route
 from amp_recipes.integrations.lightning.training import TrainingWork
-from amp_recipes.numerics.device_asserts import keeping_first_error
-from amp_recipes.numerics.gradients import Gradients, multiply_gradients, parameters_of
+from amp_recipes.snapshot.gradients import Gradients, multiply_gradients, parameters_of
+from amp_recipes.torch_hooks.device_asserts import keeping_first_error
 
 
 class Stepping:

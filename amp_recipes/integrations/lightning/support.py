@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from lightning.pytorch import Trainer
 
-from amp_recipes.guard.support import UnsupportedSetup, check_optimizer
+from amp_recipes.engine.support import UnsupportedSetup, check_optimizer
 from amp_recipes.integrations.lightning.package import classes
-from amp_recipes.numerics.gradients import parameters_of
+from amp_recipes.snapshot.gradients import parameters_of
 
 _WITHOUT_GUARD = "or remove the guard and use amp_recipes.diagnose and keep_in_fp32 on one device"
 _STRATEGIES = classes("strategies.SingleDeviceStrategy", "strategies.DDPStrategy", "strategies.ModelParallelStrategy")

@@ -10,12 +10,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from amp_recipes.guard.host import Work
-from amp_recipes.guard.missing_loss import MissingLoss
-from amp_recipes.guard.step import Step
+from amp_recipes.engine.host import Work
+from amp_recipes.engine.missing_loss import MissingLoss
+from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning.batch_iterator import Batches
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
-from amp_recipes.numerics.gradients import parameters_of
+from amp_recipes.snapshot.gradients import parameters_of
 
 
 class TrainingWork(Work):

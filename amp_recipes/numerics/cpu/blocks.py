@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from amp_recipes.numerics import torch_private
-from amp_recipes.numerics.kernel_overrides import SharedOverrides
+from amp_recipes.torch_hooks import private_autograd
+from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides
 
 _MOST_EDGES = 2**16  # two for each block; a graph that is older than these has long been freed
 
@@ -40,40 +40,40 @@ _blocks = _Blocks()
 @contextmanager
 def block() -> Iterator[None]:
     """Make the installed overrides act on this thread's ops, and on the backward pass of those."""
-    start = torch_private.next_sequence_number()
+    start = private_autograd.next_sequence_number()
     _blocks.depth += 1
     try:
         yield
     finally:
         _blocks.depth -= 1
-        _blocks.add_range(start, torch_private.next_sequence_number())
+        _blocks.add_range(start, private_autograd.next_sequence_number())
 
 
 def in_block() -> bool:
     """Whether this thread runs a block, or the backward pass of one. That includes a checkpoint's recomputation."""
     if _blocks.depth:
         return True
-    node = torch_private.running_node()
-    if node is None or bisect_right(_blocks.edges, torch_private.sequence_number(node)) % 2 == 0:
+    node = private_autograd.running_node()
+    if node is None or bisect_right(_blocks.edges, private_autograd.sequence_number(node)) % 2 == 0:
         return False
     _blocks.backward_ops += 1
     return True
 
 
-def _on_backward(call: torch_private.BackwardCall) -> Any:
+def _on_backward(call: private_autograd.BackwardCall) -> Any:
     """The nodes that a block's backward pass makes, for a reentrant checkpoint or a second derivative, are its too."""
     if in_block():
         with block():
             return call.run()
-    start = torch_private.next_sequence_number()
+    start = private_autograd.next_sequence_number()
     ops_before = _blocks.backward_ops
     result = call.run()
     if _blocks.backward_ops != ops_before:
-        _blocks.add_range(start, torch_private.next_sequence_number())
+        _blocks.add_range(start, private_autograd.next_sequence_number())
     return result
 
 
-FOLLOWING_BACKWARD = SharedOverrides(lambda: [torch_private.intercepting_all_threads(_on_backward)])
+FOLLOWING_BACKWARD = SharedOverrides(lambda: [private_autograd.intercepting_all_threads(_on_backward)])
 
 
 class Overrides:

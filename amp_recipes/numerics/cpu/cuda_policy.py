@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics import torch_private
 from amp_recipes.numerics.cpu import blocks
 from amp_recipes.numerics.cpu.half_kernels import KERNELS, fast_half_kernels
-from amp_recipes.numerics.kernel_overrides import (
+from amp_recipes.torch_hooks import private_ops
+from amp_recipes.torch_hooks.kernel_overrides import (
     SharedOverrides,
     call_without_cpu_autocast,
     find_op,
@@ -181,7 +181,7 @@ def _autocast_kernels() -> dict[str, Callable[..., Any]]:
 def _kernel_for(name: str, rule: Callable[..., Any] | None) -> Callable[..., Any]:
     """It follows ``rule``, or casts nothing, where the policy acts. Elsewhere it does what torch does."""
     op = find_op(name)
-    uncast = partial(torch_private.below_cpu_autocast, op)
+    uncast = partial(private_ops.below_cpu_autocast, op)
     torchs_own = torch.library.get_kernel(op, "AutocastCPU").call_boxed if _cpu_casts(name) else uncast
 
     def kernel(keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from amp_recipes.numerics.cpu.blocks import Overrides
-from amp_recipes.numerics.kernel_overrides import Wrapper, call_without_cpu_autocast, wrap_kernel
+from amp_recipes.torch_hooks.kernel_overrides import Wrapper, call_without_cpu_autocast, wrap_kernel
 
 Kernel = Callable[..., Any]
 

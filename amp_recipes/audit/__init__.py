@@ -1,0 +1,1 @@
+"""Find results that are finite but wrong: harmful rounding, hidden overflows and stalled averages."""

@@ -1,0 +1,138 @@
+"""When and how a healthy step is traced, to find what goes wrong while every result stays finite."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_recipes.audit.reference import Shadows
+from amp_recipes.diagnosis.inspection import Inspection
+from amp_recipes.diagnosis.outcome import Trial
+from amp_recipes.diagnosis.replay import outcome_of
+from amp_recipes.engine.host import Work
+from amp_recipes.engine.options import Options
+from amp_recipes.engine.precision import Precision
+from amp_recipes.engine.run_state import RunState
+from amp_recipes.incident import AuditReport
+from amp_recipes.numerics.autograd_graph import nodes_behind
+from amp_recipes.numerics.module_tree import Scope
+from amp_recipes.numerics.nested import tensors_in
+from amp_recipes.torch_hooks import private_autograd
+from amp_recipes.tracing.meter import Meter
+from amp_recipes.tracing.suspect import Line
+from amp_recipes.tracing.tracer import Tracer
+
+_SHORTEST_GAP, _LONGEST_GAP = 8, 4096  # batches
+_WITH_OTHER_FORMULA = ("ProdBackward", "CumprodBackward", "LinalgDetBackward", "LinalgSlogdetBackward")
+
+
+@dataclass
+class _Latest:
+    """The latest audit of one kind of work.
+
+    Attributes:
+        length: The longest dimension of any batch that was audited, the first aside.
+        trained: The training batches before it.
+        batches: Those of this kind since.
+    """
+
+    length: int
+    trained: int
+    batches: int = 0
+
+
+class Audit:
+    """Errors grow with training and with the length of a sequence, so both bring the next audit.
+
+    Training's countdown is in the record: a resumed run must audit the same batches, since an audit may pin.
+
+    Attributes:
+        reported: The lines whose rounding has had its incident, and no cure.
+    """
+
+    def __init__(self, options: Options, record: RunState, precision: Precision) -> None:
+        tree, uses_half = precision.pins.tree, bool(precision.dtypes)
+        self._every, self._may_replay, self._precision = options.audit_every, options.replay, precision
+        self._enabled = options.audits and (uses_half and not tree.compiled if self._every is None else self._every > 0)
+        self._record, self._tree, self._always_by_replay = record, tree, options.only_explains
+        self._latest: dict[Hashable, _Latest] = {}
+        self._measured: tuple[AuditReport, Mapping[str, Scope]] | None = None
+        self.reported: set[Line] = set()
+
+    @property
+    def by_replay(self) -> bool:
+        """Whether the attempt that counts stays untraced. Compiled code gives other numbers under the tracer."""
+        return self._always_by_replay or bool(self._tree.compiled)
+
+    def begin(self, work: Work) -> bool:
+        """Count a batch, and return whether it is to be audited."""
+        if not self._enabled:
+            return False
+        trained, latest = self._record.batches, self._latest.get(work.kind)
+        length = _length_of(work.inputs) if self._every is None else 1
+        if work.stage == "train":
+            due = self._record.until_audit <= 0
+        elif latest is None:
+            due = True
+        else:
+            latest.batches += 1
+            due = trained - latest.trained >= self._gap(latest.trained) or latest.batches >= self._gap(_LONGEST_GAP)
+        due |= latest is not None and length >= 2 * latest.length
+        if due or latest is None:
+            self._latest[work.kind] = _Latest(max(length, latest.length if latest else 1), trained)
+        return due
+
+    def tracer(self, how: Trial, fields: Mapping[str, Tensor]) -> Tracer:
+        shadows = Shadows(self._precision.originals(fields.values()), how.mending) if how.shadows else None
+        return Tracer(self._tree, fields, Meter(underflow=how.sample), shadows)
+
+    def sparing_backward(self, tracer: Tracer | None) -> AbstractContextManager[None]:
+        """Only fp16's gradients have anything to show an audit, and under a tracer a few take another formula."""
+        if tracer is None:
+            return nullcontext()
+        if torch.float16 in self._precision.dtypes:
+            return private_autograd.intercepting_backward(partial(_sparing_other_formulas, tracer))
+        return private_autograd.around_backward(tracer.set_aside)
+
+    def needs_replays(self, inspection: Inspection) -> bool:
+        """Whether an audited attempt has shown anything so far that must be looked into."""
+        seen = outcome_of(inspection)
+        suspected = any(suspect.line not in self.reported for suspect in seen.suspects)
+        return self._may_replay and (self.by_replay or bool(seen.overflows) or suspected)
+
+    def end(self, work: Work, tracer: Tracer | None, pins: Mapping[str, Scope]) -> None:
+        """This batch has had its audit, under ``tracer`` if one ran to the end."""
+        if work.stage != "train":
+            return
+        if self._record.until_audit <= 0:  # a long batch is one rank's affair, and the countdown is everyone's
+            self._record.audit_in(self._gap(self._record.batches))
+        self._measured = None if tracer is None else (tracer.meter.report(), pins)
+
+    def end_batch(self, pins: Mapping[str, Scope]) -> AuditReport | None:
+        """After a training batch: what its audit measured, unless a new pin has outdated that."""
+        if self._enabled:
+            self._record.audit_in(min(self._record.until_audit, self._gap(_LONGEST_GAP)) - 1)
+        measured, self._measured = self._measured, None
+        return measured[0] if measured is not None and measured[1] == pins else None
+
+    def _gap(self, trained: int) -> int:
+        return self._every or min(max(3 * trained, _SHORTEST_GAP), _LONGEST_GAP)
+
+
+def _sparing_other_formulas(tracer: Tracer, call: private_autograd.BackwardCall) -> Any:
+    """Run a backward pass with the tracer set aside for those nodes whose formula it would change."""
+    with ExitStack() as hooks:
+        for node in nodes_behind(call.roots):
+            if node.name().startswith(_WITH_OTHER_FORMULA):
+                hooks.enter_context(node.register_prehook(lambda _: tracer.leave_for_this_node()))
+        return call.run()
+
+
+def _length_of(batch: Any) -> int:
+    return max((max(t.shape[1:], default=1) for t in tensors_in(batch) if not t.is_nested), default=1)

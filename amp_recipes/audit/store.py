@@ -1,0 +1,114 @@
+"""The fp32 values that stand beside a step's tensors, in little memory. Losing one only hides an error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from amp_recipes.audit.errors import relative_error, sample
+from amp_recipes.numerics.slicing import extent
+from amp_recipes.tracing.suspect import Line, Sources
+
+_SMALL = 2**12  # elements of a shadow that is never dropped to save memory
+_LONGEST_UNUSED = 64  # ops
+
+
+@dataclass
+class Shadow:
+    """What a stretch of one storage, from ``start`` on, would hold in fp32.
+
+    Attributes:
+        dtype: That of the real values.
+        maker: The module whose code wrote them last.
+        suspect: Where the error passed the limit, if it is beyond it.
+    """
+
+    values: Tensor
+    start: int
+    dtype: torch.dtype
+    sources: Sources
+    maker: str | None = None
+    error: float = 0.0
+    suspect: Line | None = None
+    used: int = 0
+
+    @classmethod
+    def of(cls, tensor: Tensor, true: Tensor, sources: Sources) -> Shadow:
+        """For the stretch that ``tensor`` lies in. A kernel may leave its scratch values in the rest."""
+        start = int(tensor.storage_offset())
+        stretch = tensor.detach().as_strided((extent(tensor),), (1,), start)
+        shadow = cls(stretch.to(true.dtype, copy=True), start, tensor.dtype, sources)
+        shadow.view(tensor).copy_(true)
+        shadow.error = shadow.measure(tensor)
+        return shadow
+
+    def covers(self, tensor: Tensor) -> bool:
+        return 0 <= int(tensor.storage_offset()) - self.start <= len(self.values) - extent(tensor)
+
+    def view(self, tensor: Tensor) -> Tensor:
+        return self.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - self.start)
+
+    def real(self, tensor: Tensor) -> Tensor:
+        """Its stretch of the storage of ``tensor``."""
+        return tensor.detach().as_strided(self.values.shape, (1,), self.start)
+
+    def measure(self, tensor: Tensor, *, rounded: bool = False) -> float:
+        """The error as it is now; with ``rounded``, against the true values in the real dtype."""
+        true = sample(self.values)
+        return relative_error(self.real(tensor), true.to(self.dtype) if rounded else true)
+
+
+class Original(NamedTuple):
+    """A weight or a field of the batch that was rounded before the step, and the way to its exact values."""
+
+    rounded: Tensor
+    exact: Callable[[], Tensor]
+    sources: Sources
+
+
+class ShadowStore:
+    """By storage, which views share. Autograd keeps storages alive that no later op reads, so large shadows expire."""
+
+    def __init__(self, originals: Iterable[Original]) -> None:
+        self._shadows: WeakKeyDictionary[Any, Shadow] = WeakKeyDictionary()
+        self._large: WeakKeyDictionary[Any, Shadow] = WeakKeyDictionary()
+        self._originals = WeakKeyDictionary({each.rounded.untyped_storage(): each for each in originals})
+        self._clock = 0
+
+    def get(self, tensor: Tensor) -> Shadow | None:
+        storage = tensor.untyped_storage()
+        if (shadow := self._shadows.get(storage)) is None and (original := self._originals.get(storage)) is not None:
+            self.put(tensor, shadow := Shadow.of(original.rounded, original.exact(), original.sources))
+        if shadow is None or shadow.dtype != tensor.dtype:
+            return None
+        shadow.used = self._clock
+        return shadow
+
+    def put(self, tensor: Tensor, shadow: Shadow) -> None:
+        storage, shadow.used = tensor.untyped_storage(), self._clock
+        self._shadows[storage] = shadow
+        self._large.pop(storage, None)
+        if len(shadow.values) > _SMALL:
+            self._large[storage] = shadow
+
+    def drop(self, tensor: Tensor) -> None:
+        for held in (self._shadows, self._large, self._originals):
+            held.pop(tensor.untyped_storage(), None)
+
+    def clear(self) -> None:
+        self._shadows.clear()
+        self._large.clear()
+
+    def end_op(self, *, room: int) -> None:
+        """Drop the large shadows that were used longest ago, until the rest fit into so many elements."""
+        self._clock += 1
+        held = sorted(self._large.items(), key=lambda item: -item[1].used)
+        for storage, shadow in held:
+            room -= len(shadow.values)
+            if room < 0 or self._clock - shadow.used > _LONGEST_UNUSED:
+                del self._large[storage], self._shadows[storage]

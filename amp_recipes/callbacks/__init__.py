@@ -1,1 +1,0 @@
-"""Import paths of the first release. The callbacks are in `integrations/lightning`."""

@@ -1,5 +1,0 @@
-"""Pickles of the first release name this module."""
-
-from amp_recipes.guard.record import Record
-
-__all__ = ["Record"]

@@ -1,0 +1,1 @@
+"""Keep a host's last good checkpoint from being lost."""

@@ -1,0 +1,181 @@
+"""Run a step again from its snapshot in another way, and say what came of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from amp_recipes.audit.errors import sample
+from amp_recipes.diagnosis.inspection import Inspection
+from amp_recipes.diagnosis.outcome import Outcome, Trial, agree
+from amp_recipes.distributed.ranks import RankFailed, Ranks
+from amp_recipes.numerics import finite
+from amp_recipes.numerics.module_tree import Scope
+from amp_recipes.numerics.ops import is_out_of_memory
+from amp_recipes.precision.pins.pins import Pins
+from amp_recipes.snapshot.gradients import Gradients
+from amp_recipes.snapshot.model_state import ModelState
+from amp_recipes.snapshot.snapshot import Snapshot
+from amp_recipes.torch_hooks.process_settings import without_compiling, without_warnings
+from amp_recipes.tracing.origin import blame
+from amp_recipes.tracing.tracer import tracing
+
+
+class Replayable(Protocol):
+    """What a diagnosis needs of a step.
+
+    Attributes:
+        skipping: Ranks that leave their batch out. They still run it, for the sake of its collectives.
+        tolerated: Ranks whose non-finite result has been accepted.
+        replays_exactly: If not, a gradient overflow that does not repeat is still the loss scale's.
+    """
+
+    state: ModelState
+    pins: Pins
+    ranks: Ranks
+    snapshot: Snapshot
+    gradients: Gradients
+    skipping: set[int]
+    tolerated: set[int]
+    evaluating: bool
+    is_sharded: bool
+    replays_exactly: bool
+
+    def begin_trial(self, trial: Trial) -> Inspection:
+        """Roll back, and return what will look at the next run."""
+
+    def run_trial(self) -> None:
+        """Run the step so that it does not count."""
+
+    def fail_together(self, error: Exception, *, out_of_memory: bool = False) -> NoReturn:
+        """Raise :class:`RankFailed` on all ranks, wherever the others are in their diagnosis."""
+
+    def gradient_factor(self) -> float:
+        """The factor that the gradients carry."""
+
+    def fields(self) -> dict[str, Tensor]:
+        """The tensors of the batch, by name."""
+
+    def results(self) -> dict[str, Tensor]:
+        """What the latest trial gave beside its loss and its gradients, by name."""
+
+
+class MemoryShort(Exception):
+    """A replay ran out of memory on some rank, and so shows nothing. All ranks raise it together."""
+
+
+def replay(step: Replayable, trial: Trial) -> Outcome:
+    """Run ``trial`` on every rank, and give them all the same outcome."""
+    try:
+        outcome = _replay_and_agree(step, trial)
+    except RankFailed as failure:
+        if not failure.out_of_memory:
+            raise
+        raise MemoryShort from None
+    if outcome.out_of_memory:
+        raise MemoryShort
+    return outcome
+
+
+def _replay_and_agree(step: Replayable, trial: Trial) -> Outcome:
+    try:
+        outcome = replay_alone(step, trial)
+    except Exception as error:  # the pins' wider weights take memory too
+        if not is_out_of_memory(error):
+            raise
+        step.fail_together(error, out_of_memory=True)
+    return agreed(step, outcome)
+
+
+def replay_alone(step: Replayable, trial: Trial) -> Outcome:
+    with _pinned(step, trial.pins):
+        inspection = step.begin_trial(trial)
+        with ExitStack() as stack:
+            stack.enter_context(without_warnings())  # the first attempt has given them
+            if trial.eager or trial.trace:
+                stack.enter_context(without_compiling())
+            if trial.clean_batch:
+                stack.enter_context(_clean_batch(step))
+            if inspection.tracer is not None:
+                stack.enter_context(inspection.tracer.watching_modules())
+                stack.enter_context(tracing(inspection.tracer))
+                # On top, so that the tracer's own ops do not pass through it.
+                stack.enter_context(step.snapshot.copying_on_write(inspection.unobserved))
+            try:
+                step.run_trial()
+            except (Exception, SystemExit) as error:  # a trial may well not work, which is a result like any other
+                with inspection.unobserved():
+                    inspection.error(error)
+        outcome = outcome_of(inspection)
+        return _measured(step, outcome) if trial.sample and outcome.ok else outcome
+
+
+def outcome_of(inspection: Inspection) -> Outcome:
+    outcome, tracer = inspection.outcome(), inspection.tracer
+    if tracer is not None and tracer.taints.sent and outcome.origin is None:
+        outcome = replace(outcome, origin=blame(tracer.taints.sent))
+    if tracer is not None and tracer.shadows is not None:
+        outcome = replace(outcome, suspects=tracer.shadows.suspects, errors=tracer.shadows.errors)
+    return outcome
+
+
+def agreed(step: Replayable, outcome: Outcome) -> Outcome:
+    """One outcome for all ranks, from this rank's."""
+    outcome = Outcome(out_of_memory=outcome.out_of_memory) if step.ranks.rank in step.skipping else outcome
+    outcomes = step.ranks.gather(replace(outcome, rank=step.ranks.rank))
+    if step.is_sharded:  # a bad value lands in one rank's shard, whichever rank made it
+        bad = tuple(dict.fromkeys(path for each in outcomes for path in each.bad_gradients))
+        outcomes = [replace(each, bad_gradients=bad) for each in outcomes]
+    return agree(outcomes)
+
+
+def bad_fields(step: Replayable) -> dict[str, tuple[int, ...]]:
+    """The batch's non-finite fields, each with the samples in which it is. Roll back first."""
+    found = {}
+    for name, field in step.fields().items():
+        if not finite.is_finite(field):
+            by_sample = field.dim() > 0 and finite.is_dense(field)
+            bad = (~field.isfinite()).reshape(len(field), -1).any(1).nonzero() if by_sample else torch.zeros(0)
+            found[name] = tuple(bad.flatten().tolist())
+    return found
+
+
+@contextmanager
+def _pinned(step: Replayable, pins: Mapping[str, Scope]) -> Iterator[None]:
+    """A run may replace a buffer, so the model gets its own back before the pins retype anything."""
+    if not pins:
+        yield
+        return
+    step.snapshot.restore()
+    with step.pins.trying(pins):
+        yield
+        step.snapshot.restore()
+
+
+@contextmanager
+def _clean_batch(step: Replayable) -> Iterator[None]:
+    dirty = [field.data for field in step.fields().values() if finite.is_dense(field) and not finite.is_finite(field)]
+    originals = [field.clone() for field in dirty]
+    try:
+        for field in dirty:
+            field.nan_to_num_(0.5, 0.5, 0.5)
+        yield
+    finally:
+        for field, original in reversed(list(zip(dirty, originals, strict=True))):
+            field.copy_(original)
+
+
+def _measured(step: Replayable, outcome: Outcome) -> Outcome:
+    scale = step.gradient_factor()
+    peaks = (finite.peak(gradient) / scale for gradient in step.gradients.present() if gradient.dim() > 1)
+    faintest = min((peak for peak in peaks if peak > 0), default=math.inf)
+    dense = {name: result for name, result in step.results().items() if finite.is_dense(result) and result.numel()}
+    results = {(step.ranks.rank, name): sample(r.detach()).clone() for name, r in dense.items() if not r.is_complex()}
+    gradients = step.gradients.sample(scale) if step.gradients.weights else None
+    return replace(outcome, gradient_sample=gradients, faintest_gradient=faintest, results=results)

@@ -1,0 +1,1 @@
+"""Keep the ranks of DDP and FSDP2 in step through a failure."""

@@ -1,0 +1,175 @@
+"""Keep DDP out of replays, and in working order after them.
+
+Only a step's first attempt goes through DDP. Replays call the module itself, and the attempt that counts averages its
+gradients by hand, so the reducer never sees a backward pass that it did not expect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
+
+from amp_recipes.distributed.hook_state import HookState
+from amp_recipes.distributed.parallel import Parallel
+from amp_recipes.distributed.ranks import CollectiveReached, NoCollectives
+from amp_recipes.distributed.roll_call import roll_call
+from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.precision.pins.pins import Pins
+from amp_recipes.snapshot.saved_objects import SavedObjects
+from amp_recipes.torch_hooks import private_ddp
+from amp_recipes.torch_hooks.patching import patch
+
+
+def _bypass_in_place(wrapper: DistributedDataParallel) -> ExitStack:
+    def forward(_: Any, *args: Any, **kwargs: Any) -> Any:
+        if wrapper.device_ids:
+            (args,), (kwargs,) = wrapper.to_kwargs(args, kwargs, wrapper.device_ids[0])
+        return wrapper.module(*args, **kwargs)
+
+    patch(stack := ExitStack(), wrapper, "forward", forward)
+    return stack
+
+
+@torch.compiler.disable
+def _note_call(wrapper: DistributedDataParallel, _: Any) -> None:
+    if dist.is_initialized():
+        roll_call().note_joinable({"buckets": torch.is_grad_enabled(), "buffers": wrapper.will_sync_module_buffers()})
+
+
+def _refuse_to_share_buffers(wrapper: DistributedDataParallel, _: Any) -> None:
+    if wrapper.will_sync_module_buffers():
+        raise CollectiveReached
+
+
+class Ddp(Parallel):
+    """By default the wrapper is changed in place, since the user holds it. A host that owns it can swap it instead.
+
+    Args:
+        bypass: While it lasts, calls of the model do not go through the wrapper's reducer.
+        renew: Returns the wrapper, or its successor, with a new reducer.
+    """
+
+    wraps = True
+
+    def __init__(
+        self,
+        wrapper: DistributedDataParallel,
+        device: torch.device,
+        pins: Pins,
+        *,
+        retyped: int = 0,
+        bypass: Callable[[DistributedDataParallel], AbstractContextManager[Any]] = _bypass_in_place,
+        renew: Callable[[DistributedDataParallel], DistributedDataParallel] = private_ddp.renew_reducer,
+    ) -> None:
+        """``retyped`` is what ``pins.retyped`` was when the wrapper was made."""
+        super().__init__(device, together=True)
+        self.wrapper, self._pins, self._retyped = wrapper, pins, retyped
+        self._bypass, self._renew = bypass, renew
+        self._retired = self._bypassed = False
+        self._watch = wrapper.register_forward_pre_hook(_note_call)
+        self._hook_states: list[HookState] = []
+
+    @property
+    @override
+    def compresses(self) -> bool:
+        return bool(private_ddp.communication_hooks(self.wrapper))
+
+    @property
+    @override
+    def shares_buffers(self) -> bool:
+        return self.wrapper.will_sync_module_buffers()
+
+    @property
+    @override
+    def needs_rebuild(self) -> bool:
+        return self._retired or self._retyped != self._pins.retyped
+
+    @override
+    def share_buffers(self, memento: SavedObjects) -> None:
+        copies = [memento.value_of(buffer) for buffer in self.wrapper.modules_buffers]
+        held = self.ranks.gather([copy is not None for copy in copies])  # the ranks may have seen other writes
+        self.ranks.broadcast(copy for copy, *by_rank in zip(copies, *held, strict=True) if all(by_rank))
+
+    @override
+    def begin_run(self, *, trains: bool) -> None:
+        super().begin_run(trains=trains)
+        if trains and not self._bypassed:
+            for state in self._hook_states:
+                state.keep()
+            self._find_hooks()
+
+    @override
+    @contextmanager
+    def refusing_collectives(self) -> Iterator[None]:
+        with NoCollectives(), self.wrapper.register_forward_pre_hook(_refuse_to_share_buffers):
+            yield
+
+    @override
+    def rebuild(self, weights: Sequence[Tensor]) -> None:
+        with torch.inference_mode(False):
+            # The new reducer would not know which weights the micro-batches so far have used.
+            self.ranks.average_gradients(weights)
+        self._replace_reducer()
+
+    @override
+    def release(self) -> None:
+        # Another rank may have retyped half weights alone, and new reducers talk to each other.
+        half = any(weight.dtype in HALF_DTYPES for weight in self.wrapper.parameters())
+        if (half or self.needs_rebuild) and dist.is_initialized():
+            self._replace_reducer()
+        self._watch.remove()
+
+    @override
+    @contextmanager
+    def _without_wrapper(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
+        wrapper = self.wrapper
+        if backward and (abandoned or wrapper.static_graph or wrapper.find_unused_parameters):
+            self._retire()
+        elif abandoned:
+            wrapper.require_forward_param_sync = False  # as on the ranks whose evaluation step came to its end
+        if backward:
+            for state in self._hook_states:
+                state.restore()
+        was_bypassed = self._bypassed
+        self._bypassed = True
+        try:
+            with self._bypass(wrapper):
+                yield
+        finally:
+            self._bypassed = was_bypassed
+
+    @override
+    def _join(self, name: Any) -> None:
+        if not self._bypassed:
+            private_ddp.communicate_as_before_forward(self.wrapper, **name)
+
+    def _find_hooks(self) -> None:
+        """One may be registered at any time, and none is ever taken away."""
+        for hook, state in private_ddp.communication_hooks(self.wrapper)[len(self._hook_states) :]:
+            self._hook_states.append(HookState(hook, state, self.wrapper))
+
+    def _replace_reducer(self) -> None:
+        self._retire()
+        self._watch.remove()
+        self._find_hooks()
+        for hook_state in self._hook_states:
+            hook_state.restart()
+        with torch.inference_mode(False), torch.enable_grad():
+            hooks = private_ddp.communication_hooks(self.wrapper)
+            self.wrapper = wrapper = self._renew(self.wrapper)
+            for hook, state in [] if private_ddp.communication_hooks(wrapper) else hooks:
+                wrapper.register_comm_hook(state, hook)
+        self._watch = wrapper.register_forward_pre_hook(_note_call)
+        self._retired, self._retyped = False, self._pins.retyped
+
+    def _retire(self) -> None:
+        if not self._retired:
+            private_ddp.detach_reducer(self.wrapper)
+            self._retired = True

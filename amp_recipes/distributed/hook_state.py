@@ -1,0 +1,96 @@
+"""Keep a failed step out of what DDP's communication hook remembers, such as the error that it feeds back."""
+
+from __future__ import annotations
+
+import inspect
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+
+from amp_recipes.incident import UsageError
+from amp_recipes.snapshot.holders import Holder
+from amp_recipes.snapshot.saved_objects import SavedObjects
+from amp_recipes.torch_hooks import private_ddp
+
+_STEPS_TO_SETTLE = 2  # a new reducer changes its buckets after its first step
+
+
+class HookState:
+    """The state that a hook was registered with, and all that its function holds or names.
+
+    PowerSGD's is as large as the gradients and can start afresh, so it is reset. Any other is copied before each step.
+    """
+
+    def __init__(self, hook: Any, state: Any, model: nn.Module) -> None:
+        if private_ddp.steps_an_optimizer(hook):
+            raise UsageError(
+                "DDP's communication hook updates the weights during the backward pass, before the guard can check "
+                "the gradients, and that cannot be undone. Step an ordinary optimizer after the backward pass."
+            )
+        self._model = model
+        self._power_sgd = state if isinstance(state, PowerSGDState) else None
+        self._state = None if isinstance(state, PowerSGDState | dist.ProcessGroup) else state
+        self._reached = _reached_by(hook)
+        self._first = self._copy(reached=[])  # what the function names may be the loop's, which goes on
+        self._latest = self._copy(self._reached)
+
+    def keep(self) -> None:
+        """Before a step."""
+        self._latest = self._copy(self._reached)
+
+    def restore(self) -> None:
+        """Forget the step."""
+        self._latest.restore()
+        if (state := self._power_sgd) is not None:
+            for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+                by_bucket.clear()
+
+    def restart(self) -> None:
+        """For a new reducer, whose buckets are at first those with which the run began."""
+        self._latest = self._first
+        self.restore()
+        if (state := self._power_sgd) is not None:
+            state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + _STEPS_TO_SETTLE)
+
+    def _copy(self, reached: list[Any]) -> SavedObjects:
+        if self._state is None and not reached:
+            return SavedObjects()
+        memento = SavedObjects(spared=self._model.parameters())
+        memento.keep(self._state)
+        for value in reached:
+            if isinstance(value, FunctionType):
+                memento.keep_holder(value, _VARIABLES)
+                memento.keep(tuple(_VARIABLES.parts(value)), library_objects=False)
+            else:
+                memento.keep(value, library_objects=False)
+        memento.seal()
+        return memento
+
+
+def _reached_by(hook: Any) -> list[Any]:
+    """The objects and functions of which a hook is made. torch's own functions keep no state."""
+    if isinstance(hook, partial):
+        return [*hook.args, *hook.keywords.values(), *_reached_by(hook.func)]
+    if inspect.ismethod(hook):
+        return [hook.__self__, *_reached_by(hook.__func__)]
+    if inspect.isfunction(hook) and hook.__module__.startswith("torch."):  # it may wrap one of the user's
+        return [part for inner in inspect.getclosurevars(hook).nonlocals.values() for part in _reached_by(inner)]
+    return [hook]
+
+
+def _values_of_variables(function: FunctionType) -> list[Any]:
+    variables = inspect.getclosurevars(function)
+    return [*variables.nonlocals.values(), *variables.globals.values()]
+
+
+def _restore_variables(function: FunctionType, saved: inspect.ClosureVars) -> None:
+    function.__globals__.update(saved.globals)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        cell.cell_contents = saved.nonlocals[name]
+
+
+_VARIABLES = Holder(_values_of_variables, inspect.getclosurevars, _restore_variables)

@@ -1,0 +1,133 @@
+"""Processes whose model has no wrapper: one device, or several that only evaluate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_recipes.distributed.ranks import NoCollectives, OutOfStep, Ranks
+from amp_recipes.distributed.roll_call import roll_call
+from amp_recipes.snapshot.saved_objects import SavedObjects
+
+
+class Parallel:
+    """What the engine asks of a wrapper such as DDP. Here there is none, so nothing is done.
+
+    Attributes:
+        ranks: All the processes; ``alone`` is this one by itself.
+        wraps: Whether a wrapper holds on to the weights, whose dtypes must then stay as they are.
+        shards: Into how many parts each weight is cut.
+        constants: Attributes in which the wrapper keeps its own state on modules.
+    """
+
+    wraps, shards = False, 1
+    constants: Collection[str] = ()
+
+    def __init__(self, device: torch.device, *, together: bool = False) -> None:
+        self.ranks, self.alone = Ranks(device, together=together), Ranks(device)
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether every run of the model is a collective, and one rank's gradients reach all the others."""
+        return False
+
+    @property
+    def compresses(self) -> bool:
+        """Whether sharing the gradients may overflow where a replay does not."""
+        return False
+
+    @property
+    def shares_buffers(self) -> bool:
+        """Whether every rank will get the buffers of rank zero when the next step begins."""
+        return False
+
+    @property
+    def needs_rebuild(self) -> bool:
+        return False
+
+    def share_buffers(self, memento: SavedObjects) -> None:
+        """Do the same to the copies in ``memento``."""
+
+    def begin_run(self, *, trains: bool) -> None:
+        """An attempt or a trial begins; one that ``trains`` may count. ``end_run`` follows the step."""
+        if self.ranks.size > 1:
+            roll_call().begin_step()
+
+    def end_run(self) -> None:
+        if self.ranks.size > 1:
+            roll_call().end_step()
+
+    def catch_up(self, check: str) -> bool:
+        """After an exception, join the wrapper's collectives in which the other ranks wait.
+
+        Returns:
+            Whether all ranks are now sure to make this kind of ``check`` next. If not, this one must raise.
+        """
+        return roll_call().all_arrive(check, self._join)
+
+    def leave(self) -> None:
+        """This rank is about to raise. It is no collective."""
+        if self.ranks.size > 1:
+            roll_call().leave()
+
+    def any_trial_raised(self, *, here: bool) -> bool:
+        """At each check of a trial, and after its exception. Ranks that need each other to run it must all end it."""
+        return here
+
+    def reshard(self) -> None:
+        """Free whatever weights are gathered, so that the modules hold their shards."""
+
+    def whole_gradients(self) -> Sequence[tuple[Tensor, Tensor]]:
+        """Those that the wrapper holds outside ``.grad`` while it accumulates, each after its weight."""
+        return ()
+
+    def reduce_whole_gradients(self) -> None:
+        """Move them to ``.grad``, if the backward pass that was left out would have. A collective."""
+
+    def in_graph(self, weights: frozenset[int]) -> frozenset[int]:
+        """By ``id``, the leaves of the graph that stand for ``weights``, of which each rank may name some."""
+        return weights
+
+    def keep_whole_gradients(self) -> Callable[[float], None]:
+        """Return what brings them back, times a factor."""
+        return _nothing_to_restore
+
+    @contextmanager
+    def replaying(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
+        """Run steps without the wrapper. A rank that falls out of step in them raises its own error.
+
+        Args:
+            backward: Whether backward passes will run, which some reducers count even when they are not expecting any.
+            abandoned: Whether a forward pass through the wrapper was left without its backward pass, or raised.
+        """
+        try:
+            with self._without_wrapper(backward=backward, abandoned=abandoned):
+                yield
+        except OutOfStep as out_of_step:
+            raise out_of_step.error from out_of_step.error.__cause__
+        except BaseException:
+            self.leave()
+            raise
+
+    def refusing_collectives(self) -> AbstractContextManager[Any]:
+        """For a replay on this rank alone: raise ``CollectiveReached`` where the step would need the others."""
+        return NoCollectives()
+
+    def rebuild(self, weights: Sequence[Tensor]) -> None:
+        """Put the wrapper in working order again, on all ranks together."""
+
+    def release(self) -> None:
+        """Leave the wrapper fit for use without the guard. It is no collective: a rank may be on its way out."""
+
+    def _without_wrapper(self, *, backward: bool, abandoned: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _join(self, name: Any) -> None:
+        """Make the collectives that another rank's wrapper has noted in the roll call under ``name``."""
+
+
+def _nothing_to_restore(factor: float) -> None: ...

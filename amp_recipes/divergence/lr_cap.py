@@ -1,0 +1,66 @@
+"""Hold the learning rate down after a rollback, where no scheduler sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+_WARM_UP = 50  # updates
+_DOUBLING = 200  # updates, after the first rollback; each further one makes it four times as long
+
+
+def groups_of(optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def rate_of(group: dict[str, Any]) -> float:
+    """0 where the optimizer picks its own. Reading one that lives on the device stalls it."""
+    return float(rate) if isinstance(rate := group.get("lr"), int | float | Tensor) else 0.0
+
+
+@dataclass
+class LrCap:
+    """The cap rises again by itself, since the restore point may lie in a warm-up, and the cause in one bad batch.
+
+    Attributes:
+        caps: For each group of each optimizer, at the latest rollback.
+        since: The updates since then.
+    """
+
+    caps: list[float] = field(default_factory=list)
+    since: int = 0
+    doubling: int = 0
+    warm_up: int = 0
+
+    def begin(self, rates: Sequence[float], stretch: int, rollbacks: int) -> None:
+        """``rates`` are the restore point's. A failure soon after another halves the cap."""
+        if self.caps and self.since < 2 * self.doubling:
+            rates = [min(rate, cap / 2) for rate, cap in zip(rates, self.caps, strict=False)]
+        self.caps, self.since = list(rates), 0
+        self.doubling, self.warm_up = _DOUBLING * stretch * 4**rollbacks, _WARM_UP * stretch
+
+    def capped(self, index: int, rate: float) -> float:
+        """The scheduled ``rate`` of the group at ``index``, or its cap if that is lower."""
+        if index >= len(self.caps) or not self.caps[index]:
+            return rate
+        return min(rate, self.caps[index] * 2 ** min(max(self.since / self.doubling - 1, 0), 64))
+
+    @contextmanager
+    def holding(self, optimizer: Optimizer, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+        """Around a step of ``optimizer``, which is one of ``optimizers``."""
+        own, warmth = set(map(id, optimizer.param_groups)), min((self.since + 1) / self.warm_up, 1.0)
+        scheduled = []
+        for index, group in enumerate(groups_of(optimizers)):
+            if id(group) in own and (rate := rate_of(group)):
+                scheduled.append((group, group["lr"]))
+                group["lr"] = group["lr"] * (warmth * self.capped(index, rate) / rate)
+        try:
+            yield
+        finally:
+            for group, rate in scheduled:
+                group["lr"] = rate

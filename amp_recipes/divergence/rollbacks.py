@@ -1,0 +1,151 @@
+"""`on_divergence="roll_back"`: keep a restore point, try it on new batches while the loss is high, and go back."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from amp_recipes.diagnosis.outcome import Trial
+from amp_recipes.distributed.parallel import Parallel
+from amp_recipes.divergence.lr_cap import groups_of, rate_of
+from amp_recipes.divergence.restore_point import Layout, RestorePoint, Run
+from amp_recipes.divergence.rollback_rule import stretch_for
+from amp_recipes.divergence.storage import NoRoom, Storage, size_in_words
+from amp_recipes.engine.host import Host
+from amp_recipes.engine.journal import Journal
+from amp_recipes.engine.options import Options
+from amp_recipes.engine.precision import Precision
+from amp_recipes.snapshot.model_state import ModelState
+from amp_recipes.torch_hooks.device_asserts import is_lost
+from amp_recipes.torch_hooks.process_settings import without_warnings
+
+if TYPE_CHECKING:
+    from amp_recipes.engine.step import Step
+
+
+class Rollbacks:
+    """The ranks see the same losses, so they take their restore points and go back to them together."""
+
+    def __init__(
+        self,
+        host: Host,
+        options: Options,
+        precision: Precision,
+        state: ModelState,
+        parallel: Parallel,
+        journal: Journal,
+    ) -> None:
+        self._host, self._options, self._precision, self._state = host, options, precision, state
+        self._parallel, self._journal, self._record = parallel, journal, journal.record
+        self._point = RestorePoint(self._make_room)
+        self._stated_size = 0
+        self._resumed = False
+
+    @property
+    def has_point(self) -> bool:
+        return bool(self._point.rest) and self._record.rule.best is not None
+
+    @property
+    def stretch(self) -> int:
+        return stretch_for(max(self._host.planned_steps or 0, self._host.step))
+
+    def follow_record(self) -> None:
+        """A checkpoint from the midst of a rise brings the restore point with it."""
+        self._point.rest = {}
+        self._resumed = self._host.step > 0
+        if (saved := self._record.restore_point) is not None:
+            self._point.load_state_dict(saved)
+        self._record.restore_point = None
+
+    def saved_point(self) -> dict[str, Any] | None:
+        """For a checkpoint. A calm run takes a new one as it resumes, and so must one whose ranks hold shards."""
+        calm = self._record.rule.is_calm and self._record.course.rise is None
+        return self._point.state_dict() if self.has_point and not calm and not self._parallel.is_sharded else None
+
+    @property
+    def scheduled_rate(self) -> float:
+        return max(map(rate_of, groups_of(self._host.optimizers)), default=0.0)
+
+    def wants_point(self, loss: float) -> bool:
+        return self._record.rule.wants_point(loss, self.stretch, has_point=self.has_point)
+
+    @property
+    def lacks_point(self) -> bool:
+        """Whether a run that was calm has been resumed. Its checkpoint has no restore point, but is a fine one."""
+        rule, course = self._record.rule, self._record.course
+        has_history = rule.best is not None or (not rule.losses and self._resumed)
+        return not self.has_point and has_history and rule.is_calm and course.rise is None
+
+    def take_point(self) -> None:
+        scale, groups, problem = self._precision.scale, groups_of(self._host.optimizers), None
+        rates = [self._record.rate_limit.capped(index, rate_of(group)) for index, group in enumerate(groups)]
+        try:
+            self._point.take(self._run(), step=self._host.step, rates=rates, scale=scale and scale.value)
+        except NoRoom as error:
+            problem = str(error)
+        if problem := next(filter(None, self._parallel.ranks.gather(problem)), None):
+            raise NoRoom(problem)
+        self._resumed = False
+        self._record.rule.took_point(self.scheduled_rate)
+
+    def old_loss(self, step: Step) -> float:
+        """The first loss of ``step`` with the restore point's weights, summed over the ranks. It leaves no trace."""
+        was_replaying, self._record.replaying = self._record.replaying, True
+        try:
+            step.begin_trial(Trial(only_loss=True))
+            with self._point.standing_in(self._run()), without_warnings():
+                try:
+                    step.run_trial()
+                except Exception as error:  # the step that counts will show it, if it is not the old weights' doing
+                    if is_lost(error):
+                        raise
+            loss = next(iter(step.current.losses), math.nan)
+        finally:
+            self._record.replaying = was_replaying
+            step.roll_back()
+        return sum(step.ranks.gather(loss))
+
+    def go_back(self) -> str:
+        """Restore the point, and say so."""
+        record, point, run = self._record, self._point.rest, self._run()
+        self._point.restore(run)
+        for weight in run.weights().values():
+            if weight.grad is not None:  # of earlier micro-batches
+                weight.grad.detach().zero_()
+        torch.clear_autocast_cache()
+        if (scale := self._precision.scale) is not None and point["scale"]:
+            scale.set(point["scale"])
+            self._journal.note_scale(scale)
+        record.rate_limit.begin(point["rates"], self.stretch, record.rollbacks)
+        record.rule.went_back()
+        record.count_rollback()
+        limit = record.rate_limit
+        return (
+            f"The weights and the optimizer went back to step {point['step']}; the data and the schedule go on. The "
+            f"learning rate warms up again over {limit.warm_up} steps, and stays at {max(limit.caps, default=0):.3g} "
+            f"or less for {limit.doubling} steps. This is rollback {record.rollbacks} of {self._options.max_rollbacks}."
+        )
+
+    def close(self) -> None:
+        self._point.close()
+
+    def _run(self) -> Run:
+        self._parallel.reshard()
+        return Run(self._state, list(self._host.optimizers), self._host.averages, self._precision.masters)
+
+    def _make_room(self, layout: Layout) -> Storage:
+        chosen, sharers = self._options.restore_point_dir, self._parallel.ranks.size
+        with suppress(KeyError):
+            sharers = int(os.environ["LOCAL_WORLD_SIZE"])
+        storage = Storage(layout, chosen or tempfile.gettempdir(), on_disk=chosen is not None, sharers=sharers)
+        if storage.size > 1.1 * self._stated_size:
+            self._stated_size, each = storage.size, " on each rank" * (self._parallel.ranks.size > 1)
+            self._journal.say(
+                self._host.step, f"the restore point takes {size_in_words(storage.size)}{each}, {storage.place}."
+            )
+        return storage

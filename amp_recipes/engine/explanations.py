@@ -1,0 +1,71 @@
+"""The sentences that say what the guard did."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from amp_recipes.diagnosis.verdict import Verdict
+from amp_recipes.engine.policy import Facts, Policy, Remedy, patience_for
+from amp_recipes.incident import Action
+from amp_recipes.reporting.messages.phrases import describe_pins, listing, percent
+
+AUDIT_GAVE_WAY = (
+    "memory was short for the audit, so this batch was not checked for rounding or hidden overflows. "
+    "To turn audits off, set audit_every=0."
+)
+
+
+def what_was_left(names: Sequence[str]) -> str:
+    return (
+        f"Not restored: {listing(names)}, which may keep what the failed attempt wrote. "
+        "No step had been seen to change it before; from now on it is restored."
+    )
+
+
+def what_was_done(
+    verdict: Verdict, remedy: Remedy, facts: Facts, policy: Policy, *, has_updated: bool, left: Sequence[str]
+) -> str:
+    """``has_updated``: whether an optimizer had stepped within the batch. ``left``: what could not be restored."""
+    if remedy is Remedy.STOP_UNRESTORED:
+        return (
+            f"The run was stopped, and no checkpoint is written: the failed batch has changed {listing(left)}, which "
+            "could not be restored, since no step had been seen to change it before."
+        )
+    done, share = _remedy_in_words(verdict, remedy, facts, policy, has_updated, bool(left)), percent(facts.fp32_share)
+    if (verdict.pins or verdict.fields) and remedy not in (Remedy.PIN, Remedy.EXPLAIN) and not policy.stop_on_incident:
+        if policy.may_pin:
+            done = f"A cure would hold {share} of the weights in fp32, above max_fp32_share. {done}"
+        else:
+            done = f"{done} AmpGuard or Fp32Fallback would have cured it."
+    return f"{done} {what_was_left(left)}".strip() if left else done
+
+
+def _remedy_in_words(verdict: Verdict, remedy: Remedy, facts: Facts, policy: Policy, updated: bool, left: bool) -> str:
+    if remedy is Remedy.EXPLAIN:
+        return ""
+    if remedy is Remedy.PIN:
+        culprit = verdict.origin.site.module if verdict.origin else None
+        parts = ", ".join(filter(None, [describe_pins(verdict.pins), *verdict.fields]))
+        only_culprit = culprit and [*verdict.pins, *verdict.fields] == [culprit]
+        which = "It now runs in fp32" if only_culprit else f"Now in fp32: {parts}"
+        share = f" The pins hold {percent(facts.fp32_share)} of the weights." * (facts.fp32_share > 0)
+        return f"{which}.{share} The batch was run again."
+    if remedy is Remedy.RETRY:
+        return "The batch was run again, and nothing was changed."
+    if remedy is Remedy.LOWER_SCALE:
+        return f"The loss scale was lowered to {verdict.scale:.2g}, and the batch was run again."
+    if remedy is Remedy.TOLERATE:
+        if not facts.training:
+            return "The result was passed on unchanged. Outputs that were not finite stay out of the metrics."
+        if verdict.failure.ok:
+            return "The step counted all the same."
+        return "The gradients are finite, so the step counted; the value stays out of the epoch's logged means."
+    if remedy.action is Action.SKIPPED:
+        if updated:
+            return "The rest of the batch was skipped; the update that came before the failure stands."
+        return "The batch was skipped." if left else "The batch was skipped; weights and statistics are unchanged."
+    if remedy is Remedy.STOP_OUT_OF_PATIENCE:
+        patience = patience_for(verdict, facts, policy)
+        return f"That makes {patience} skipped batches in a row (patience), so the run was stopped."
+    asked = " (stop_on_incident)" * policy.stop_on_incident
+    return f"The run was stopped{asked}, with the model as it was before this {'update' if updated else 'step'}."

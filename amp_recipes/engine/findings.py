@@ -1,0 +1,71 @@
+"""Incidents that belong to no step, so that nothing can be run again: they are reported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from amp_recipes.audit.stalled_ema import Copy
+from amp_recipes.distributed.ranks import Ranks
+from amp_recipes.engine.host import Host
+from amp_recipes.engine.journal import Journal
+from amp_recipes.engine.policy import Policy
+from amp_recipes.incident import Action, Cause, Incident, Phase
+from amp_recipes.numerics import finite
+from amp_recipes.reporting.messages.phrases import message_of
+
+
+class Findings:
+    def __init__(self, host: Host, policy: Policy, journal: Journal, ranks: Ranks) -> None:
+        self._host, self._policy, self._journal, self._ranks = host, policy, journal, ranks
+        self._names: set[str] = set()
+        self._incidents = 0
+
+    def stalled_copy(self, copy: Copy) -> None:
+        """The ranks' weights are equal, so all of them find it."""
+        dtype, module = finite.dtype_name(copy.tensor.dtype), copy.name.partition("[")[0].rpartition(".")[0]
+        message = message_of(
+            f"updates of {copy.name} are rounded away in {dtype}",
+            f"It is a copy of {copy.twin} and was written to {copy.writes} times, yet {copy.unmoved_share:.0%} of "
+            "the values that lag behind did not move. A moving average like this stays near its first weights.",
+            "Nothing was changed. Keep the copy in fp32, and update it from the weights' .float().",
+        )
+        self._journal.publish(self._incident("train", "update", Cause.ROUNDING, module, message))
+
+    def check_logged(self, stage: str, values: Mapping[str, Any]) -> None:
+        """Report each non-finite value of any rank once, unless an incident since the last call may explain it."""
+        recent = self._journal.record.incidents[self._incidents :]
+        passed_on = (each for each in recent if each.action in (Action.REPORTED, Action.SKIPPED))
+        explained = any(each.cause not in (Cause.ROUNDING, Cause.DIVERGENCE) for each in passed_on)
+        own = {name: kind for name, value in values.items() if (kind := _non_finite(value))}
+        for name, text in {name: kind for found in self._ranks.gather(own) for name, kind in found.items()}.items():
+            if name in self._names:
+                continue
+            self._names.add(name)
+            if explained:
+                continue
+            message = message_of(
+                f"the logged value {name!r} is {text}",
+                "Every step was finite, so it was made outside them, as at the end of an epoch, which the guard "
+                "cannot run again. The value was passed on unchanged.",
+                "If it sums half-precision values, call .float() on them first. If it divides, check for a zero.",
+            )
+            self._journal.publish(self._incident(stage, "forward", Cause.UNKNOWN, "", message))
+        self._incidents = len(self._journal.record.incidents)
+
+    def _incident(self, stage: str, phase: Phase, cause: Cause, module: str, message: str) -> Incident:
+        step, action = self._host.step, Action.STOPPED if self._policy.stop_on_incident else Action.REPORTED
+        when = f"step {step}" if stage == "train" else f"step {step}, {stage}"
+        where = module, None, None
+        return Incident(step, stage, phase, cause, *where, action, f"{when}: {message}", 0, *self._host.position)
+
+
+def _non_finite(value: Any) -> str | None:
+    if isinstance(value, Tensor):
+        kinds = finite.non_finite_kinds(value)
+    else:
+        kinds = frozenset({str(float(value)).replace("nan", "NaN")} if isinstance(value, Real) else ())
+    return finite.worst(kinds) if kinds & {"NaN", "inf", "-inf"} else None

@@ -1,0 +1,131 @@
+"""Enter what happens in the record, and pass it on to the reporter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from amp_recipes.distributed.ranks import warn
+from amp_recipes.engine.host import Host
+from amp_recipes.engine.run_state import RunState
+from amp_recipes.incident import Action, AuditReport, Incident, NumericsError
+from amp_recipes.precision.loss_scale import LossScale
+from amp_recipes.precision.underflow import underflow_warning
+from amp_recipes.reporting.messages.phrases import as_text
+from amp_recipes.reporting.reporter import Reporter
+from amp_recipes.reporting.scalars import gauge_scalars
+
+
+class Journal:
+    """The guard's voice during one run. It is silent while the host rehearses.
+
+    Attributes:
+        unshared: Incidents that the other ranks do not know of yet.
+    """
+
+    def __init__(self, host: Host, record: RunState, reporter: Reporter) -> None:
+        self.record, self._host, self._reporter = record, host, reporter
+        self.unshared: list[Incident] = []
+        self._last_status: int | None = None
+        self._warned_of_underflow = False
+
+    @property
+    def tuning(self) -> bool:
+        return self._host.tuning
+
+    @property
+    def has_charts(self) -> bool:
+        return self._reporter.has_charts
+
+    def note_usage(self, **how: Any) -> None:
+        """Fields of :class:`Usage`, for the summary."""
+        self._reporter.usage = replace(self._reporter.usage, **how)
+
+    def resume(self) -> None:
+        """The record has just been loaded. The summary covers its incidents too, since their pins still hold."""
+        if not self.tuning:
+            self._reporter.resume(self.record.incidents, self.record.status())
+
+    def publish(self, incident: Incident, batch: Any = None, *, shared: bool = True) -> None:
+        """Enter an incident, and raise if it is a stop. One that other ranks do not know of waits until they do."""
+        if self.tuning:
+            return
+        if batch is not None:
+            self._reporter.save_batch(incident, batch)
+        if shared:
+            self.publish_shared([incident])
+        else:
+            self.unshared.append(incident)
+
+    def take_unshared(self) -> list[Incident]:
+        incidents, self.unshared = self.unshared, []
+        return incidents
+
+    def publish_shared(self, incidents: list[Incident]) -> None:
+        for incident in incidents:
+            self.record.add_incident(incident)
+            self._reporter.incident(incident, self.record.status())
+        for incident in incidents:
+            if incident.action is Action.STOPPED:
+                raise NumericsError(incident)
+
+    def say(self, step: int, text: str) -> None:
+        if not self.tuning:
+            self._reporter.notice(f"step {step}: {as_text(text)}")
+
+    def begin_scale(self, scale: LossScale) -> None:
+        """At the first batch, since a host may restore its scaler at any time before."""
+        if collapse := scale.begin(self.record.scale_history):
+            warn(collapse)
+        self.record.loss_scale = scale.state_dict()
+        self.note_scale(scale)
+
+    def note_scale(self, scale: LossScale) -> None:
+        if self.record.note_scale(self._host.step, scale):
+            self.status()
+
+    def note_loss(self, loss: float) -> None:
+        """For a host that does not chart its loss itself."""
+        if self._last_status == self._host.step:
+            self._reporter.log([(self._host.step, {"train_loss": loss})])
+
+    def gauges(self, step: int, readings: Mapping[str, float]) -> None:
+        if readings and not self.tuning:
+            self._reporter.log([(step, gauge_scalars(readings))])
+
+    def surviving(self, output: str) -> AbstractContextManager[None]:
+        """Have a failure to write ``output`` named, and the run go on."""
+        return self._reporter.surviving(output)
+
+    def underflow(self, step: int) -> None:
+        """Warn, once in a run, that the gradients are lost."""
+        if not self.tuning and not self._warned_of_underflow:
+            self._warned_of_underflow = True
+            warn(underflow_warning(step, self.record.status().loss_scale))
+
+    def begin_step(self) -> None:
+        """Log the totals at the first step, and at those at which the host logs."""
+        step, every = self._host.step, self._host.log_every
+        if not self.tuning:
+            self._reporter.begin_batch(step, batches=self.record.batches, skipped=self.record.skipped_batches)
+        if step != self._last_status and (self._last_status is None or (every and (step + 1) % every == 0)):
+            self.status()
+
+    def status(self, step: int | None = None) -> None:
+        if not self.tuning:
+            self._last_status = self._host.step if step is None else step
+            self._reporter.status(self._last_status, self.record.status())
+
+    def audit(self, step: int, report: AuditReport) -> None:
+        if not self.tuning:
+            self._reporter.audit(step, report)
+        if report.grad_underflow == 1:
+            self.underflow(step)
+
+    def summarise(self) -> None:
+        self._reporter.summarise()
+
+    def close(self) -> None:
+        self._reporter.close()

@@ -1,0 +1,46 @@
+"""The checkpoints at the end of a run: one of healthy weights before a stop, and the last good one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import nn
+
+from amp_recipes.engine.host import Host
+from amp_recipes.engine.journal import Journal
+from amp_recipes.incident import Cause, NumericsError
+
+_BAD_WEIGHTS = (Cause.STATE, Cause.OPTIMIZER, Cause.DIVERGENCE)
+
+
+def save_before_stop(
+    error: NumericsError, save: Callable[[], str | None], *, model: nn.Module, host: Host, journal: Journal
+) -> None:
+    """Call ``save``, unless the weights are bad, and add the path that it returns to the message. A collective."""
+    record, incident = journal.record, error.incident
+    if incident.cause in _BAD_WEIGHTS or record.ruined_by is not None or record.course.diverging or not host.step:
+        return
+    skipped_in_a_row = record.skipped_in_a_row
+    record.begin_run(model)  # or the resumed run would be out of patience at once
+    try:
+        path = save()
+    except Exception as failure:  # the stop is the error to raise
+        sentence = f"The weights could not be saved: {type(failure).__name__}: {failure}"
+    else:
+        if path is None:
+            return
+        sentence = f"The weights from before the stop are saved in {path}."
+    finally:
+        record.skipped_in_a_row = skipped_in_a_row
+    journal.say(incident.step, sentence)
+    error.incident = replace(incident, message=f"{incident.message}\n  {sentence}")
+    error.args = (error.incident,)
+    record.incidents[:] = [error.incident if each is incident else each for each in record.incidents]
+
+
+def finish_checkpoints(host: Host, journal: Journal) -> None:
+    """At the end of a run, drop the second name of the last good checkpoint, or say why it stays."""
+    with journal.surviving("to the folder of checkpoints"):
+        if path := host.checkpoints.finish():
+            journal.say(host.step, f"the newest checkpoint may be bad. The last good checkpoint is {path}.")

@@ -1,0 +1,116 @@
+"""The options of every guard, checked; and merged, where one Trainer has several callbacks."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+from amp_recipes.engine.policy import Policy
+from amp_recipes.numerics.module_tree import Scope, as_scopes
+from amp_recipes.precision.loss_scale import ScaleSettings
+from amp_recipes.precision.pins.pins import merge_pins
+
+_Rule = tuple[Any, Callable[[Any], bool], str]
+_FLAG: _Rule = (bool, lambda _: True, "True or False")
+_COUNT: _Rule = (Integral, lambda n: n >= 0, "a whole number, 0 or more")
+_POSITIVE_COUNT: _Rule = (Integral, lambda n: n >= 1, "a whole number, 1 or more")
+_SCALE: _Rule = (Real, lambda x: 2.0**-126 <= x <= 2.0**126, "a positive number within fp32's range")
+_RULES: dict[str, _Rule] = {
+    "patience": _POSITIVE_COUNT,
+    "stop_on_incident": _FLAG,
+    "replay": _FLAG,
+    "save_batches": _COUNT,
+    "audit_every": _COUNT,
+    "max_fp32_share": (Real, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
+    "master_weights": _FLAG,
+    "on_divergence": (str, lambda x: x in ("warn", "stop", "roll_back"), "'warn', 'stop' or 'roll_back'"),
+    "max_rollbacks": _COUNT,
+    "restore_point_dir": (str | os.PathLike, lambda x: "://" not in os.fspath(x), "a directory on this machine"),
+    "init_scale": _SCALE,
+    "growth_factor": (Real, lambda x: 1 < x < math.inf, "a number above 1"),
+    "backoff_factor": (Real, lambda x: 0 < x < 1, "a number between 0 and 1"),
+    "growth_interval": _POSITIVE_COUNT,
+    "max_scale": _SCALE,
+    "min_scale": _SCALE,
+}
+
+
+@dataclass(frozen=True)
+class Options(Policy, ScaleSettings):
+    """What the user asks for. ``may_pin`` and the last two come with a guard's class."""
+
+    save_batches: int = 0
+    audit_every: int | None = None
+    fp32_modules: Mapping[str, Scope] = field(default_factory=dict)
+    master_weights: bool = False
+    restore_point_dir: str | None = None
+    audits: bool = False
+    scales_half_weights: bool = False
+
+    def __post_init__(self) -> None:
+        if self.on_divergence == "roll_back" and not self.replay:
+            raise ValueError(
+                "on_divergence='roll_back' runs batches again with the old weights, so it needs replay=True."
+            )
+        bounds = [(name, getattr(self, name)) for name in ("min_scale", "init_scale", "max_scale")]
+        given = [(name, value) for name, value in bounds if value is not None]
+        for (low_name, low), (high_name, high) in itertools.pairwise(given):
+            if low > high:
+                raise ValueError(f"{low_name}={low:g} is above {high_name}={high:g}. Lower the one or raise the other.")
+
+    @property
+    def scale_settings(self) -> ScaleSettings:
+        return ScaleSettings(**{item.name: getattr(self, item.name) for item in fields(ScaleSettings)})
+
+
+def checked(callback: str, given: Mapping[str, Any], unknown: Iterable[str]) -> dict[str, Any]:
+    """The options of one callback that differ from the defaults; raises if one is wrong."""
+    for name in unknown:
+        nearest = difflib.get_close_matches(name, given, n=3)
+        hint = f"Did you mean {' or '.join(nearest)}?" if nearest else f"It takes {', '.join(given) or 'none'}."
+        if name in _RULES or name == "fp32_modules":
+            hint = f"AmpGuard has it. {callback} takes {', '.join(given) or 'none'}."
+        raise TypeError(f"{callback} has no option {name!r}. {hint}")
+    defaults, chosen = Options(), {}
+    for name, value in given.items():
+        if name == "fp32_modules":
+            value = as_scopes(() if value is None else value)
+        elif value is not None or getattr(defaults, name) is not None:
+            kind, allowed, description = _RULES[name]
+            problem = f"{callback}({name}=...) must be {description}; got {value!r}."
+            if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+                raise TypeError(problem)
+            if not allowed(value):
+                raise ValueError(problem)
+            value = {bool: bool, Integral: int, Real: float}.get(kind, os.fspath)(value)
+        if value != getattr(defaults, name):
+            chosen[name] = value
+    Options(**chosen)
+    return chosen
+
+
+def merged(choices: Iterable[Mapping[str, Any]]) -> Options:
+    options: dict[str, Any] = {}
+    for chosen in choices:
+        for name, value in chosen.items():
+            if name == "fp32_modules":
+                value = merge_pins(options.get(name, {}), value)
+            elif options.get(name, value) != value:
+                raise ValueError(f"Two callbacks set {name}, to {options[name]!r} and {value!r}. Set it on one alone.")
+            options[name] = value
+    return Options(**options)
+
+
+def with_every_ability(guard: str, keywords: Mapping[str, Any]) -> Options:
+    """The options of a guard that does all that ``AmpGuard`` does."""
+    usual = Options(master_weights=True)
+    given = {name: keywords.get(name, getattr(usual, name)) for name in (*_RULES, "fp32_modules")}
+    return Options(
+        **checked(guard, given, keywords.keys() - given), audits=True, may_pin=True, scales_half_weights=True
+    )

@@ -1,0 +1,148 @@
+"""The precision of one run: its pins, its master weights and its loss scale."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from amp_recipes.audit.stalled_ema import StalledCopies
+from amp_recipes.audit.store import Original
+from amp_recipes.distributed.ranks import warn
+from amp_recipes.engine.options import Options
+from amp_recipes.engine.run_state import RunState
+from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
+from amp_recipes.numerics.module_tree import ModuleTree, Scope
+from amp_recipes.numerics.sharding import gathered_dtypes, units_of
+from amp_recipes.precision.loss_scale import LossScale, ScaleSettings
+from amp_recipes.precision.masters.masters import slots_in
+from amp_recipes.precision.pins import regions
+from amp_recipes.precision.pins.batch_cast import BatchCast
+from amp_recipes.precision.pins.pins import Pins, merge_pins
+from amp_recipes.reporting.messages.phrases import listing, percent
+from amp_recipes.snapshot.gradients import match_gradient_dtypes
+from amp_recipes.torch_hooks import private_tensors
+from amp_recipes.tracing.origin import Site
+from amp_recipes.tracing.suspect import Sources
+
+T = TypeVar("T")
+_SMALL_WEIGHT = 2**12  # elements; the roundings of a larger one average out
+
+
+class Precision:
+    """Made once the model is complete and in its dtypes.
+
+    Args:
+        dtype: The one in which the host computes.
+        scale: None outside of training, and where nothing computes in fp16.
+        wrap_root: As for :class:`Pins`.
+
+    Attributes:
+        masters: None unless they are asked for and the model has half-precision weights.
+        dtypes: The half-precision dtypes in which the model computes.
+        patches: Those of the host's scaler, which end with the run.
+    """
+
+    def __init__(
+        self,
+        tree: ModuleTree,
+        options: Options,
+        record: RunState,
+        *,
+        dtype: torch.dtype,
+        scale: LossScale | None,
+        wrap_root: bool = True,
+    ) -> None:
+        self._options, self._record, self.scale = options, record, scale
+        self.patches = ExitStack()
+        self.half_weight_dtypes = half_weight_dtypes(tree)
+        self.dtypes = self.half_weight_dtypes | ({dtype, *gathered_dtypes(tree).values()} & set(HALF_DTYPES))
+        wanted = options.master_weights and self.half_weight_dtypes and not units_of(tree.root)
+        self.masters = record.masters if wanted else None
+        self.pins = Pins(tree, masters=self.masters, wrap_root=wrap_root)
+        self.batch_cast, self.stalled_copies = BatchCast(), StalledCopies()
+        for module in tree.modules.values():
+            private_tensors.widen_metric_states(module)  # for good, since narrowing them again would corrupt their sums
+        self._chosen = tree.resolve(options.fp32_modules)
+        if (share := self.pins.share(self._chosen)) > options.max_fp32_share:
+            raise ValueError(
+                f"fp32_modules holds {percent(share)} of the weights, above max_fp32_share={options.max_fp32_share:g}. "
+                "Name fewer modules, or raise the limit."
+            )
+        self.follow_record()
+
+    def follow_record(self) -> None:
+        """Take the pins and the scale from the record, which an earlier run or a checkpoint may have filled."""
+        record, usable = self._record, self._options.may_pin
+        ignored = [path for path in record.fp32_modules if not usable or path not in self.pins.tree.modules]
+        if ignored:
+            reason = "the model has no such modules" if usable else "only AmpGuard and Fp32Fallback apply pins"
+            warn(f"The stored fp32 pins of {listing(list(map(repr, ignored)))} are ignored: {reason}.")
+        record.fp32_modules = {path: scope for path, scope in record.fp32_modules.items() if path not in ignored}
+        self.pin(self._chosen)
+        if self.scale is not None and record.loss_scale is not None:
+            self.scale.load_state_dict(record.loss_scale)
+
+    @property
+    def fp32_fields(self) -> list[str]:
+        """The fields of the batch that the host's cast leaves alone."""
+        return self._record.fp32_fields
+
+    def originals(self, batch: Iterable[Tensor]) -> list[Original]:
+        """What was rounded before the step: the fields of its ``batch``, and small weights such as frequencies."""
+        narrow = (field for field in self.batch_cast.fields(batch) if field.tensor.dtype == field.dtype)
+        found = [Original(field.tensor, field.exact, Sources(field.dtype, fields=(field.name,))) for field in narrow]
+        tree, masters = self.pins.tree, self._record.masters
+        for slot, tensor in slots_in(tree.root) if self.masters is not None else ():
+            if tensor.dtype in HALF_DTYPES and is_dense(tensor) and 0 < tensor.numel() <= _SMALL_WEIGHT:
+                sources = Sources(tensor.dtype, (Site(tree.path_of(slot[0]) or "", f"the cast of {slot[1]}"),))
+                found.append(Original(tensor, partial(masters.value, tensor, slot), sources))
+        return found
+
+    def pin(self, further: Mapping[str, Scope], fields: Iterable[str] = ()) -> None:
+        self._record.fp32_fields = list(dict.fromkeys([*self.fp32_fields, *fields]))
+        self._record.fp32_modules = merge_pins(self._record.fp32_modules, further)
+        self.pins.apply(self._record.fp32_modules)
+        self._record.fp32_share = self.pins.share()
+
+    def keep_only(self, pins: Mapping[str, Scope], fields: Iterable[str]) -> None:
+        """Go back to earlier pins and fields."""
+        self._record.fp32_modules, self._record.fp32_fields = {}, []
+        self.pin(pins, fields)
+
+    def step_arguments(self, arguments: T) -> T:
+        """In fp32, if the step's own code is pinned."""
+        return regions.cast(arguments) if "" in self.pins.mapping else arguments
+
+    def save_scale(self) -> None:
+        """Bring the record up to date, which reads from the device."""
+        if self.scale is not None:
+            self._record.loss_scale = self.scale.state_dict()
+
+    def remove(self) -> None:
+        """Leave the model in the dtypes that it would have without the guard."""
+        self.patches.close()
+        self.stalled_copies.stop()
+        self.save_scale()
+        self.pins.leave_exact_values()
+        self.pins.remove()
+        self._record.masters.move_to_host()
+        match_gradient_dtypes(self.pins.tree.root.parameters())
+
+
+def half_weight_dtypes(tree: ModuleTree) -> set[torch.dtype]:
+    return {weight.dtype for weight in tree.root.parameters()} & set(HALF_DTYPES)
+
+
+def trains_in_fp16(tree: ModuleTree) -> bool:
+    weights = (weight.dtype for weight in tree.root.parameters() if weight.requires_grad)
+    return torch.float16 in (*weights, *gathered_dtypes(tree).values())
+
+
+def warn_of_unused_settings(options: Options, precision: str) -> None:
+    if options.scale_settings != ScaleSettings():
+        warn(f"The loss scale's settings are ignored: this run, in {precision}, has no loss scale.")

@@ -1,0 +1,224 @@
+"""What the guard knows about a model beyond one run, and the form in which a checkpoint holds it."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import nn
+
+from amp_recipes.diagnosis.gradient_history import GradientHistory
+from amp_recipes.divergence.loss_history import LossHistory, Spike
+from amp_recipes.divergence.lr_cap import LrCap
+from amp_recipes.divergence.rollback_rule import RollbackRule
+from amp_recipes.engine.state_format import FORMAT_VERSION
+from amp_recipes.incident import Action, Cause, Incident, Status
+from amp_recipes.numerics.module_tree import Scope, as_scopes
+from amp_recipes.precision.loss_scale import LossScale
+from amp_recipes.precision.masters.masters import Masters
+from amp_recipes.precision.pins.serving import pins_within
+
+_MOST_SCALE_CHANGES = 10_000
+_MOST_STORED_INCIDENTS = 1000  # incidents.jsonl has them all
+
+
+@dataclass
+class RunState:
+    """Only its own methods change its counters.
+
+    Attributes:
+        fp32_fields: The fields of the batch that the host must not cast.
+        batches: The training batches so far, skipped ones included.
+        skipped_in_a_row: By rank; a rank's count goes back to zero when a batch of its own counts.
+        loss_scale: The scale's state, as of the last change, save or load.
+        until_audit: The training batches before the next audit.
+        restore_point: One from the midst of a rise, between two runs.
+        ruined_by: Set when the optimizer has corrupted the weights, until the next run begins.
+        replaying: Whether the step that is running has run before.
+    """
+
+    incidents: list[Incident] = field(default_factory=list)
+    fp32_modules: dict[str, Scope] = field(default_factory=dict)
+    fp32_fields: list[str] = field(default_factory=list)
+    fp32_share: float = 0.0
+    batches: int = 0
+    causes: Counter[Cause] = field(default_factory=Counter)
+    skipped_batches: int = 0
+    retried_steps: int = 0
+    skipped_in_a_row: dict[int, int] = field(default_factory=dict)
+    loss_scale: dict[str, Any] | None = None
+    scale_history: list[tuple[int, float]] = field(default_factory=list)
+    until_audit: int = 0
+    course: LossHistory = field(default_factory=LossHistory)
+    rule: RollbackRule = field(default_factory=RollbackRule)
+    rate_limit: LrCap = field(default_factory=LrCap)
+    gradients: GradientHistory = field(default_factory=GradientHistory)
+    rollbacks: int = 0
+    restore_point: Mapping[str, Any] | None = None
+    masters: Masters = field(default_factory=Masters)
+    ruined_by: Incident | None = None
+    replaying: bool = False
+    model: weakref.ref[nn.Module] | None = None
+
+    def add_incident(self, incident: Incident) -> None:
+        self.incidents.append(incident)
+        self.causes[incident.cause] += 1
+        # A rank evaluates alone, so the others learn of its replays only from the incident.
+        if incident.stage != "train" and incident.action in (Action.PINNED, Action.RETRIED):
+            self.count_retry()
+
+    def count_retry(self) -> None:
+        self.retried_steps += 1
+
+    def count_skip(self, rank: int | None) -> None:
+        """Without a rank, the batch was lost to the loss scale or as an outlier, which tries nobody's patience."""
+        self.skipped_batches += 1
+        if rank is not None:
+            self.skipped_in_a_row[rank] = self.skipped_in_a_row.get(rank, 0) + 1
+
+    def count_batch(self, *, counted: bool, skipping: Collection[int]) -> None:
+        """A training batch is over. If it has ``counted``, that is on the ranks that are not ``skipping``."""
+        self.batches += 1
+        if counted and self.skipped_in_a_row:
+            self.skipped_in_a_row = {rank: n for rank, n in self.skipped_in_a_row.items() if rank in skipping}
+
+    def count_rollback(self) -> None:
+        self.rollbacks += 1
+        self.skipped_in_a_row = {}
+
+    def forget_losses(self) -> None:
+        self.course = LossHistory()
+        self.rule = RollbackRule()
+        self.gradients = GradientHistory()
+
+    def audit_in(self, batches: int) -> None:
+        self.until_audit = batches
+
+    def note_scale(self, step: int, scale: LossScale) -> bool:
+        """Return whether it has changed."""
+        if self.scale_history and self.scale_history[-1][1] == scale.value:
+            return False
+        self.loss_scale = scale.state_dict()
+        self.scale_history.append((step, scale.value))
+        del self.scale_history[:-_MOST_SCALE_CHANGES]
+        return True
+
+    def start_afresh(self) -> None:
+        vars(self).update(vars(RunState()))
+
+    def begin_run(self, model: nn.Module) -> None:
+        self.model, self.ruined_by, self.skipped_in_a_row = weakref.ref(model), None, {}
+
+    def status(self) -> Status:
+        return Status(
+            loss_scale=self.loss_scale["scale"] if self.loss_scale else None,
+            skipped_batches=self.skipped_batches,
+            retried_steps=self.retried_steps,
+            causes=dict(self.causes),
+            fp32_modules=dict(self.fp32_modules),
+            fp32_share=self.fp32_share,
+            loss_is_high=self.course.rise is not None,
+            rollbacks=self.rollbacks,
+            fp32_fields=tuple(self.fp32_fields),
+            batches=self.batches,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Built-in types and tensors alone, so that it loads with ``weights_only=True`` and without this package."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "fp32_modules": dict(self.fp32_modules),
+            "fp32_fields": list(self.fp32_fields),
+            "batches": self.batches,
+            "incidents": [incident.to_dict() for incident in self.incidents[-_MOST_STORED_INCIDENTS:]],
+            "causes": {cause.value: count for cause, count in self.causes.items()},
+            "skipped_batches": self.skipped_batches,
+            "retried_steps": self.retried_steps,
+            "skipped_in_a_row": dict(self.skipped_in_a_row),
+            "loss_scale": self.loss_scale and dict(self.loss_scale),
+            "scale_history": list(self.scale_history),
+            "until_audit": self.until_audit,
+            "course": asdict(self.course),
+            "rule": asdict(self.rule),
+            "rate_limit": asdict(self.rate_limit),
+            "gradients": asdict(self.gradients),
+            "rollbacks": self.rollbacks,
+            **({} if self.restore_point is None else {"restore_point": self.restore_point}),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.fp32_modules = as_scopes(state["fp32_modules"])
+        self.fp32_fields, self.batches = list(state["fp32_fields"]), state["batches"]
+        self.incidents[:] = [Incident.from_dict(fields) for fields in state["incidents"]]
+        self.causes = Counter({Cause(name): count for name, count in state["causes"].items()})
+        self.skipped_batches, self.retried_steps = state["skipped_batches"], state["retried_steps"]
+        self.skipped_in_a_row = dict(state["skipped_in_a_row"])
+        self.loss_scale = state["loss_scale"] and dict(state["loss_scale"])
+        self.scale_history = list(state["scale_history"])
+        self.until_audit = state["until_audit"]
+        course, rule, rate_limit = (copy.deepcopy(state[name]) for name in ("course", "rule", "rate_limit"))
+        self.course = LossHistory(**course | {"rise": course["rise"] and Spike(**course["rise"])})
+        self.rule, self.rate_limit = RollbackRule(**rule), LrCap(**rate_limit)
+        self.gradients = GradientHistory(**copy.deepcopy(state["gradients"]))
+        self.rollbacks, self.restore_point = state["rollbacks"], state.get("restore_point")
+
+    def __getstate__(self) -> dict[str, Any]:
+        of_this_process = {"masters": None, "model": None, "restore_point": None}
+        return vars(self) | of_this_process
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (trend := state.pop("trend", None)) is not None:  # format 1
+            state["course"] = LossHistory([] if trend.first is None else [trend.first], trend.latest)
+        vars(self).update(vars(RunState()) | state, masters=Masters())
+
+
+class ShowsRecord:
+    """The attributes of every guard."""
+
+    _record: RunState
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """Every incident so far, those of all ranks and of the run that was resumed included."""
+        return self._record.incidents
+
+    @property
+    def fp32_modules(self) -> dict[str, Scope]:
+        """The pinned modules: from path to scope, ``"own"`` or ``"all"``. ``keep_in_fp32`` takes it as it is."""
+        return dict(self._record.fp32_modules)
+
+    def fp32_modules_in(self, module: nn.Module) -> dict[str, Scope]:
+        """The pins as paths in ``module``: a part of the model, a copy of it, or a merged PEFT model."""
+        model = self._record.model
+        return pins_within(module, None if model is None else model(), self._record.fp32_modules)
+
+    @property
+    def replaying(self) -> bool:
+        """True while a batch runs for a second or later time. It is False exactly once for each batch."""
+        return self._record.replaying
+
+    @property
+    def loss_is_high(self) -> bool:
+        """Whether the loss has left its course. A loop that deletes old checkpoints should keep them meanwhile."""
+        return self._record.course.rise is not None
+
+    def objective_changed(self) -> None:
+        """Say that the losses so far are no guide to those to come, as when a curriculum returns to an earlier task.
+
+        The guard forgets them, and never rolls back beyond this point. Call it on every rank.
+        """
+        self._record.forget_losses()
+
+    @property
+    def status(self) -> Status:
+        """The loss scale and the totals."""
+        return self._record.status()
+
+    @property
+    def scale_history(self) -> list[tuple[int, float]]:
+        """The step and the new value of each change of the loss scale."""
+        return list(self._record.scale_history)

@@ -1,1 +1,0 @@
-"""The engine, with no framework in it, and the guard for a plain loop."""

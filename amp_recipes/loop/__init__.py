@@ -1,0 +1,1 @@
+"""`Guard` and `diagnose`, which drive a session with no framework."""

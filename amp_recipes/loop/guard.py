@@ -1,0 +1,278 @@
+"""`Guard`, for a plain PyTorch loop. `docs/training-loop.md` is its guide."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain, count
+from types import FunctionType
+from typing import Any, ParamSpec, Self, TypeVar
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+
+from amp_recipes.distributed.ddp import Ddp
+from amp_recipes.distributed.fsdp import Fsdp
+from amp_recipes.distributed.parallel import Parallel
+from amp_recipes.distributed.ranks import Ranks
+from amp_recipes.engine.engine import Engine
+from amp_recipes.engine.host import PlainHost
+from amp_recipes.engine.journal import Journal
+from amp_recipes.engine.options import with_every_ability
+from amp_recipes.engine.precision import Precision, trains_in_fp16, warn_of_unused_settings
+from amp_recipes.engine.run_state import RunState, ShowsRecord
+from amp_recipes.engine.support import check_model, check_sharding, wrapper_of
+from amp_recipes.loop.loop import Loop
+from amp_recipes.loop.optimizer_watch import watch_optimizers
+from amp_recipes.loop.saved_state import SavedState
+from amp_recipes.loop.scaler import GuardScaler
+from amp_recipes.numerics.cpu.cuda_policy import enter_block, ready_for_blocks
+from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name
+from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.numerics.sharding import units_of
+from amp_recipes.precision.loss_scale import LossScale
+from amp_recipes.reporting.outputs import TensorBoardRun
+from amp_recipes.reporting.reporter import Reporter
+from amp_recipes.torch_hooks import device_asserts
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_open: weakref.WeakValueDictionary[int, Guard] = weakref.WeakValueDictionary()  # by the id of their model
+
+
+class Guard(ShowsRecord):
+    """Finds, explains and cures non-finite values in a loop of your own. A healthy run is unchanged.
+
+    Put the forward and backward passes into a function, which may then run more than once for a batch, and use the
+    guard's scaler. Make the guard once the model is on its device and in its dtype. Its pins last until it is closed.
+
+    Example:
+        >>> model = nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with Guard(model) as guard:
+        ...     @guard.protect
+        ...     def forward_backward(x):
+        ...         with guard.autocast():
+        ...             loss = model(x).square().mean()
+        ...         guard.scaler.scale(loss).backward()
+        ...         return loss
+        ...     for x in torch.randn(3, 8, 4):
+        ...         optimizer.zero_grad()
+        ...         loss = forward_backward(x)
+        ...         guard.scaler.step(optimizer)
+        ...         guard.scaler.update()
+        >>> guard.incidents
+        []
+
+    Args:
+        model: It may be compiled, wrapped in DDP, or sharded by FSDP2. Half-precision weights get fp32 masters.
+        dtype: What the loop computes in: ``torch.float16``, ``torch.bfloat16`` or ``torch.float32``.
+        log_dir: For ``incidents.jsonl``, saved batches and the TensorBoard dashboard.
+        options: Those of :class:`AmpGuard`.
+
+    Attributes:
+        scaler: A ``torch.amp.GradScaler``, which is disabled unless something is fp16.
+    """
+
+    _call, _model_name = "Guard(model, ..., {})", "model"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        dtype: torch.dtype = torch.float16,
+        log_dir: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        if dtype not in (*HALF_DTYPES, torch.float32):
+            raise ValueError(f"Guard(dtype=...) must be torch.float16, torch.bfloat16 or torch.float32; got {dtype!r}.")
+        self._set_up(model, dtype, {**options, "log_dir": log_dir})
+
+    def _set_up(
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        options: Mapping[str, Any],
+        *,
+        scaler: GradScaler | None = None,
+        directory: str | None = None,
+        together: bool = False,
+    ) -> None:
+        """A framework may bring a ``scaler``, a ``directory`` for the incidents, and ranks that work ``together``."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"A guard takes a torch.nn.Module as its model; got a {type(model).__name__}.")
+        log_dir = options.get("log_dir")
+        self._options = with_every_ability("Guard", {key: value for key, value in options.items() if key != "log_dir"})
+        directory = directory if log_dir is None else os.fspath(log_dir)
+        if self._options.save_batches and directory is None:
+            raise ValueError("Guard(save_batches=...) needs a log_dir to save them in.")
+        wrapper, tree = wrapper_of(model), ModuleTree(model)
+        check_sharding(tree, masters=self._options.master_weights)
+        check_model(tree)
+        if (earlier := _open.get(id(tree.root))) is not None:  # as when a notebook's cell is run again
+            earlier.close()
+        self._given_scaler, self._together = scaler, together or wrapper is not None or bool(units_of(model))
+        self._record, self._host, ranks = RunState(), PlainHost(), Ranks(tree.device, together=self._together)
+        reporter = Reporter(
+            directory,
+            [] if log_dir is None else [TensorBoardRun(os.fspath(log_dir))],
+            rank=ranks.rank if ranks.size > 1 else 0,
+            ranks=ranks.size,
+            save_batches=self._options.save_batches,
+        )
+        self._journal = Journal(self._host, self._record, reporter)
+        self._journal.note_usage(call=self._call, model=self._model_name)
+        self._state = SavedState(self._host, self._journal)
+        self.scaler = GuardScaler(self._host, self._state)
+        self._hooks, self._kernels, self._emulates_cuda = ExitStack(), ExitStack(), False
+        self._kernels.callback(reporter.close)
+        weakref.finalize(self, self._kernels.close)  # a script may never close its guard
+        self._start(model, wrapper, dtype)
+        watch_optimizers(self._kernels, self.scaler)
+
+    def _start(self, model: nn.Module, wrapper: DistributedDataParallel | None, dtype: torch.dtype) -> None:
+        """Make the engine, for the model as it is now. A framework that moves or wraps the model calls this again."""
+        tree = ModuleTree(model)
+        self._model, self._dtype, self._device = model, dtype, tree.device
+        self._record.model = weakref.ref(tree.root)
+        inner = self._given_scaler or GradScaler(
+            tree.device.type, enabled=dtype == torch.float16 or trains_in_fp16(tree)
+        )
+        scale = LossScale(self._options.scale_settings, inner) if inner.is_enabled() else None
+        if scale is None:
+            warn_of_unused_settings(self._options, dtype_name(dtype))
+        self._precision = precision = Precision(tree, self._options, self._record, dtype=dtype, scale=scale)
+        plain = Fsdp(model, tree.device) if units_of(model) else Parallel(tree.device, together=self._together)
+        self._parallel = parallel = plain if wrapper is None else Ddp(wrapper, tree.device, precision.pins)
+        self._loop = Loop(
+            Engine(self._host, self._options, precision, parallel, self._journal), self._host, parallel, self._journal
+        )
+        self._state.follow(self._loop)
+        self.scaler.follow(self._loop, inner)
+        self._kernels.enter_context(device_asserts.ordinary_errors(tree.device))
+        _open[id(tree.root)] = self
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the latest training batch was skipped; under DDP, on every rank."""
+        return self._loop.skipped
+
+    @property
+    def updated(self) -> bool:
+        """Whether the optimizer's latest step had a batch to apply. A scheduler can wait for it."""
+        return self._loop.updated
+
+    def protect(self, function: Callable[P, T]) -> Callable[P, T]:
+        """A decorator: each call of ``function`` becomes :meth:`run`."""
+        names = _argument_names(function)
+
+        @functools.wraps(function, updated=())
+        def protected(*args: P.args, **kwargs: P.kwargs) -> T:
+            if torch.compiler.is_compiling():
+                self._loop.warn_once(
+                    "torch.compile does not reach into a protected function from outside. Compile the model, or put "
+                    "@torch.compile below @guard.protect."
+                )
+            return self._loop.train(function, args, kwargs, _by_name(names, args, kwargs))
+
+        return protected
+
+    def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call ``function``, which holds one batch's forward and backward passes and no update.
+
+        Its arguments are the batch: they are restored before a replay, and messages name them.
+
+        Returns:
+            What it returns. For a skipped batch that is the failed result, detached, or None if it raised.
+        """
+        return self.protect(function)(*args, **kwargs)
+
+    def evaluate(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call ``function`` for validation or inference. What cannot be cured is reported, and returned unchanged."""
+        return self._loop.evaluate(function, args, kwargs, _by_name(_argument_names(function), args, kwargs))
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Autocast for the guard's dtype and device. Code in it that is no module's, such as the loss, can be pinned.
+
+        In fp16 on a CPU it has :class:`CpuFp16`'s arithmetic, and so has its backward pass. Other code has not.
+        """
+        self._loop.refuse_if_closed()
+        emulates = self._device.type == "cpu" and self._dtype == torch.float16
+        if emulates and not self._emulates_cuda:
+            self._emulate_cuda()
+        with ExitStack() as stack:
+            if emulates:
+                enter_block(stack)
+            if self._dtype in HALF_DTYPES:
+                stack.enter_context(torch.autocast(self._device.type, self._dtype, cache_enabled=not emulates))
+            if self._loop.engine.current is None or "" in self._precision.pins.mapping:  # a step is in the region
+                stack.enter_context(self._loop.region())
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """The pins, the scale, the masters and the record, loadable with ``weights_only=True``.
+
+        Raises:
+            NumericsError: An update has made the weights non-finite, so that no checkpoint should be written.
+        """
+        return self._state.save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume, before or after the model and the optimizer have loaded theirs."""
+        self._state.load(state)
+
+    def close(self) -> None:
+        """Check the last update, write the logs, and take the pins off the model. A second call does nothing."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        self._loop.refuse_if_closed()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._loop.closed:
+            return
+        self._loop.closed = True
+        with closing(self._hooks), closing(self._kernels), device_asserts.unless_lost(error), ExitStack() as stack:
+            if error is None or not device_asserts.advise_if_lost(error):
+                stack.callback(self._parallel.release)
+                stack.callback(self._precision.remove)
+                stack.callback(self._loop.zeros.take_back)
+            stack.callback(self._loop.engine.divergence.close)
+            if error is None:
+                self._journal.status(max(self._host.step - 1, 0))
+                if (late := self._journal.take_unshared()) and self._parallel.ranks.rank:  # only rank zero logs
+                    warnings.warn(f"{len(late)} incident(s) came too late for the log: {late[0].message}", stacklevel=2)
+                self._journal.publish_shared(late)
+                self._loop.engine.updates.check.check_weights_now(alone=True)
+
+    @torch.compiler.disable
+    def _emulate_cuda(self) -> None:
+        self._emulates_cuda = True
+        self._kernels.enter_context(ready_for_blocks())
+
+
+def _argument_names(function: Callable[..., Any]) -> list[str]:
+    if not callable(function):
+        raise TypeError(
+            f"The guard takes a function and its arguments, as in guard.run(f, x); got a {type(function).__name__}."
+        )
+    if isinstance(function, FunctionType) and not vars(function):  # a signature takes as long as a small layer
+        return list(function.__code__.co_varnames[: function.__code__.co_argcount])
+    with suppress(TypeError, ValueError):  # a built-in may have no signature
+        found = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+        return [name for name, each in found.items() if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return []
+
+
+def _by_name(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(chain(names, map("args[{}]".format, count())), args, strict=False)), **kwargs}

@@ -1,0 +1,145 @@
+"""The work of a plain loop: a function of the user's that holds forward and backward passes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
+
+from amp_recipes.engine.attempt import Abandon
+from amp_recipes.engine.host import Work
+from amp_recipes.engine.missing_loss import MissingLoss
+from amp_recipes.engine.scaled_losses import ScaledLosses
+from amp_recipes.engine.step import Step
+from amp_recipes.incident import UsageError
+from amp_recipes.numerics.autograd_graph import nodes_behind
+from amp_recipes.numerics.nested import map_tensors, tensors_in
+from amp_recipes.torch_hooks import private_autograd, private_tensors
+from amp_recipes.torch_hooks.private_autograd import BackwardCall
+
+
+class ProtectedCall(Work):
+    """It sees each backward pass begin, however the function starts it. A failed attempt runs on to its end.
+
+    Args:
+        wrapper: DDP's, if the model has one.
+        explores: Whether to look for weights that the backward passes reach, beside ``weights``.
+
+    Attributes:
+        result: What the latest attempt returned; detached if it failed, and None if it raised.
+        passes: How many backward passes the latest run has begun.
+        found: The further weights.
+        checked: The stamps of the gradients as they passed their last check.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[], Any],
+        inputs: Mapping[str, Any],
+        weights: Sequence[Tensor],
+        wrapper: DistributedDataParallel | None,
+        *,
+        explores: bool,
+    ) -> None:
+        self._call, self.inputs, self.weights, self._wrapper, self._explores = call, inputs, weights, wrapper, explores
+        self.syncs_gradients = wrapper is None or wrapper.require_backward_grad_sync
+        self.result: Any = None
+        self.passes = 0
+        self.found: list[Tensor] = []
+        self.checked: list[int] = []
+        self._scaled = ScaledLosses()
+        self._missing_loss = MissingLoss()
+        self._thread = threading.get_ident()
+        self._marked = False
+        self._first_failing_pass = 0  # or the last one; a trial of the forward passes alone can end before it
+
+    @override
+    def run(self, step: Step) -> None:
+        attempt, self.passes = step.current, 0
+        if attempt.trial is None:
+            self.result = None
+        try:
+            with (
+                private_autograd.intercepting_backward(partial(_on_backward, self, step)),
+                self._missing_loss.watching(),
+            ):
+                result = self._call()
+        except (Exception, SystemExit):
+            if attempt.trial is None and not attempt.failed:
+                self._first_failing_pass = self.passes + 1
+            raise
+        finally:
+            self._scaled = ScaledLosses()
+            if not (self.passes or self._marked):
+                step.mark_gradients()
+            self._marked = True  # a replay starts from the mark, and perhaps at another scale
+        if not self.passes:  # it may have seen a NaN itself, and returned early
+            self._missing_loss.check(step, _losses_in(result))
+        elif attempt.trial is None and step.ranks.size > 1:
+            step.check_loss([])  # another rank may have raised since the last backward pass
+        if attempt.trial is None:
+            self.result = map_tensors(result, Tensor.detach) if attempt.failed else result
+
+    def note_scaled(self, scaled: Tensor, loss: Tensor) -> None:
+        self._scaled.note(scaled, loss)
+
+    def on_backward(self, step: Step, call: BackwardCall) -> Any:
+        if threading.get_ident() != self._thread or private_autograd.running_node() is not None:
+            return call.run()  # such as that of a checkpointed segment, inside ours
+        if not self._scaled.are_behind(call):
+            if not call.accumulates:
+                return call.run()
+            if step.loss_scale is not None:
+                raise UsageError(
+                    "A backward pass in the protected function bypasses the loss scale, so fp16 would lose small "
+                    "gradients. Write guard.scaler.scale(loss).backward(), or the host's accelerator.backward(loss) "
+                    "or fabric.backward(loss). If the loop is not in fp16, give the Guard its dtype."
+                )
+        if call.accumulates and self._explores:  # or each replay would add to the further weights' gradients
+            self.found += step.gradients.adopt(nodes_behind(call.roots))
+        self._mark_gradients(step, call)  # before the check, which another rank's exception cuts short
+        self._check_losses(step, call.roots)
+        if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's
+            gradients, inspection = call.run(), step.current.inspection
+            with inspection.unobserved():
+                step.check_gradients([gradient for gradient in gradients if gradient is not None])
+            inspection.judges_forward &= not inspection.found.bad_gradients
+            step.current.recoverable = True
+            return gradients
+        if self._wrapper is not None and step.trial is None:  # a rank may run a trial alone
+            self.syncs_gradients = self._wrapper.require_backward_grad_sync
+        with step.backward_pass(*call.roots):
+            call.run()
+        if step.loss_scale is not None:  # only an enabled scaler has a read to save
+            self.checked = private_tensors.stamps(step.gradients.present())
+        step.current.recoverable = True  # the other ranks will wait in a further check
+        return ()
+
+    def _check_losses(self, step: Step, roots: Sequence[Tensor]) -> None:
+        self.passes += 1
+        if step.trial is None and not step.current.failed:
+            self._first_failing_pass = self.passes
+        self._scaled.check(step, roots)
+        if step.trial is not None and not step.trial.backward and self.passes >= self._first_failing_pass:
+            raise Abandon
+
+    def _mark_gradients(self, step: Step, call: BackwardCall) -> None:
+        """As late as can be, since the function may zero them. After ``autograd.grad`` it may set them by hand."""
+        if not self._marked and (call.accumulates or not self.passes):
+            self._marked = call.accumulates
+            step.mark_gradients()
+
+
+def _losses_in(result: Any) -> list[Tensor]:
+    if isinstance(result, float):
+        return [torch.tensor(result)]
+    return [tensor for tensor in tensors_in(result) if tensor.numel() == 1 or tensor is result]
+
+
+_on_backward = torch.compiler.disable(ProtectedCall.on_backward)  # the function may be compiled

@@ -1,0 +1,258 @@
+"""The updates of a plain loop: a `GradScaler` that reports to the engine."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from amp_recipes.engine.host import PlainHost
+from amp_recipes.engine.state_format import KEY, check_scaler
+from amp_recipes.engine.support import check_optimizer
+from amp_recipes.incident import UsageError
+from amp_recipes.loop.loop import Loop
+from amp_recipes.loop.protected_call import ProtectedCall
+from amp_recipes.loop.saved_state import SavedState
+from amp_recipes.numerics import finite
+from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of, widen_gradients
+from amp_recipes.torch_hooks import private_training
+
+
+@dataclass
+class _Turn:
+    """One optimizer's way to its next update.
+
+    Attributes:
+        batches: The loop's count at its last update; ``counted`` likewise.
+        size: How many weights it had then.
+        due: Whether it has anything to apply. None until that is asked.
+        checked: Whether the guard's check still vouched for the gradients at that time.
+    """
+
+    batches: int = 0
+    counted: int = 0
+    size: int = -1
+    due: bool | None = None
+    checked: bool = False
+    unscaled: bool = False
+
+
+class GuardScaler(GradScaler):
+    """It does nothing for an optimizer whose batches were all skipped, and lets masters stand in for half weights.
+
+    The arithmetic is that of ``inner``, an ordinary scaler, whose attributes show through.
+    """
+
+    def __init__(self, host: PlainHost, state: SavedState) -> None:
+        self._host, self._state = host, state
+
+    def follow(self, loop: Loop, inner: GradScaler) -> None:
+        self._inner, self._loop = inner, loop
+        self._precision, self._updates = loop.engine.precision, loop.engine.updates
+        self._turns: WeakKeyDictionary[Optimizer, _Turn] = WeakKeyDictionary()
+        self._latest: Optimizer | None = None  # kept alive, since its update is checked later
+        self._host.optimizers = self._turns
+        self._numbered_at, self._direct_step = 0, ExitStack()
+        self._inner_needs_update, self._surely_finite, self._stepping = False, True, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    @override
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self._inner,)  # a copy has no guard, so it is an ordinary scaler
+
+    @override
+    @torch.compiler.disable
+    def scale(self, outputs: Any) -> Any:
+        self._loop.refuse_if_closed()
+        step = self._loop.engine.current
+        if step is None or not isinstance(step.work, ProtectedCall):
+            self._warn_of_no_protection()
+            return self._inner.scale(outputs)
+        if not isinstance(outputs, Tensor):
+            return (
+                type(outputs)(map(self.scale, outputs))
+                if isinstance(outputs, list | tuple)
+                else map(self.scale, outputs)
+            )
+        if step.trial is None or step.loss_scale is None:
+            scaled = self._inner.scale(outputs)
+        else:
+            scaled = outputs * torch.full((), step.scale, dtype=torch.float32, device=outputs.device)
+        step.work.note_scaled(scaled, outputs)
+        return scaled
+
+    @override
+    def unscale_(self, optimizer: Optimizer) -> None:
+        if self._begin(optimizer, "scaler.unscale_").due:
+            self._unscale(optimizer)
+        if self._loop.skipped:
+            self._loop.zeros.give(parameters_of([optimizer]))
+
+    @override
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        turn = self._begin(optimizer, "scaler.step", has_closure=bool(args or kwargs))
+        try:
+            if not turn.due:
+                return None
+            self._stepping = True
+            self._state.restore_optimizer(optimizer)
+            with self._updates.applying(optimizer):
+                result = self._apply(optimizer, turn, *args, **kwargs)
+            self._updates.check.after_update(optimizer)
+            return result
+        finally:
+            self._stepping = False
+            self._end(optimizer, turn)
+
+    @override
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        self._refuse_inside("scaler.update")
+        if self._inner_needs_update:
+            self._inner.update(new_scale)
+            self._updates.count(surely_finite=self._surely_finite and new_scale is None)
+        elif new_scale is not None and self._precision.scale is not None:
+            self._precision.scale.set(float(new_scale))
+        self._inner_needs_update, self._surely_finite = False, True
+        for turn in self._turns.values():  # a loop may unscale, and then choose not to step
+            turn.due, turn.unscaled = None, False
+
+    @override
+    def is_enabled(self) -> bool:
+        return self._inner.is_enabled()
+
+    @override
+    def get_scale(self) -> float:
+        step, scale = self._loop.engine.current, self._precision.scale
+        return step.scale if step is not None and not step.evaluating else scale.value if scale else 1.0
+
+    @override
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._change(growth_factor=new_factor)
+
+    @override
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._change(backoff_factor=new_factor)
+
+    @override
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._change(growth_interval=new_interval)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        """An ordinary scaler's, which ignores the one further key: the guard's whole state."""
+        return {**self._inner.state_dict(), KEY: self._state.save()}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        scale = {k: v for k, v in state_dict.items() if k != KEY} if isinstance(state_dict, Mapping) else state_dict
+        if scale != {}:  # a disabled scaler's is empty
+            check_scaler(scale)
+        if KEY in state_dict:
+            self._state.load(state_dict[KEY])
+        if scale:
+            self._state.load_scale(scale)
+
+    def before_direct_step(self, optimizer: Optimizer, *, has_closure: bool) -> None:
+        """Called before any optimizer of the process steps."""
+        if self._stepping or self._loop.closed or not self._loop.holds_any(parameters_of([optimizer])):
+            return
+        turn = self._begin(optimizer, f"{type(optimizer).__name__}.step", has_closure=has_closure)
+        scaled = self.is_enabled() and not turn.unscaled
+        if turn.due and turn.batches != self._loop.batches and (scaled or self._precision.masters is not None):
+            raise UsageError(
+                f"{type(optimizer).__name__}.step was called directly, which leaves out the guard's "
+                f"{'loss scale' if scaled else 'master weights'}. "
+                "Write guard.scaler.step(optimizer), and then guard.scaler.update()."
+            )
+        if not turn.due:
+            optimizer.zero_grad()  # so that it has nothing to apply
+        self._direct_step.close()  # if the last one raised
+        self._direct_step.enter_context(self._updates.stepping(optimizer))
+
+    def after_direct_step(self, optimizer: Optimizer) -> None:
+        if not self._stepping and (turn := self._turns.get(optimizer)) is not None and turn.due is not None:
+            self._direct_step.close()
+            self._updates.check.after_update(optimizer)
+            self._end(optimizer, turn)
+
+    def _begin(self, optimizer: Optimizer, call: str, *, has_closure: bool = False) -> _Turn:
+        self._refuse_inside(call)
+        loop, weights = self._loop, parameters_of([optimizer])
+        loop.zeros.take_back(weights)
+        loop.zeros.inside_closure = has_closure
+        if (turn := self._turns.get(optimizer)) is None:
+            check_optimizer(optimizer, masters=self._precision.masters is not None)
+            turn = self._turns[optimizer] = _Turn()
+        if turn.due is None:
+            gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+            if turn.batches == loop.batches:  # its gradients come from elsewhere, or its closure will make them
+                turn.due = bool(gradients) or not self.is_enabled()
+                if gradients and not has_closure:
+                    self._warn_of_no_protection()
+            else:
+                # With several optimizers, the batch that counted may have been another one's.
+                any_left = any(finite.peak(g) != 0 for g in gradients) if loop.skipped else bool(gradients)
+                turn.due = loop.counted > turn.counted and any_left
+            turn.checked = self.is_enabled() and turn.batches != loop.batches and loop.has_checked(gradients)
+            self._surely_finite &= turn.checked or not turn.due
+        if turn.size != len(weights):
+            turn.size = len(weights)
+            loop.adopt(weights)
+        return turn
+
+    def _end(self, optimizer: Optimizer, turn: _Turn) -> None:
+        loop, self._latest = self._loop, optimizer
+        loop.updated = bool(turn.due)
+        loop.zeros.inside_closure = False
+        turn.batches, turn.counted, turn.due, turn.unscaled = loop.batches, loop.counted, None, False
+        if self._numbered_at != loop.batches:  # two optimizers that step for one batch make one step
+            self._numbered_at = loop.batches
+            self._host.step += 1
+
+    def _unscale(self, optimizer: Optimizer) -> None:
+        if not self.is_enabled():
+            return
+        # An ordinary scaler refuses fp16 gradients, and with masters they are meant to be clipped in fp32.
+        widen_gradients(parameters_of([optimizer]))
+        self._inner.unscale_(optimizer)
+        self._turns[optimizer].unscaled = self._inner_needs_update = True
+        if self._precision.masters is None:
+            match_gradient_dtypes(parameters_of([optimizer]))
+
+    def _apply(self, optimizer: Optimizer, turn: _Turn, *args: Any, **kwargs: Any) -> Any:
+        fused = private_training.unscales_by_itself(optimizer)
+        if not (turn.unscaled or fused):
+            self._unscale(optimizer)
+        self._inner_needs_update = self.is_enabled()
+        if turn.checked and not fused and "closure" not in kwargs:
+            return optimizer.step(*args, **kwargs)  # the scaler would stall the device to learn what the guard knows
+        return self._inner.step(optimizer, *args, **kwargs)
+
+    def _change(self, **settings: float) -> None:
+        if self._precision.scale is not None:
+            self._precision.scale.load_state_dict({**self._inner.state_dict(), **settings})
+
+    def _refuse_inside(self, call: str) -> None:
+        self._loop.refuse_if_closed()
+        if self._loop.engine.current is not None:
+            raise UsageError(
+                f"{call} was called inside a protected function, which may run several times for a batch. Keep the "
+                "forward and backward passes in it, and move unscaling, clipping and the update after it."
+            )
+
+    def _warn_of_no_protection(self) -> None:
+        self._loop.warn_once(
+            "A backward pass ran outside any protected function, where the guard checks and cures nothing. Put the "
+            "forward and backward passes into a function with @guard.protect."
+        )

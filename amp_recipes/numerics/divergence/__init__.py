@@ -1,1 +1,0 @@
-"""Tell when a run has left its course, and keep what is needed to go back."""

@@ -1,5 +1,0 @@
-"""Pickles of the first release name this module."""
-
-from amp_recipes.numerics.precision.masters import Masters
-
-__all__ = ["Masters"]

@@ -1,1 +1,0 @@
-"""Pins, master weights and the loss scale."""

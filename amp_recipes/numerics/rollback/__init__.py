@@ -1,1 +1,0 @@
-"""Snapshots of a model and a batch, and the way back to them."""

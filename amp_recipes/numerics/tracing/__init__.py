@@ -1,1 +1,0 @@
-"""Follow a non-finite value to the op that made it."""

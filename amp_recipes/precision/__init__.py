@@ -1,0 +1,1 @@
+"""The dtypes of a run: pins, master weights and the loss scale."""

@@ -1,0 +1,1 @@
+"""fp32 master copies of half-precision weights."""

@@ -1,0 +1,112 @@
+"""The way from half-precision weights to their masters and back, in a few launches and with little further memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_recipes.numerics import foreach
+from amp_recipes.snapshot.gradients import attach_gradient
+from amp_recipes.torch_hooks import private_tensors
+
+_ALIGNMENT = 64  # elements; a kernel takes a slower way through a tensor that starts elsewhere
+
+
+class Block:
+    """Weights of one dtype whose masters lie side by side, so that one op compares them all. No foreach op can.
+
+    Args:
+        masters: By the ``id`` of their weights. Each is given its ``value``, in the block's memory.
+    """
+
+    TAKES, FREES = 5, 2  # bytes an element, in `follow`
+
+    def __init__(self, weights: list[Tensor], masters: Mapping[Any, Tensor], value: Callable[[Tensor], Tensor]) -> None:
+        self.weights, self.keys = weights, frozenset(map(id, weights))
+        self._places, self._size = [], 0
+        for weight in weights:
+            self._places.append((weight.shape, weight.stride(), self._size))
+            self._size += weight.numel() + -weight.numel() % _ALIGNMENT
+        memory = torch.zeros(self._size, dtype=torch.float32, device=weights[0].device)
+        for weight, view in zip(weights, self._views(memory), strict=True):
+            masters[id(weight)].data = view.copy_(value(weight))
+        self._layout = self._layout_of(masters)
+
+    def is_intact(self, masters: Mapping[Any, Tensor]) -> bool:
+        """False once a pin, a checkpoint or the user has given a weight another form, or a master other memory."""
+        return self.keys <= masters.keys() and self._layout_of(masters) == self._layout
+
+    def follow(self, masters: Mapping[Any, Tensor], free: Callable[[Iterable[Tensor]], None]) -> None:
+        """Where a weight is not its master rounded, overwrite the master. The weights go to ``free`` once read."""
+        dtype = self.weights[0].dtype
+        exact = masters[id(self.weights[0])].data.as_strided((self._size,), (1,), 0)
+        held = torch.empty_like(exact)
+        private_tensors.copy_all(self._views(held), [weight.data for weight in self.weights])
+        free(self.weights)
+        torch.where(exact.to(dtype) == held, exact, held, out=exact)
+
+    def _views(self, memory: Tensor) -> list[Tensor]:
+        return [memory.as_strided(*place) for place in self._places]
+
+    def _layout_of(self, masters: Mapping[Any, Tensor]) -> list[Any]:
+        pairs = ((weight, masters[id(weight)]) for weight in self.weights)
+        return [(w.dtype, w.device, w.shape, w.stride(), m.data_ptr(), m.stride()) for w, m in pairs]
+
+
+class Handover:
+    """One update: :meth:`free` each weight once its master is up to date, :meth:`widen_gradients`, :meth:`hand_back`.
+
+    Args:
+        masters: Those of the weights that are updated, by the ``id`` of each weight.
+        keep_dtype: Whether a freed weight is empty. Otherwise it shows its master.
+    """
+
+    def __init__(self, masters: Mapping[int, Tensor], *, keep_dtype: bool) -> None:
+        self._masters, self._keep_dtype = masters, keep_dtype
+        self._freed: dict[int, tuple[Tensor, torch.dtype]] = {}  # by the id of the master, as is the next
+        self._gradients: dict[int, Tensor] = {}
+
+    def free(self, weights: Iterable[Tensor]) -> None:
+        for weight in weights:
+            if (master := self._masters.get(id(weight))) is not None and (gradient := weight.grad) is not None:
+                self._freed[id(master)], self._gradients[id(master)] = (weight, weight.dtype), gradient
+                weight.grad = None
+                # A slice of a larger block, as in cuDNN's RNNs, must stay.
+                if weight.untyped_storage().nbytes() == weight.nbytes:
+                    weight.data = weight.data.new_empty(0) if self._keep_dtype else master.data
+
+    def widen_gradients(self) -> None:
+        narrow = [m for m in self._masters.values() if self._gradients[id(m)].dtype is not torch.float32]
+        for batch in foreach.batches(narrow, takes=4, frees=-2, spare=2):
+            self._convert(batch, [torch.float32] * len(batch))
+        for master in self._masters.values():
+            master.grad, (weight, _) = self._gradients.pop(id(master)), self._freed[id(master)]
+            if weight.dtype is torch.float32:
+                weight.grad = master.grad
+
+    def hand_back(self) -> None:
+        masters, wide = [master for master in self._masters.values() if id(master) in self._freed], []
+        for master in masters:
+            if master.grad is not None:
+                self._gradients[id(master)] = master.grad
+                wide.append(master)
+            self._freed[id(master)][0].grad = master.grad = None
+        for batch in foreach.batches(wide, takes=2, frees=2):
+            self._convert(batch, [self._freed[id(master)][1] for master in batch])
+        sources, targets = [master.data for master in masters], []
+        for master, source in zip(masters, sources, strict=True):
+            weight, dtype = self._freed[id(master)]
+            stayed = weight.dtype is dtype and weight.shape == source.shape
+            targets.append(weight.data if stayed else torch.empty_like(source, dtype=dtype))
+        foreach.copy_into(targets, sources)
+        for master, target in zip(masters, targets, strict=True):
+            weight, _ = self._freed[id(master)]
+            weight.data = target
+            attach_gradient(weight, self._gradients.pop(id(master), None))
+
+    def _convert(self, masters: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> None:
+        keys = list(map(id, masters))
+        self._gradients.update(zip(keys, foreach.copies([self._gradients[key] for key in keys], dtypes), strict=True))

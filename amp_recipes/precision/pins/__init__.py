@@ -1,0 +1,1 @@
+"""Run some modules of a half-precision model in fp32."""

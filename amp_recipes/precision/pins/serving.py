@@ -1,0 +1,100 @@
+"""Carry a run's pins over to the module that is served: a part of the model, a copy, or a merged PEFT model."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+
+from torch import nn
+
+from amp_recipes.numerics.module_tree import ModuleTree, Scope, without_fabric
+from amp_recipes.precision.pins.pins import merge_pins
+
+# What PEFT adds to a path, and a merge takes away. An adapter's work goes to the layer that it is merged into.
+_ADDED_BY_PEFT = re.compile(
+    r"\.(base_model(\.model)?|base_layer|original_module|modules_to_save(\.[^.]+)?|lora_\w+(\..+)?)(?=\.|$)"
+)
+
+
+def pins_within(module: nn.Module, model: nn.Module | None, pins: Mapping[str, Scope]) -> dict[str, Scope]:
+    """``pins``, which are paths in ``model``, as paths in ``module``. Those of other parts are left out.
+
+    Args:
+        module: A part of ``model``, a module around it, or a copy of a part. Adapters may have been merged since.
+        model: None if it no longer exists. The paths must then fit ``module`` itself.
+
+    Raises:
+        ValueError: It is not clear which part of ``model`` the module stands for.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"fp32_modules_in takes a torch.nn.Module; got a {type(module).__name__}.")
+    if not pins:
+        return {}
+    served, name = ModuleTree(without_fabric(module)), type(module).__name__
+    if model is None:
+        found, lost = _follow(pins, served)
+        if lost:
+            raise ValueError(
+                f"This {name} has no module {lost[0]!r}, and the model that the guard pinned is not in this process "
+                "any more. Pass the whole model, or keep a reference to it until you have called fp32_modules_in."
+            )
+        return found
+    trained = ModuleTree(model)
+    found, lost = _follow(pins, trained)
+    if lost:
+        warnings.warn(f"The pins of {lost} are left out: the model no longer has those modules.", stacklevel=3)
+    if any(trained.path_of(part) is not None for part in served.modules.values()):
+        return _shared(found, trained, served)
+    originals = _originals(served, trained)
+    answers = [_follow(_shared(found, trained, original), served)[0] for original in originals.values()]
+    if not answers or any(answer != answers[0] for answer in answers):
+        like = f"could be a copy of any of {list(originals)}" if answers else "is neither a part nor a copy of a part"
+        raise ValueError(
+            f"This {name} {like} in the {type(trained.root).__name__} that the guard pinned. Call fp32_modules_in "
+            "with the part itself; the result also fits its copies."
+        )
+    return answers[0]
+
+
+def pins_after_merge(pins: Mapping[str, Scope]) -> dict[str, Scope]:
+    """Those inside a PEFT model, as paths in the merged one; none if there are several such models."""
+    models: dict[str, dict[str, Scope]] = {}
+    for path, scope in pins.items():
+        outer, _, inner = f".{path}".partition(".base_model.model.")
+        if inner:
+            models[outer] = merge_pins(models.get(outer, {}), {_without_peft(inner): scope})
+    return models.popitem()[1] if len(models) == 1 else {}
+
+
+def _without_peft(path: str) -> str:
+    return _ADDED_BY_PEFT.sub("", f".{path}").removeprefix(".")
+
+
+def _follow(pins: Mapping[str, Scope], tree: ModuleTree) -> tuple[dict[str, Scope], list[str]]:
+    """The pins at their paths in ``tree``, which may have been merged, and the paths that lead nowhere."""
+    outermost = {_without_peft(path): path for path in reversed(tree.modules)}
+    places = {path: path if path in tree.modules else outermost.get(_without_peft(path)) for path in pins}
+    found = merge_pins(*({place: pins[path]} for path, place in places.items() if place is not None))
+    return found, [path for path, place in places.items() if place is None]
+
+
+def _shared(pins: Mapping[str, Scope], whole: ModuleTree, part: ModuleTree) -> dict[str, Scope]:
+    """The pins of those modules of ``whole`` that ``part`` holds too."""
+    covered = [(p, scope) for pin, scope in pins.items() for p in (whole.subtree(pin) if scope == "all" else [pin])]
+    places = ((part.path_of(whole.modules[path]), scope) for path, scope in covered)
+    return merge_pins(*({place: scope} for place, scope in places if place is not None))
+
+
+def _originals(copy: ModuleTree, whole: ModuleTree) -> dict[str, ModuleTree]:
+    """The parts of ``whole`` that have the class and the layout of ``copy``. A pin keeps a class's name."""
+    name, layout = type(copy.root).__name__, _layout(copy)
+    alike = {path: ModuleTree(part) for path, part in whole.modules.items() if type(part).__name__ == name}
+    return {path: tree for path, tree in alike.items() if _layout(tree) == layout}
+
+
+def _layout(tree: ModuleTree) -> set[tuple[object, ...]]:
+    """The paths of the modules and the shapes of their weights, as they are after a merge."""
+    modules = [(_without_peft(path), module) for path, module in tree.modules.items() if "lora_" not in path]
+    shapes = {(path, weight.shape) for path, module in modules for weight in module.parameters(recurse=False)}
+    return {(path,) for path, _ in modules} | shapes

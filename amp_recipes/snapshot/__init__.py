@@ -1,0 +1,1 @@
+"""The state from before one batch, and the way back to it."""

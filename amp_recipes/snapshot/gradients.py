@@ -1,0 +1,173 @@
+"""Keep the gradients summed so far safe from the next backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from amp_recipes.numerics import foreach
+from amp_recipes.numerics.autograd_graph import leaf_of
+from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.torch_hooks.private_fsdp import local_shard
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
+    return list(groups[0]) if len(groups) == 1 else list({id(p): p for group in groups for p in group}.values())
+
+
+def attach_gradient(weight: Tensor, gradient: Tensor | None) -> None:
+    """Set ``weight.grad``, which may be fp32 beside a half-precision weight."""
+    if gradient is None or gradient.dtype == weight.dtype:
+        weight.grad = gradient
+    elif weight.dtype not in HALF_DTYPES:
+        weight.grad = gradient.to(weight.dtype)
+    else:  # the setter insists on the weight's dtype
+        weight.grad = holder = gradient.to(weight.dtype) if gradient.is_sparse else weight.data
+        holder.data = gradient
+
+
+def match_gradient_dtypes(weights: Iterable[Tensor]) -> None:
+    """Give each gradient its weight's dtype again."""
+    odd = [weight for weight in weights if (gradient := weight.grad) is not None and gradient.dtype != weight.dtype]
+    for batch in foreach.batches(odd, takes=2, frees=2):
+        _attach_all(batch, foreach.copies(_gradients_of(batch), [weight.dtype for weight in batch]))
+
+
+def widen_gradients(weights: Iterable[Tensor]) -> None:
+    """Make the half-precision gradients fp32."""
+    narrow = [weight for weight in weights if (gradient := weight.grad) is not None and gradient.dtype in HALF_DTYPES]
+    for batch in foreach.batches(narrow, takes=4, frees=-2, spare=2):
+        _attach_all(batch, foreach.copies(_gradients_of(batch), [torch.float32] * len(batch)))
+
+
+def multiply_gradients(weights: Iterable[Tensor], factor: float) -> None:
+    if factor != 1.0:
+        # A sparse tensor gets new values from mul_, which a shallow copy such as .data would keep to itself.
+        foreach.multiply([g if g.is_sparse else local_shard(g).data for g in _gradients_of(weights)], factor)
+
+
+def _gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for weight in weights if (gradient := weight.grad) is not None]
+
+
+def _attach_all(weights: Iterable[Tensor], gradients: Iterable[Tensor]) -> None:
+    for weight, gradient in zip(weights, gradients, strict=True):
+        attach_gradient(weight, gradient)
+
+
+def _replace_by_products(weights: list[Tensor], factor: float, *, widen: bool) -> None:
+    """Give ``weights`` new gradients, the old ones times ``factor``: in fp32, or in the old ones' dtypes."""
+    for batch in foreach.batches(weights, takes=4, frees=0, spare=1):
+        dtypes = [torch.float32] * len(batch) if widen else None
+        _attach_all(batch, foreach.copies(_gradients_of(batch), dtypes))
+        multiply_gradients(batch, factor)
+
+
+class Gradients:
+    """The ``.grad`` of some weights during one step.
+
+    Nothing is copied unless a backward pass is about to add to earlier gradients.
+
+    Args:
+        in_fp32: Whether the gradients of half-precision weights are summed in fp32.
+    """
+
+    def __init__(self, weights: list[Tensor], *, in_fp32: bool) -> None:
+        self.weights = weights
+        self._in_fp32 = in_fp32
+        self._marked: dict[int, Tensor] = {}
+        self._set_aside: dict[int, Tensor] = {}
+
+    def present(self) -> list[Tensor]:
+        return _gradients_of(self.weights)
+
+    def adopt(self, nodes: Iterable[Any]) -> list[Tensor]:
+        """Take in the further weights that autograd's ``nodes`` accumulate into, such as a loss's, and return them."""
+        known = set(map(id, self.weights))
+        found: list[Tensor] = [w for w in map(leaf_of, nodes) if isinstance(w, nn.Parameter) and id(w) not in known]
+        self.weights += found
+        return found
+
+    def mark(self) -> None:
+        """Make the gradients as they are now the ones that :meth:`restore` brings back."""
+        self._marked = {id(w): gradient for w in self.weights if (gradient := w.grad) is not None}
+
+    def release(self, weights: Iterable[Tensor]) -> None:
+        """The marked gradients of ``weights`` are used up."""
+        if self._marked:
+            for weight in weights:
+                self._marked.pop(id(weight), None)
+
+    def restore(self, factor: float = 1.0) -> None:
+        """Bring back the marked gradients, times ``factor`` if the loss scale has changed since."""
+        self._set_aside = {}
+        for weight in self.weights:
+            marked = self._marked.get(id(weight))
+            weight.grad = None
+            attach_gradient(weight, None if marked is None else marked * factor)
+
+    def before_backward(self, *, factor: float = 1.0, reduced: bool = False) -> None:
+        """Protect the marked gradients.
+
+        Args:
+            factor: What the gradients so far must be multiplied by, to match the coming ones.
+            reduced: Whether DDP will average ``.grad``, which must then hold the whole sum, in the weight's dtype.
+        """
+        holding = [weight for weight in self.weights if weight.grad is not None]
+        if not holding:
+            return
+        in_fp32 = self._in_fp32 and not reduced
+        apart = [weight for weight in holding if in_fp32 and weight.dtype in HALF_DTYPES]
+        staying = [weight for weight in holding if not (in_fp32 and weight.dtype in HALF_DTYPES)]
+        if factor == 1.0:
+            widen_gradients(apart)
+        else:
+            _replace_by_products(apart, factor, widen=True)
+            _replace_by_products(staying, factor, widen=False)
+        match_gradient_dtypes(staying)
+        for weight, gradient in zip(apart, _gradients_of(apart), strict=True):
+            self._set_aside[id(weight)], weight.grad = gradient, None
+        endangered = [id(weight) for weight in staying if weight.grad is self._marked.get(id(weight))]
+        copies = foreach.copies([self._marked[key].detach() for key in endangered])
+        self._marked.update(zip(endangered, copies, strict=True))
+
+    def after_backward(self, *, widen: bool) -> None:
+        """Add what was set aside. With ``widen``, the gradients of half-precision weights become fp32 in any case."""
+        if not self._in_fp32:
+            return
+        if set_aside := self._set_aside:
+            adding = [weight for weight in self.weights if id(weight) in set_aside and weight.grad is not None]
+            for batch in foreach.batches(adding, takes=4, frees=2):
+                _attach_all(batch, foreach.sums([set_aside.pop(id(weight)) for weight in batch], _gradients_of(batch)))
+            for weight in self.weights:
+                if id(weight) in set_aside:
+                    attach_gradient(weight, set_aside.pop(id(weight)))
+        if widen:
+            widen_gradients(self.weights)
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Throw away what a backward pass inside adds."""
+        kept = [weight.grad for weight in self.weights]
+        for weight in self.weights:
+            weight.grad = None
+        try:
+            yield
+        finally:
+            for weight, gradient in zip(self.weights, kept, strict=True):
+                attach_gradient(weight, gradient)
+
+    def sample(self, scale: float) -> Tensor:
+        """Up to 256 evenly spaced values of each gradient, unscaled: enough to compare two runs of a step."""
+        parts = [torch.zeros(0)]
+        for weight in self.weights:
+            if weight.grad is not None and not weight.grad.is_sparse and not weight.is_complex():
+                values = local_shard(weight.grad).detach().flatten()
+                parts.append(values[:: -(-len(values) // 256) or 1].float().cpu() / scale)
+        return torch.cat(parts)

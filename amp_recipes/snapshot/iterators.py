@@ -1,0 +1,57 @@
+"""Let a step that takes batches from an iterator get the same ones again in a replay."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from amp_recipes.snapshot.random_state import RandomState
+from amp_recipes.snapshot.saved_objects import SavedObjects
+
+
+@functools.cache
+def is_plain_iterator(kind: type) -> bool:
+    """Generators and the iterators of loaders and containers. Nothing is done with them but ``next``."""
+    return issubclass(kind, Iterator) and kind.__module__.partition(".")[0] in ("builtins", "itertools", "torch")
+
+
+class RewindableIterator:
+    """Stands in for ``source`` during one step.
+
+    Attributes:
+        items: Those that the step has taken so far.
+    """
+
+    def __init__(self, source: Any, device: torch.device) -> None:
+        self.source, self._device = source, device
+        self.items: list[Any] = []
+        self.position = 0
+        self._states: list[tuple[SavedObjects, RandomState]] = []
+
+    def rewind(self) -> None:
+        self.position = 0
+        for memento, _ in self._states:
+            memento.restore()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source":  # while it is being copied
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def __iter__(self) -> RewindableIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self.position == len(self.items):
+            self.items.append(next(self.source))
+            memento = SavedObjects()
+            memento.keep(self.items[-1])
+            memento.seal()
+            self._states.append((memento, RandomState(self._device)))
+        else:
+            self._states[self.position][1].restore()  # loading the batch may have drawn random numbers
+        self.position += 1
+        return self.items[self.position - 1]

@@ -1,0 +1,184 @@
+"""Where a model keeps state, and which of it is copied before a step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import filterfalse
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from amp_recipes.numerics.finite import is_dense
+from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.numerics.nested import ATOMS, named_tensors
+from amp_recipes.snapshot.holders import holder_for
+from amp_recipes.snapshot.saved_objects import LONG, SavedObjects
+from amp_recipes.snapshot.scan import FEW, Changes, Part, Survey, SurveyResult
+from amp_recipes.torch_hooks import private_fsdp, private_tensors
+from amp_recipes.tracing.output_peaks import OutputPlan
+
+_NOT_STATE = private_tensors.MODULE_INTERNALS | private_tensors.METRIC_INTERNALS
+_SMALL = 2**14  # elements; with FEW objects, what is copied of an attribute without asking whether it changes
+_MOST_RESULTS = 16
+_LONGEST_GAP = 1024  # steps between two surveys, unless they are costly
+_CHEAP_SURVEY, _COST_A_STEP = 25_000, 200  # microseconds; what a survey costs beyond the first is spread out
+
+
+class Slot(NamedTuple):
+    """A place in a module that holds a value, which the step may write to or replace."""
+
+    name: str
+    holder: dict[str, Any]
+    key: str
+
+
+class ModelState:
+    """Outlives the steps, so that a snapshot need not walk the model.
+
+    Args:
+        constants: Names of attributes that are no state, in any module.
+        spared: Objects whose changes are never undone, should the model hold them.
+
+    Attributes:
+        exempt: Names of buffers that are non-finite by design, such as masks, and are not checked.
+        outputs: Which modules' outputs an evaluation may check together.
+        steps: The training steps that have begun.
+        metrics: The states of torchmetrics' metrics.
+    """
+
+    def __init__(
+        self, tree: ModuleTree, device: torch.device, constants: Collection[str] = (), spared: Sequence[Any] = ()
+    ) -> None:
+        self.tree, self.device, self.spared = tree, device, spared
+        self.exempt: set[str] = set()
+        self.changes, self.surveys, self.outputs = Changes(), Survey(), OutputPlan()
+        self._not_state = _NOT_STATE | set(constants)
+        self.steps = self._next_survey = 0
+        self._surveyed = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look at the model again: it may have new modules."""
+        self.tree.refresh()
+        modules = dict(self.tree.modules)
+        for name, outside in self.surveys.modules.items():
+            modules.update({path: m for path, m in outside.named_modules(prefix=name) if self.tree.path_of(m) is None})
+        prefixed = [(f"{path}." if path else "", module) for path, module in modules.items()]
+        custom = {prefix: module for prefix, module in prefixed if self._has_attributes(module)}
+        self._attributes = [(prefix, vars(module)) for prefix, module in custom.items()]
+        buffers = ((prefix, private_tensors.own_buffers(module)) for prefix, module in prefixed)
+        self._buffers = [(prefix, holder) for prefix, holder in buffers if holder or prefix in custom]
+        self._holders = [holder for _, holder in self._buffers + self._attributes]
+        self._weights = [
+            Part(prefix + key, 0, weight)
+            for prefix, module in prefixed
+            for key, weight in private_tensors.own_parameters(module).items()
+            if weight is not None and is_dense(weight) and not private_fsdp.is_under_fsdp(module)  # it frees them
+        ]
+        self.metrics = [
+            Slot(prefix + key, vars(module), key)
+            for prefix, module in custom.items()
+            for key in private_tensors.metric_state_names(module)
+        ]
+
+    def buffers(self) -> list[Slot]:
+        return [Slot(prefix + key, holder, key) for prefix, holder in self._buffers for key in holder]
+
+    def attributes(self) -> list[Slot]:
+        """Those that are more than a number or a text."""
+        return [
+            Slot(prefix + key, holder, key)
+            for prefix, holder in self._attributes
+            for key in filterfalse(self._not_state.__contains__, holder)
+            if type(holder[key]) not in ATOMS
+        ]
+
+    def stored_results(self, *, attributes: bool) -> dict[str, Tensor]:
+        """The tensors in the metrics' states, and perhaps in the attributes, by name. Of a long list, the last."""
+        slots = self.attributes() + self.metrics if attributes else self.metrics
+        found = (list(named_tensors(slot.holder.get(slot.key), slot.name)) for slot in slots)
+        return dict(pair for tensors in found for pair in tensors[-_MOST_RESULTS:])
+
+    def keep(self, slots: list[Slot], memento: SavedObjects) -> list[Part]:
+        """Keep what is small or known to change, and return the tensors that were left out."""
+        memento.keep_dicts(self._holders)
+        for slot in self.metrics:
+            if isinstance(state := slot.holder[slot.key], Tensor):
+                memento.keep(state)
+        written = self.changes.written
+        for name, _, weight in self._weights if written else ():
+            if (name, weight.shape) in written and id(weight) not in memento.held:
+                memento.keep_array(weight)
+        left_out, held = self._weights.copy(), memento.held
+        for name, holder, key in slots:
+            value = holder[key]
+            if type(value) is Tensor and id(value) not in held and is_dense(value) and value.numel() <= _SMALL:
+                memento.keep_dense(value)  # as most buffers are
+            else:
+                left_out += self._keep_attribute(name, value, memento)
+        left_out += self.surveys.tensors()
+        return [part for part in left_out if id(part.value) not in held]
+
+    def begin_step(self, *, training: bool) -> bool:
+        """Whether a survey is due. They come at steps 0, 1, 2, 4, 8 and so on, since most changes show early."""
+        self.steps += training
+        return not self._surveyed or self.steps > self._next_survey
+
+    def survey(self, slots: list[Slot], held: set[int], *, after_failure: bool = False) -> SurveyResult:
+        roots = [(w.name, w.value) for w in self._weights] + [(s.name, s.holder.get(s.key)) for s in slots]
+        outside = list(self.surveys.modules.values())
+        found = self.surveys.run(roots, held, after_failure=after_failure)
+        if list(self.surveys.modules.values()) != outside:
+            self.refresh()
+        for part in found.changed:
+            self.changes.add(part)
+        step, self._surveyed = self.steps - 1, True
+        gap = max(min(step, _LONGEST_GAP), (found.cost - _CHEAP_SURVEY) // _COST_A_STEP)
+        self._next_survey = step + (gap if step > 0 else 1)
+        return found
+
+    def _has_attributes(self, module: nn.Module) -> bool:
+        """torch's own layers keep their state in buffers, unless the user has hung some on one."""
+        if not type(module).__module__.startswith("torch.nn."):
+            return True
+        return any(isinstance(v, list | dict | Tensor) for key, v in vars(module).items() if not key.startswith("_"))
+
+    def _keep_attribute(self, name: str, value: Any, memento: SavedObjects) -> Iterator[Part]:
+        written, deepest = self.changes.written, self.changes.depths.get(name, 0)
+        objects, elements = FEW, _SMALL
+        level, depth = [value], 0
+        while level:
+            below: list[Any] = []
+            for part in level:
+                kind: type = type(part)
+                if kind in ATOMS or id(part) in memento.held:
+                    continue
+                if isinstance(part, Tensor):
+                    if not is_dense(part):
+                        continue
+                    small = (size := part.numel()) <= elements and not isinstance(part, nn.Parameter)
+                    # A compiled kernel writes where nothing can step in before it.
+                    unseen = depth == 0 and self.steps == 1 and bool(self.tree.compiled)
+                    if small or unseen or (name, part.shape) in written:
+                        memento.keep_array(part)
+                        elements -= size * small
+                    else:
+                        yield Part(name, depth, part)
+                elif isinstance(part, np.ndarray):
+                    if (small := part.size <= elements) or (name, part.shape) in written:
+                        memento.keep_array(part)
+                        elements -= part.size * small
+                elif (holder := holder_for(kind)) is not None:
+                    parts = holder.parts(part)
+                    if len(parts) <= LONG or (name, None) in written:
+                        memento.keep_holder(part, holder)
+                    else:
+                        memento.keep_length(part)
+                    if depth < deepest:
+                        below += parts
+                    elif len(parts) <= objects:
+                        below += parts
+                        objects -= len(parts)
+            level, depth = below, depth + 1

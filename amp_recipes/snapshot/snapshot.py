@@ -1,0 +1,192 @@
+"""What one step may change in the model, the batch and the random generators, and the way back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from amp_recipes.numerics import finite
+from amp_recipes.numerics.ops import running_statistics, written_tensors
+from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator
+from amp_recipes.snapshot.model_state import ModelState, Slot
+from amp_recipes.snapshot.random_state import RandomState
+from amp_recipes.snapshot.saved_objects import SavedObjects
+from amp_recipes.snapshot.scan import Part, SurveyResult
+from amp_recipes.torch_hooks import private_autograd, private_ops, private_tensors
+
+
+class Snapshot:
+    """The state before one step.
+
+    Args:
+        batch: Its parts, which are restored with all that is in them.
+        spared: Objects whose changes are never undone.
+
+    Attributes:
+        left: The names of what the first attempt may have changed for good, because there was no copy of it.
+        was_restored: Whether a run has been undone.
+    """
+
+    def __init__(self, state: ModelState, batch: Iterable[Any], *, training: bool, spared: Iterable[Any] = ()) -> None:
+        self._state, self._training = state, training
+        self.random = RandomState(state.device)
+        self.memento = SavedObjects([*state.spared, *spared])
+        self.left: dict[str, None] = {}
+        self._survey: SurveyResult | None = None
+        self._written: list[tuple[Part, int]] = []  # by the first attempt, each with its stamp from before
+        self._attempted = self._watched = self.was_restored = False
+        self._iterators: list[tuple[Slot, RewindableIterator]] = []
+        survey_is_due = state.begin_step(training=training)
+        buffers, attributes = state.buffers(), state.attributes()
+        for slot in attributes:
+            kind: type = type(slot.holder[slot.key])
+            if is_plain_iterator(kind):  # a second stream of batches
+                slot.holder[slot.key] = iterator = RewindableIterator(slot.holder[slot.key], state.device)
+                self._iterators.append((slot, iterator))
+        for part in batch:
+            self.memento.keep(part)
+        self._slots = buffers + attributes
+        self._uncopied = state.keep(self._slots, self.memento)
+        if survey_is_due:
+            self._survey = state.survey(self._slots, self.memento.held)
+            buffers = state.buffers()  # it may have found further modules
+            self._slots = buffers + state.attributes()
+            self._uncopied = state.keep(self._slots, self.memento)
+        self.memento.seal()
+        self._buffers = [(slot, slot.holder[slot.key]) for slot in buffers]
+        self._metrics = [(slot, slot.holder[slot.key]) for slot in state.metrics]
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Around each attempt. In the first, it finds out which tensors without a copy the step writes to."""
+        if self._attempted:
+            yield
+            return
+        self._attempted = True
+        tensors = [part.value for part in self._uncopied]
+        if self._training and self._survey is not None:
+            self._watched = self._state.steps == 1 or not all(tensor.requires_grad for tensor in tensors)
+        before = private_tensors.stamps(tensors)
+        try:
+            with self.copying_on_write() if self._watched else nullcontext():
+                yield
+        finally:
+            if (after := private_tensors.stamps(tensors)) != before:
+                changed = zip(self._uncopied, before, after, strict=True)
+                self._written = [(part, stamp) for part, stamp, now in changed if now != stamp]
+                for part, _ in self._written:
+                    self._state.changes.add(part)
+
+    @contextmanager
+    def copying_on_write(self, unobserved: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Iterator[None]:
+        """Copy each tensor before it is first written. It slows every op, but sees writes through ``.data`` too.
+
+        Args:
+            unobserved: Hides the copying from a tracer that is running.
+        """
+
+        def keep(part: Part) -> None:
+            with unobserved():
+                self._keep_late(part, part.value.detach().clone())
+
+        with unobserved():
+            watched = [(part, part.value.data) for part in self._uncopied if id(part.value) not in self.memento.held]
+        observer = _CopyOnWrite([part for part, _ in watched], keep)
+        try:
+            # Under a dispatch mode a few ops take another backward formula.
+            with observer, private_autograd.around_backward(observer.set_aside):
+                yield
+        finally:
+            for part, data in watched:
+                if part.value.data_ptr() != data.data_ptr():  # as in `weight.data = ...`
+                    self._keep_late(part, data)
+
+    def restore(self, *, parameters: bool = True, random: bool = True) -> None:
+        self.was_restored = True
+        self.memento.restore(parameters=parameters)
+        for part, stamp in self._written:
+            if id(part.value) not in self.memento.held and not self._state.surveys.restore_from_spare(
+                part.value, stamp
+            ):
+                self.left[part.name] = None
+        self._written = []
+        if self._survey is None:  # from here on, the replays have the best copies that can be had
+            self._survey = self._state.survey(self._slots, self.memento.held, after_failure=True)
+            self.left.update(dict.fromkeys(part.name for part in self._survey.changed))
+        else:
+            self._survey.memento.restore(parameters=parameters)
+        if random:
+            self.random.restore()
+        for _, iterator in self._iterators:
+            iterator.rewind()
+
+    def release(self) -> None:
+        """Give the model its own iterators back, once the step is over."""
+        for slot, iterator in self._iterators:
+            if slot.holder.get(slot.key) is iterator:
+                slot.holder[slot.key] = iterator.source
+
+    def drawn(self) -> dict[str, Any]:
+        """What the step has taken from the model's iterators."""
+        return {f"next(self.{slot.key})": iterator.items for slot, iterator in self._iterators}
+
+    def checked(self, *, metrics: bool) -> list[Tensor]:
+        """The buffers, and perhaps the metrics' states, as they are now."""
+        return [now for _, _, now in self._changeable(metrics)]
+
+    def corrupt(self, *, metrics: bool) -> dict[str, Tensor]:
+        """Those that the step made non-finite. Those that would raise the alarm at every step become exempt."""
+        found = {}
+        for name, tensor, now in self._changeable(metrics):
+            before = self.memento.value_of(tensor)
+            if before is not None and not all(map(math.isfinite, finite.finite_probes([before]))):
+                self._state.exempt.add(name)
+            elif not finite.is_finite(now):
+                found[name] = now
+        return found
+
+    def restore_corrupt_metrics(self) -> None:
+        """Take this step out of each metric that it made non-finite."""
+        names = self.corrupt(metrics=True)
+        holders = {id(slot.holder) for slot, _ in self._metrics if slot.name in names}
+        for slot, tensor in self._metrics:
+            if id(slot.holder) in holders and (before := self.memento.value_of(tensor)) is not None:
+                slot.holder[slot.key] = before.clone()
+
+    def _keep_late(self, part: Part, value: Tensor) -> None:
+        if id(part.value) in self.memento.held:
+            return
+        self._state.changes.add(part)
+        self.memento.keep_value(part.value, value)
+        # If a replay writes to it, so did the first attempt, unless its spare copy says otherwise.
+        if not self._watched and self._survey is not None and id(part.value) not in self._survey.exact:
+            self.left[part.name] = None
+
+    def _changeable(self, metrics: bool) -> list[tuple[str, Tensor, Tensor]]:
+        """The name of each slot whose tensor has a copy, that tensor, and the one that is in the slot now."""
+        copied, exempt = self.memento.copied, self._state.exempt
+        return [
+            (name, tensor, now)
+            for (name, holder, key), tensor in (self._buffers + self._metrics if metrics else self._buffers)
+            if id(tensor) in copied and isinstance(now := holder.get(key), Tensor) and name not in exempt
+        ]
+
+
+class _CopyOnWrite(private_ops.OpObserver):
+    def __init__(self, parts: list[Part], keep: Callable[[Part], None]) -> None:
+        super().__init__()
+        self._keep = keep
+        self._by_storage: dict[int, list[Part]] = {}
+        for part in parts:
+            self._by_storage.setdefault(part.value.untyped_storage().data_ptr(), []).append(part)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for target in (*written_tensors(op, args, kwargs), *running_statistics(private_ops.op_name(op), args)):
+            for part in self._by_storage.pop(target.untyped_storage().data_ptr(), ()):
+                self._keep(part)
+        return self.run(op, args, kwargs)

@@ -1,0 +1,60 @@
+"""Private API of `torch.compile`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module inside a ``torch.compile`` wrapper, or None if ``module`` is no such wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def has_compiled_anything() -> bool:
+    """In this process, since the last ``torch.compiler.reset``."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
+
+
+def without_compile_wrappers(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def compiled_callables(module: nn.Module) -> list[Any]:
+    """What of ``module`` itself is compiled: by ``torch.compile(module)``, ``module.compile()`` or as a method."""
+    # A pin or a hook may have wrapped it.
+    held = (vars(v).get("__wrapped__") if type(v) is functools.partial else v for v in vars(module).values())
+    functions = (value for value in held if type(value) is FunctionType)
+    return [*filter(_is_compiled, functions), *_compiled_methods(type(module))]  # type: ignore[arg-type]
+
+
+@functools.cache
+def _compiled_methods(kind: type) -> list[Any]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return [member for member in members if type(member) is FunctionType and _is_compiled(member)]
+
+
+def _is_compiled(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable")
+
+
+def _backend_name(function: Any) -> str | None:
+    backend: Any = inspect.getclosurevars(function).nonlocals.get("callback")
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return getattr(backend, "compiler_name", None)
+
+
+def uses_cuda_graphs(module: nn.Module) -> bool:
+    if "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", ""):
+        return True
+    if "cudagraphs" in map(_backend_name, compiled_callables(module)):
+        return True
+    configs: Iterator[Any] = (getattr(c, "get_compiler_config", dict)() or {} for c in compiled_callables(module))
+    return any(config.get("triton.cudagraphs") for config in configs)

@@ -1,0 +1,55 @@
+"""Private API of DDP and of process groups. `tests/distributed/test_in_step.py` fails when one of them moves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def collectives_by_group() -> dict[str, int]:
+    """How many this process has begun in each of its groups, by a name that is the same on all ranks."""
+    names: Any = dist.distributed_c10d._world.pg_names
+    return {name: group._get_sequence_number_for_group() for group, name in list(names.items())}
+
+
+def communicate_as_before_forward(ddp: DistributedDataParallel, *, buckets: bool, buffers: bool) -> None:
+    """Agree on the ``buckets``, if that is due, as it is once in a reducer's life; and share the ``buffers``."""
+    if buckets:
+        ddp.reducer._rebuild_buckets()
+    if buffers:
+        ddp._sync_buffers()
+
+
+def steps_an_optimizer(hook: Any) -> bool:
+    """Whether ``hook`` is the one by which DDP updates the weights during the backward pass."""
+    return getattr(hook, "__module__", "").endswith(".optimizer_overlap_hooks")
+
+
+def collectives_so_far() -> int:
+    """A count that rises with every collective of this process, in any group."""
+    groups: Any = dist.distributed_c10d._world.pg_map
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def detach_reducer(ddp: DistributedDataParallel) -> None:
+    """Make ``ddp`` deaf to backward passes, for good."""
+    ddp._remove_autograd_hooks()
+
+
+def renew_reducer(ddp: DistributedDataParallel) -> DistributedDataParallel:
+    """Give ``ddp`` a new reducer for its weights as they are now, as unpickling it does. Its hooks are dropped."""
+    fresh = {"_comm_hooks": [], "_static_graph_delay_allreduce_enqueued": False, "require_forward_param_sync": True}
+    ddp.__setstate__(ddp.__getstate__() | fresh)
+    return ddp
+
+
+def expects_uneven_inputs(ddp: DistributedDataParallel) -> bool:
+    """Whether ``ddp`` was given to a ``Join``."""
+    return ddp._join_config.enable
+
+
+def communication_hooks(ddp: DistributedDataParallel) -> list[tuple[Any, Any]]:
+    """The ``(hook, state)`` pairs that were registered on ``ddp``."""
+    return list(ddp._comm_hooks)

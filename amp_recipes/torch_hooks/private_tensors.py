@@ -1,0 +1,113 @@
+"""Private API of torch's tensors and modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+METRIC_INTERNALS = frozenset({"_defaults", "_persistent", "_reductions"})  # torchmetrics' constant tables
+
+
+def largest_magnitudes(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    """One fused pass on an accelerator. Only this norm cannot overflow on finite input."""
+    return torch._foreach_norm(list(tensors), float("inf"), dtype=dtype)
+
+
+def highest_values(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """One fused pass on an accelerator, which passes NaN on. CUDA may give 0 in place of a negative result."""
+    return torch._foreach_max(list(tensors))
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The length of each, in fp32 at least. One fused pass on an accelerator."""
+    return torch._foreach_norm(list(tensors), 2, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    """``tensor.data = value``, for a subclass that overrides that property."""
+    vars(torch._C.TensorBase)["data"].__set__(tensor, value)
+
+
+def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
+    """``torch.cat`` of the flattened tensors, in one call that autograd does not see. A lone tensor is not copied."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return torch._C._nn.flatten_dense_tensors(list(tensors))
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_all(targets: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    torch._foreach_add_(list(targets), list(others))
+
+
+def multiply_all(targets: Sequence[Tensor], factor: float) -> None:
+    """Where the op is not fused, a plain number would first be rounded to half precision. CUDA unpacks this one."""
+    dtype = torch.promote_types(targets[0].dtype, torch.float32).to_real()
+    torch._foreach_mul_(list(targets), torch.tensor(factor, dtype=dtype, device="cpu"))
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a COO tensor, without the sort that ``coalesce`` needs."""
+    return tensor._values()
+
+
+def stamps(tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor a number that changes when it is written to or given other memory, unless through ``.data``."""
+    with suppress(RuntimeError):  # asking each tensor for its kind first would double the time
+        return [t.data_ptr() + t._version for t in tensors]
+    return [(id(t) if t.is_sparse else t.data_ptr()) + (0 if t.is_inference() else t._version) for t in tensors]
+
+
+def write_count(tensors: Sequence[Tensor]) -> int:
+    return sum(stamps(tensors))
+
+
+# Whether a tensor is one of forward-mode AD's zeros, which have no memory. It is asked too often for a wrapper.
+is_implicit_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def inside_function_transform() -> bool:
+    """Whether ``vmap`` or the like is running: its tensors must not be kept."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return _as_dict(module._parameters)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return _as_dict(module._buffers)
+
+
+def _as_dict(held: Any) -> dict[str, Any]:
+    """The module's own dict; of a TorchScript module, which has none, a copy."""
+    return held if isinstance(held, dict) else dict(held.items())
+
+
+def metric_state_names(module: nn.Module) -> Sequence[str]:
+    """The states of a torchmetrics ``Metric``; empty for any other module."""
+    return list(vars(module).get("_defaults", ())) if hasattr(type(module), "metric_state") else ()
+
+
+def widen_metric_states(module: nn.Module) -> None:
+    """Have a torchmetrics ``Metric`` count in fp32, also after a reset. Its child modules and buffers stay."""
+    if not hasattr(type(module), "metric_state"):
+        return
+    half, held = (torch.float16, torch.bfloat16), vars(module)
+    for name in metric_state_names(module):
+        for table in (held, held["_defaults"]):
+            if isinstance(state := table.get(name), Tensor) and state.dtype in half:
+                table[name] = state.float()
+    if held.get("_dtype") in half:  # MeanMetric and its kin cast their inputs to it
+        held["_dtype"] = torch.float32

@@ -1,0 +1,157 @@
+"""Watch every op of a step, to follow each non-finite value from the op that made it to wherever it ends up."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_recipes.audit.reference import Shadows
+from amp_recipes.numerics import finite, ops
+from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.torch_hooks import private_autograd, private_fsdp, private_ops
+from amp_recipes.tracing.meter import Meter
+from amp_recipes.tracing.output_watch import watching_calls
+from amp_recipes.tracing.sites import Sites
+from amp_recipes.tracing.taints import Taints
+from amp_recipes.tracing.traced_call import TracedCall
+
+_LOGSUMEXP = ("logsumexp", "softmax_lse", "lse")  # attention kernels pad it with inf
+_CASTS = ("_to_copy", "to")
+
+
+class Tracer(private_ops.OpObserver):
+    """A dispatch mode that shows each op to the ``taints``, the ``meter`` and the ``shadows``. It changes no value.
+
+    Its own tensors are small beside the op's. What it has no memory for is left unmeasured.
+
+    Attributes:
+        saw_graph: Whether autograd recorded any op but a cast, which autocast may record even under ``no_grad``.
+    """
+
+    def __init__(
+        self, tree: ModuleTree, fields: Mapping[str, Tensor], meter: Meter, shadows: Shadows | None = None
+    ) -> None:
+        super().__init__()
+        self.sites, self.meter, self.shadows = Sites(tree), meter, shadows
+        self.taints = Taints(tree, fields, self.sites)
+        self._tree, self._paused, self.saw_graph = tree, False, False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = was
+
+    def watching_modules(self) -> AbstractContextManager[None]:
+        """Also look at what modules take and return, which tells in which of them an unseen kernel ran."""
+        return watching_calls(self._tree, self._at_border)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or private_fsdp.begins_gather(op):
+            return self.run(op, args, kwargs)
+        call = TracedCall(op, args, kwargs)
+        call.site = self.sites.here(call.name)
+        arguments = list(ops.dense_tensors([*args, *kwargs.values()]))
+        if private_ops.is_collective(op):
+            _memory_permitting(self.taints.note_collective, arguments, call.site)
+            return self.run(op, args, kwargs)
+        if call.name == "copy_" and self.taints.delivers(arguments):
+            return self.run(op, args, kwargs)
+        if not self.saw_graph and call.name not in _CASTS and torch.is_grad_enabled():
+            self.saw_graph = any(tensor.requires_grad for tensor in arguments)
+        self._follow(call, arguments)
+        return call.returned
+
+    def _follow(self, call: TracedCall, arguments: list[Tensor]) -> None:
+        """Run ``call``, and look at what it reads and writes."""
+        name, written = call.name, ops.written_tensors(call.op, call.args, call.kwargs)
+        statistics = ops.running_statistics(name, call.args)
+        unread = statistics + written if name in ops.OVERWRITING or not name.endswith("_") else []
+        if attends := ops.is_attention(name):
+            unread += [call.named[key] for key in _LOGSUMEXP if key in call.named]
+        reads = Counter(map(id, arguments)) - Counter(map(id, unread))  # `exp(x, out=x)` does read its x
+        call.inputs = [t for t in arguments if t.is_floating_point() and id(t) in reads]
+        made = self._run_call(call, arguments, written)
+        if name == "lift_fresh":  # the op by which torch.tensor and from_numpy hand over their result
+            made, call.inputs = arguments, []
+        if name in _CASTS and self.taints.copies_bad_field(call, made):
+            return
+        if name in ops.UNINITIALISED:  # in a backward pass the site names the forward op
+            return self.taints.note_made(made, replace(call.site, op=name))
+        self.taints.note_made(made, call.site)
+        if attends and "backward" not in name and "bwd" not in name:
+            made[1:] = [tensor for tensor in made[1:] if tensor.dtype != torch.float32]  # all but the logsumexp
+        for position, output in enumerate((made or written) + statistics):
+            floating = output.is_floating_point() or output.is_complex()
+            if floating and not _memory_permitting(self._look_at, output, position, call):
+                self.taints.note_unmeasured(call, output)
+
+    def _run_call(self, call: TracedCall, arguments: list[Tensor], written: list[Tensor]) -> list[Tensor]:
+        """Return the new tensors that it has made."""
+        shadows = self.shadows if private_autograd.running_node() is None else None
+        if written:
+            _memory_permitting(call.before_writing, written)
+            if shadows is not None:
+                _shadow(shadows.before_writing, call, call.site, written)
+        try:
+            call.returned = self.run(call.op, call.args, call.kwargs)
+        except Exception as error:
+            _memory_permitting(self.taints.note_error, call, error)
+            raise
+        _memory_permitting(self.taints.note_reading, call)
+        read = {id(tensor.untyped_storage()) for tensor in arguments}
+        made = [t for t in ops.dense_tensors([call.returned]) if id(t.untyped_storage()) not in read]
+        if shadows is not None:
+            _shadow(shadows.follow, call, call.site, made, written)
+        return made
+
+    def _look_at(self, output: Tensor, position: int, call: TracedCall) -> None:
+        low, high = finite.extremes(output)
+        backward = private_autograd.running_node() is not None
+        _memory_permitting(self.meter.note, call.site, output, low, high, backward=backward)
+        if not (math.isfinite(low) and math.isfinite(high)):
+            return self.taints.note_non_finite(call, output)
+        self.taints.note_finite(output)
+        if backward and position == 0:
+            _memory_permitting(self.meter.count_underflow, call, output)
+
+    def _at_border(self, path: str, tensors: list[Tensor], returning: bool) -> None:
+        if not self._paused:
+            with self.paused():
+                _memory_permitting(self.taints.note_border, path, list(ops.dense_tensors(tensors)), returning)
+
+
+def _shadow(work: Callable[..., None], *args: Any) -> None:
+    with private_ops.without_modes():
+        _memory_permitting(work, *args)
+
+
+def _memory_permitting(work: Callable[..., None], *args: Any, **kwargs: Any) -> bool:
+    """Do some of the tracer's own work, and say whether there was memory for it."""
+    try:
+        work(*args, **kwargs)
+    except (RuntimeError, MemoryError) as error:
+        if not ops.is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
+@contextmanager
+def tracing(tracer: Tracer | None) -> Iterator[None]:
+    if tracer is None:
+        yield
+        return
+    # Sequence numbers count by thread, and on an accelerator backward has threads of its own.
+    with torch.autograd.set_multithreading_enabled(False), tracer:
+        yield
