@@ -28,7 +28,8 @@ from amp_recipes.tracing.meter import Meter
 from amp_recipes.tracing.suspect import Line
 from amp_recipes.tracing.tracer import Tracer
 
-_SHORTEST_GAP, _LONGEST_GAP = 8, 4096  # batches
+_SHORTEST_GAP = 8
+_LONGEST_GAP = 4096  # batches
 _WITH_OTHER_FORMULA = ("ProdBackward", "CumprodBackward", "LinalgDetBackward", "LinalgSlogdetBackward")
 
 
@@ -57,10 +58,15 @@ class Audit:
     """
 
     def __init__(self, options: Options, record: RunState, precision: Precision) -> None:
-        tree, uses_half = precision.pins.tree, bool(precision.dtypes)
-        self._every, self._may_replay, self._precision = options.audit_every, options.replay, precision
+        tree = precision.pins.tree
+        uses_half = bool(precision.dtypes)
+        self._every = options.audit_every
+        self._may_replay = options.replay
+        self._precision = precision
         self._enabled = options.audits and (uses_half and not tree.compiled if self._every is None else self._every > 0)
-        self._record, self._tree, self._always_by_replay = record, tree, options.only_explains
+        self._record = record
+        self._tree = tree
+        self._always_by_replay = options.only_explains
         self._latest: dict[Hashable, _Latest] = {}
         self._measured: tuple[AuditReport, Mapping[str, Scope]] | None = None
         self.reported: set[Line] = set()
@@ -74,7 +80,8 @@ class Audit:
         """Count a batch, and return whether it is to be audited."""
         if not self._enabled:
             return False
-        trained, latest = self._record.batches, self._latest.get(work.kind)
+        trained = self._record.batches
+        latest = self._latest.get(work.kind)
         length = _length_of(work.inputs) if self._every is None else 1
         if work.stage == "train":
             due = self._record.until_audit <= 0
@@ -118,7 +125,8 @@ class Audit:
         """After a training batch: what its audit measured, unless a new pin has outdated that."""
         if self._enabled:
             self._record.audit_in(min(self._record.until_audit, self._gap(_LONGEST_GAP)) - 1)
-        measured, self._measured = self._measured, None
+        measured = self._measured
+        self._measured = None
         return measured[0] if measured is not None and measured[1] == pins else None
 
     def _gap(self, trained: int) -> int:

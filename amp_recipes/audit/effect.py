@@ -40,14 +40,16 @@ class Effect:
         return error if self.sound.gradient_sample is not None else 0.0
 
     def _gradient_error(self) -> float:
-        ours, theirs = self.flawed.gradient_sample, self.sound.gradient_sample
+        ours = self.flawed.gradient_sample
+        theirs = self.sound.gradient_sample
         if ours is None or theirs is None or ours.shape != theirs.shape:
             return 0.0
         size = max(ours.double().norm(), theirs.double().norm())
         return float((ours.double() - theirs).norm() / size) if size > 0 else 0.0
 
     def _worst_result(self) -> tuple[str, float]:
-        ours, theirs = self.flawed.results, self.sound.results
+        ours = self.flawed.results
+        theirs = self.sound.results
         errors = {key: _difference(ours[key], theirs[key]) for key in ours if key in theirs}
         return max(((name, error) for (_, name), error in errors.items()), key=lambda pair: pair[1], default=("", 0.0))
 

@@ -24,11 +24,14 @@ def sample(values: Tensor, most: int = _SAMPLED) -> Tensor:
 
 def relative_error(result: Tensor, true: Tensor) -> float:
     """The norm of the difference over the larger norm, from a sample. Non-finite values and masks are left out."""
-    ours, theirs = sample(result).double().numpy(), sample(true).double().numpy()
+    ours = sample(result).double().numpy()
+    theirs = sample(true).double().numpy()
     ordinary = np.maximum(np.abs(ours), np.abs(theirs)) < min(torch.finfo(result.dtype).max / 2, 1e30)
     if not ordinary.all():
-        ours, theirs = ours[ordinary], theirs[ordinary]
-    size, difference = max(ours.dot(ours), theirs.dot(theirs)), ours - theirs
+        ours = ours[ordinary]
+        theirs = theirs[ordinary]
+    size = max(ours.dot(ours), theirs.dot(theirs))
+    difference = ours - theirs
     return min(float(difference.dot(difference) / size) ** 0.5, 1.0) if size > 0 else 0.0
 
 
@@ -38,14 +41,19 @@ def wrong_choices(op: str, arguments: Mapping[str, Any], chosen: Tensor) -> floa
     Args:
         arguments: Those of one of the ``SELECTING`` ops, in fp32.
     """
-    scores, dim = arguments["self"], arguments.get("dim", None if op.endswith(("max", "min")) else -1)
+    scores = arguments["self"]
+    dim = arguments.get("dim", None if op.endswith(("max", "min")) else -1)
     if dim is None or scores.dim() == 0:
-        scores, chosen, dim = scores.reshape(-1), chosen.reshape(-1), 0
+        scores = scores.reshape(-1)
+        chosen = chosen.reshape(-1)
+        dim = 0
     if chosen.dim() < scores.dim():
         chosen = chosen.unsqueeze(dim)
-    count, largest = scores.shape[dim], arguments.get("largest", not op.endswith("min"))
+    count = scores.shape[dim]
+    largest = arguments.get("largest", not op.endswith("min"))
     if op.endswith("sort"):
-        chosen, largest = chosen.narrow(dim, 0, -(-count // _HEAD_OF_SORT)), arguments.get("descending", False)
+        chosen = chosen.narrow(dim, 0, -(-count // _HEAD_OF_SORT))
+        largest = arguments.get("descending", False)
     bar = scores.topk(min(2 * chosen.shape[dim], count), dim, largest).values.narrow(dim, -1, 1)
     got = scores.gather(dim, chosen)
     wrong = int((got < bar if largest else got > bar).sum())
@@ -55,9 +63,11 @@ def wrong_choices(op: str, arguments: Mapping[str, Any], chosen: Tensor) -> floa
 def wrong_entries(result: Tensor, true: Tensor, inputs: list[Tensor]) -> float:
     """For a mask, or numbers that were made whole. ``inputs`` are the op's, in fp32."""
     if result.shape != true.shape:  # as from nonzero or unique
-        wrong, total = abs(result.numel() - true.numel()), max(result.numel(), true.numel())
+        wrong = abs(result.numel() - true.numel())
+        total = max(result.numel(), true.numel())
     else:
-        wrong, total = int((result != true).sum()), true.numel()
+        wrong = int((result != true).sum())
+        total = true.numel()
         if wrong and all(bool((part == part.round()).all()) for part in map(sample, inputs)):
             return 1.0  # positions, labels and counts have no near ties
         if true.dtype == torch.bool:
@@ -67,7 +77,8 @@ def wrong_entries(result: Tensor, true: Tensor, inputs: list[Tensor]) -> float:
 
 def wrong_survivors(kept: Tensor, true: Tensor) -> float:
     """For non-maximum suppression. The order does not count, since one near tie shifts all the later places."""
-    ours, theirs = set(kept.tolist()), set(true.tolist())
+    ours = set(kept.tolist())
+    theirs = set(true.tolist())
     return _share(max(len(ours - theirs), len(theirs - ours)), max(len(ours), len(theirs)))
 
 

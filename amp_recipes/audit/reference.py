@@ -28,7 +28,9 @@ _HANDED_ON = 0.2  # of the limit: a smaller error is followed into the next modu
 _MOST_SOURCES = 6
 # The elements of a tensor that is shadowed whole. Autograd keeps activations until the step's peak, so they get less
 # room than tables of positions and the like.
-_ACTIVATION, _TABLE, _MOST = 2**14, 2**17, 2**24
+_ACTIVATION = 2**14
+_TABLE = 2**17
+_MOST = 2**24
 
 Inputs = list[tuple[Tensor, Shadow]]
 
@@ -48,7 +50,8 @@ class Shadows:
         self.errors: dict[Line, float] = {}
         self._weights: dict[int, int] = {}
         self._whole = sys.maxsize if mending else _ACTIVATION
-        self._store, self._mending = ShadowStore(originals), mending
+        self._store = ShadowStore(originals)
+        self._mending = mending
         self._suspects: dict[Line, Suspect] = {}
         self._written: tuple[Tensor, Tensor, Inputs] | None = None
 
@@ -149,7 +152,8 @@ class Shadows:
             index = call.index_of(result)
             if index is None or (ran := self._run(call, result, inputs)) is None:
                 continue
-            (piece, again, used), true = ran, ran[1].returned[index]
+            (piece, again, used) = ran
+            true = ran[1].returned[index]
             if result.is_floating_point():
                 if true.shape == piece.result.shape:
                     self._judge(call, site, piece.result, true, used)

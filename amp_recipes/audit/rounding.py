@@ -45,12 +45,16 @@ def judge_rounding(step: Replayable, seen: Outcome, scale: LossScale | None) -> 
 
 class _Inquiry:
     def __init__(self, step: Replayable, seen: Outcome, group: Sequence[Suspect], scale: LossScale | None) -> None:
-        self._step, self._seen, self._group, self._scale = step, seen, group, scale
+        self._step = step
+        self._seen = seen
+        self._group = group
+        self._scale = scale
         self._worst = max(group, key=lambda suspect: suspect.error)
         self._traced: dict[_Cure, Outcome] = {}
 
     def verdict(self) -> Verdict | None:
-        cures, error = self._cures(), self._worst.error
+        cures = self._cures()
+        error = self._worst.error
         limit = error_limit(self._worst.sources.dtype)
         best = next((cure for cure in cures if self._left(cure) <= min(_CURED * error, limit)), cures[-1])
         if self._left(best) <= _CURED * error:

@@ -17,8 +17,11 @@ from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.torch_hooks import private_tensors
 
-_LONGEST_WATCH, _FEWEST_WRITES = 64, 3  # batches
-_MOST_WATCHED, _SAMPLED, _FEWEST_VALUES = 8, 256, 4
+_LONGEST_WATCH = 64
+_FEWEST_WRITES = 3  # batches
+_MOST_WATCHED = 8
+_SAMPLED = 256
+_FEWEST_VALUES = 4
 _LAG = (4, 64)  # in epsilons: a value this far behind should move; one further behind moves in any dtype
 _STALLED = 0.75  # of those values
 
@@ -63,20 +66,24 @@ class StalledCopies:
 
     def __init__(self) -> None:
         self._watched: list[Copy] = []
-        self._batches, self._next_start, self._end = 0, 4, 0
+        self._batches = 0
+        self._next_start = 4
+        self._end = 0
 
     def after_batch(self, state: ModelState) -> Copy | None:
         """Call it while the weights that train have their gradients."""
         self._batches += 1
         if self._batches == self._next_start:
-            self._next_start, self._end = 4 * self._batches, self._batches + min(self._batches, _LONGEST_WATCH)
+            self._next_start = 4 * self._batches
+            self._end = self._batches + min(self._batches, _LONGEST_WATCH)
             self._watched = _copies_in(state)
             for copy in self._watched:
                 if type(copy.tensor) is nn.Parameter and not state.tree.compiled:
                     copy.tensor.__class__ = _CountsWrites
         for copy in self._watched:
             stamp = private_tensors.write_count([copy.tensor])
-            copy.writes, copy.stamp = copy.writes + (copy.stamp not in (0, stamp)), stamp
+            copy.writes = copy.writes + (copy.stamp not in (0, stamp))
+            copy.stamp = stamp
         if self._batches != self._end:
             return None
         written = [copy for copy in self._watched if copy.writes >= _FEWEST_WRITES]
@@ -114,7 +121,8 @@ def _copies_in(state: ModelState) -> list[Copy]:
     frozen = [name for name in frozen if held[name].dim() > 1] or frozen
     copies = []
     for name in frozen[:: len(frozen) // _MOST_WATCHED + 1]:
-        tensor, values = held[name], _values(held[name])
+        tensor = held[name]
+        values = _values(held[name])
         distances = {twin: (_values(held[twin]) - values).abs() for twin in training[tensor.shape]}
         twin = min(distances, key=lambda each: float(distances[each].norm()))
         lag = distances[twin] / (torch.finfo(tensor.dtype).eps * values.abs())

@@ -90,7 +90,8 @@ class ShadowStore:
         return shadow
 
     def put(self, tensor: Tensor, shadow: Shadow) -> None:
-        storage, shadow.used = tensor.untyped_storage(), self._clock
+        storage = tensor.untyped_storage()
+        shadow.used = self._clock
         self._shadows[storage] = shadow
         self._large.pop(storage, None)
         if len(shadow.values) > _SMALL:

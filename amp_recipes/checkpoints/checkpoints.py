@@ -166,7 +166,8 @@ class Checkpoints:
 
     def finish(self) -> str | None:
         """End the run. Return the path of a checkpoint that is kept because the newest may be bad."""
-        saved, path = self._last_good(), None
+        saved = self._last_good()
+        path = None
         if saved is not None and not (saved.permanent or saved.is_in_place):
             newest = self._saved[self.latest]
             if newest.high or newest.has_outgrown(saved) or not newest.is_in_place:
@@ -252,7 +253,8 @@ def _keep(saved: _Saved, *, pending: bool) -> None:
 
 def _release(saved: _Saved) -> None:
     if saved.kept is not None and not saved.permanent:
-        kept, saved.kept = saved.kept, None
+        kept = saved.kept
+        saved.kept = None
         files.remove(kept)
         _tidy(saved)
 

@@ -58,7 +58,8 @@ def has_room_for_another(path: str) -> bool:
 
 def link(source: str, target: str) -> bool:
     """Give the files a second name, which takes no time and no room. Return False where there are no hard links."""
-    old, new = local(source), local(target)
+    old = local(source)
+    new = local(target)
     if old is None or new is None:
         return False
     try:

@@ -155,7 +155,8 @@ class Diagnostician:
         return self._bad_math[origin.site].bit_count() != 1
 
     def _incurable(self, step: Replayable, failure: Outcome, traced: Outcome) -> Verdict:
-        origin, ranks = traced.origin, (traced.rank,)
+        origin = traced.origin
+        ranks = (traced.rank,)
         if traced.error and failure.error and not (traced.blames_data and replay(step, Trial(clean_batch=True)).ok):
             return Verdict(failure)
         if origin is None:
@@ -191,9 +192,11 @@ class Diagnostician:
         """The verdict on a failure that an unchanged replay does not have."""
         if failure.error and not failure.error_beside_nan:
             return Verdict(failure)
-        seen, rank = traced.sighting, traced.rank
+        seen = traced.sighting
+        rank = traced.rank
         if (witnessed := failure.origin) is not None and witnessed.kind is OriginKind.COMPUTED:  # it struck in an audit
-            seen, rank = FirstSeen(witnessed.site, witnessed.value), failure.rank
+            seen = FirstSeen(witnessed.site, witnessed.value)
+            rank = failure.rank
             failure = replace(failure, failed_ranks=(rank,))
         if seen is None:
             module = failure.corrupt[0].rpartition(".")[0] if failure.corrupt else (None, *failure.bad_gradients)[-1]
@@ -202,10 +205,8 @@ class Diagnostician:
             )
             return Verdict(failure, Cause.TRANSIENT, origin, (failure.rank,))
         backward = witnessed.backward if witnessed else failure.forward_ok
-        origin, module = (
-            Origin(OriginKind.COMPUTED, seen.site, value=seen.value, backward=backward),
-            seen.site.module or "",
-        )
+        origin = Origin(OriginKind.COMPUTED, seen.site, value=seen.value, backward=backward)
+        module = seen.site.module or ""
         if seen.value != "NaN" and module in traced.half_modules:
             self._vanished_overflows[seen.site] += 1
             borderline = FP16_MAX / 2 < traced.peaks.get(module, 0.0) <= FP16_MAX
@@ -243,7 +244,8 @@ def _bad_weight(step: Replayable, failure: Outcome) -> Verdict | None:
 
 def _unseen_by_tracer(step: Replayable, failure: Outcome, traced: Outcome) -> Verdict:
     """The verdict on a failure that repeats, and of which the tracer found no origin."""
-    seen, ranks = traced.sighting, (traced.rank,)
+    seen = traced.sighting
+    ranks = (traced.rank,)
     if seen is None or step.state.tree.compiled or (peak := traced.peaks.get(seen.site.module or "")) is None:
         return Verdict(failure, Cause.UNKNOWN, None, ranks, remark="It repeats, but the tracer cannot see it.")
     origin = Origin(
@@ -288,7 +290,8 @@ def _more_telling(traced: Outcome, reference: Outcome) -> Outcome:
     """Of a failure in half precision and one in fp32, the one to report."""
     if reference.error:  # an exception in fp32 alone proves nothing
         return traced
-    ours, theirs = traced.origin, reference.origin
+    ours = traced.origin
+    theirs = reference.origin
     if ours and theirs and ours.name is not None and (ours.kind, ours.name) == (theirs.kind, theirs.name):
         return replace(reference, origin=ours)  # in fp32 the first op to read it may be the pin's own cast
     return reference

@@ -29,7 +29,8 @@ from amp_recipes.tracing.output_watch import watching_outputs
 from amp_recipes.tracing.tracer import Tracer
 
 MASKED_RESULTS = "-inf in the results"  # exempt once they are known to hold a mask
-_NOTHING, _UNTRACED = Outcome(), nullcontext()
+_NOTHING = Outcome()
+_UNTRACED = nullcontext()
 
 
 def may_be_numerical(error: BaseException) -> bool:
@@ -68,7 +69,10 @@ class Inspection:
         self.suspects: tuple[BadNode, ...] = ()
         self.bad_weights: frozenset[int] = frozenset()
         self.judges_forward = self.locates = True
-        self._state, self._snapshot, self._evaluating, self._earlier = state, snapshot, evaluating, earlier
+        self._state = state
+        self._snapshot = snapshot
+        self._evaluating = evaluating
+        self._earlier = earlier
         self._outputs: OutputPeaks | None = None
         self._output_origins: list[Origin] = []
 
@@ -84,7 +88,8 @@ class Inspection:
                 if self.tracer is not None and not values.amax() < math.inf:
                     self._output_origins += self.tracer.taints.origins_of(values)
 
-        state, traced = self._state, self.tracer is not None
+        state = self._state
+        traced = self.tracer is not None
         outputs = self._outputs = self._outputs or OutputPeaks()
         # A CPU has no launches to save, and compiled code writes where no study sees it.
         one_by_one = traced or self._snapshot.was_restored or state.device.type == "cpu" or state.tree.compiled
@@ -173,7 +178,8 @@ class Inspection:
 
     def has_bad_predictions(self) -> bool:
         """Whether a module has returned non-finite values from which a finite score may have been computed."""
-        modules, scalars = self._state.tree.modules, self._outputs.scalars if self._outputs else ()
+        modules = self._state.tree.modules
+        scalars = self._outputs.scalars if self._outputs else ()
         return any(
             position not in scalars and not (path in modules and private_tensors.metric_state_names(modules[path]))
             for position, path, _ in self._bad_outputs()
@@ -213,9 +219,11 @@ class Inspection:
         if self.tracer is None:
             return None
         here = Origin(OriginKind.RAISED, self.tracer.sites.of_error(error))
-        suspects, by_torch = self.tracer.taints.behind(error), True
+        suspects = self.tracer.taints.behind(error)
+        by_torch = True
         if suspects is None:  # the model's own check: it has most likely just looked at the value it objects to
-            suspects, by_torch = self.tracer.taints.last_seen, _raised_in_torch(error)
+            suspects = self.tracer.taints.last_seen
+            by_torch = _raised_in_torch(error)
         # Whoever checks the batch in their own code means the run to end.
         return (
             blame(o for o in suspects if o.pinnable or (by_torch and o.kind is OriginKind.DATA and not o.innocent))
@@ -225,7 +233,8 @@ class Inspection:
     def _find_sighting(self, results: Sequence[Tensor]) -> None:
         if self.tracer is None or self._earlier is None or not self.locates or self.found.sighting is not None:
             return
-        earlier, sighting = self._earlier, None
+        earlier = self._earlier
+        sighting = None
         if located := graph_search.locate(earlier.suspects, earlier.bad_weights, results):
             suspect, nodes = located
             first, *rest = map(self.tracer.sites.of_node, nodes)

@@ -25,7 +25,8 @@ class PinSearch:
     """The search for one failed step. ``trial`` says how the step is run, pins aside."""
 
     def __init__(self, step: Replayable, trial: Trial) -> None:
-        self._step, self._trial = step, trial
+        self._step = step
+        self._trial = trial
 
     def follow(self, failure: Outcome) -> dict[str, Scope] | None:
         """Pin the culprit, then the module that fails next, and so on. It takes no more memory than the cure will."""

@@ -117,7 +117,8 @@ def replay_alone(step: Replayable, trial: Trial) -> Outcome:
 
 
 def outcome_of(inspection: Inspection) -> Outcome:
-    outcome, tracer = inspection.outcome(), inspection.tracer
+    outcome = inspection.outcome()
+    tracer = inspection.tracer
     if tracer is not None and tracer.taints.sent and outcome.origin is None:
         outcome = replace(outcome, origin=blame(tracer.taints.sent))
     if tracer is not None and tracer.shadows is not None:

@@ -26,7 +26,8 @@ def fitting_scale(step: Replayable, values: Sequence[float]) -> float | None:
         return None
     if fits(0):  # the usual case, when the scale has just grown
         return values[0]
-    too_high, low_enough = 0, len(values) - 1
+    too_high = 0
+    low_enough = len(values) - 1
     if low_enough == 0 or not fits(low_enough):
         return None
     while low_enough - too_high > 1:

@@ -70,8 +70,11 @@ class Ddp(Parallel):
     ) -> None:
         """``retyped`` is what ``pins.retyped`` was when the wrapper was made."""
         super().__init__(device, together=True)
-        self.wrapper, self._pins, self._retyped = wrapper, pins, retyped
-        self._bypass, self._renew = bypass, renew
+        self.wrapper = wrapper
+        self._pins = pins
+        self._retyped = retyped
+        self._bypass = bypass
+        self._renew = renew
         self._retired = self._bypassed = False
         self._watch = wrapper.register_forward_pre_hook(_note_call)
         self._hook_states: list[HookState] = []
@@ -167,7 +170,8 @@ class Ddp(Parallel):
             for hook, state in [] if private_ddp.communication_hooks(wrapper) else hooks:
                 wrapper.register_comm_hook(state, hook)
         self._watch = wrapper.register_forward_pre_hook(_note_call)
-        self._retired, self._retyped = False, self._pins.retyped
+        self._retired = False
+        self._retyped = self._pins.retyped
 
     def _retire(self) -> None:
         if not self._retired:

@@ -24,11 +24,13 @@ class Parallel:
         constants: Attributes in which the wrapper keeps its own state on modules.
     """
 
-    wraps, shards = False, 1
+    wraps = False
+    shards = 1
     constants: Collection[str] = ()
 
     def __init__(self, device: torch.device, *, together: bool = False) -> None:
-        self.ranks, self.alone = Ranks(device, together=together), Ranks(device)
+        self.ranks = Ranks(device, together=together)
+        self.alone = Ranks(device)
 
     @property
     def is_sharded(self) -> bool:

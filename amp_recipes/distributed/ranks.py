@@ -15,7 +15,8 @@ from amp_recipes.snapshot.gradients import attach_gradient
 from amp_recipes.torch_hooks import private_ops
 
 T = TypeVar("T")
-SUM, GATHER = "sum", "gather"  # the kinds of check
+SUM = "sum"
+GATHER = "gather"  # the kinds of check
 
 
 def warn(message: str) -> None:
@@ -86,7 +87,9 @@ class Ranks:
             attach_gradient(weight, mean)
 
     def _sums(self, groups: Sequence[Sequence[Tensor | float]]) -> list[float]:
-        sums, owners, scalars = [0.0] * len(groups), [], []
+        sums = [0.0] * len(groups)
+        owners = []
+        scalars = []
         for index, group in enumerate(groups):
             for scalar in group:
                 if isinstance(scalar, float):

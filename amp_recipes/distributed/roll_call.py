@@ -199,7 +199,8 @@ def _position_key(rank: int) -> str:
 
 def _positions_of_others(checks: int) -> list[Position]:
     """A rank that has not answered since it passed that many ``checks`` is taken to have done nothing more."""
-    store, unknown = _store(), Position(checks)
+    store = _store()
+    unknown = Position(checks)
     positions = []
     for key in (_position_key(rank) for rank in range(dist.get_world_size()) if rank != dist.get_rank()):
         position = Position(**json.loads(store.get(key))) if store.check([key]) else unknown

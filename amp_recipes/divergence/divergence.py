@@ -76,8 +76,12 @@ class Divergence:
         parallel: Parallel,
         journal: Journal,
     ) -> None:
-        self._host, self._options, self._state, self._parallel = host, options, state, parallel
-        self._journal, self._record = journal, journal.record
+        self._host = host
+        self._options = options
+        self._state = state
+        self._parallel = parallel
+        self._journal = journal
+        self._record = journal.record
         self.rollbacks: Rollbacks | None = None
         if options.on_divergence == "roll_back":
             self.rollbacks = Rollbacks(host, options, precision, state, parallel, journal)
@@ -124,7 +128,8 @@ class Divergence:
         self._end_update()
         if self._update is not None or self._host.tuning or self._several_objectives:
             return
-        course, rule = self._record.course, self._record.rule
+        course = self._record.course
+        rule = self._record.rule
         wins = self.can_roll_back and rule.old_weights_win(urgent=course.diverging)
         # A rollback needs a few batches to try the old weights on.
         patience = _UNMISTAKABLE_FOR * (2 if self._has_point else 1)
@@ -145,12 +150,15 @@ class Divergence:
                 self._old_loss = self.rollbacks.old_loss(step)
 
     def after_batch(self, step: Step, check_weights: Callable[[], None]) -> None:
-        losses, course, rule = step.current.losses, self._record.course, self._record.rule
+        losses = step.current.losses
+        course = self._record.course
+        rule = self._record.rule
         if not step.counted or step.skipping or not losses or not math.isfinite(sum(losses)) or self._host.tuning:
             return
         if step.tolerated and not any(losses):  # its loss was not finite, and is left out of the sum
             return
-        loss, is_first = _batch_loss(sum(losses), step), self._update is None
+        loss = _batch_loss(sum(losses), step)
+        is_first = self._update is None
         update = self._update = self._update or _Update(step.number, step.position, self._host.checkpoints.latest)
         update.losses.append(loss)
         update.passes = max(update.passes, len(losses))
@@ -192,14 +200,16 @@ class Divergence:
     def _end_update(self, *, ended: bool = False) -> None:
         if (update := self._update) is None or (update.step == self._host.step and not ended):
             return
-        self._update, record = None, self._record
+        self._update = None
+        record = self._record
         self.check_optimizers()
         count = len(self._host.optimizers)
         if count > 1 and (update.passes > 1 or 0 < len(update.optimizers) < count):
             self._several_objectives = True
             self._record.rule.accept()
             self.close()
-        loss, rise = fmean(update.losses), record.course.rise
+        loss = fmean(update.losses)
+        rise = record.course.rise
         if self.rollbacks is not None:
             record.rule.note(loss, self.rollbacks.scheduled_rate)
             record.rate_limit.since += 1
@@ -292,12 +302,14 @@ class Divergence:
 
     def go_back(self) -> str:
         assert self.rollbacks is not None
-        self._update, self._record.course.rise = None, None
+        self._update = None
+        self._record.course.rise = None
         self._host.checkpoints.distrust_unjudged()
         return self.rollbacks.go_back()
 
     def _act(self, verdict: Verdict, facts: Facts) -> None:
-        remedy, host = decide(verdict, facts, self._options), self._host
+        remedy = decide(verdict, facts, self._options)
+        host = self._host
         self._judges = self._parallel.ranks
         stops = remedy.action is Action.STOPPED
         done, advice = self.conclude(

@@ -8,10 +8,13 @@ from statistics import median
 
 from amp_recipes.incident import Position
 
-_FIRST, _RECENT = 5, 100  # updates, whose medians are the first level and the recent one
-_RISE, _UNMISTAKABLE = 10, 100  # times those levels
+_FIRST = 5
+_RECENT = 100  # updates, whose medians are the first level and the recent one
+_RISE = 10
+_UNMISTAKABLE = 100  # times those levels
 _SMALLEST_FIRST = 0.1  # a loss may start at zero, as when a model is compared with its own copy
-_SETTLED, _NEW_LEVEL = 5, 200  # updates, after which a rise is over, or is the usual
+_SETTLED = 5
+_NEW_LEVEL = 200  # updates, after which a rise is over, or is the usual
 
 
 @dataclass
@@ -72,14 +75,17 @@ class LossHistory:
 
     def note(self, loss: float, step: int, position: Position, gradient: float | None, *, high: bool = False) -> None:
         """``high`` is a finer judgement than this class's own, whose maker also says when a level is the new one."""
-        judged, high = high, high or self.is_high(loss)
+        judged = high
+        high = high or self.is_high(loss)
         if self.rise is None and high:
             self.rise = Spike(step, *position, median(self.recent), self.gradient)
         if (rise := self.rise) is None:
             self.first += [abs(loss)] * (len(self.first) < _FIRST)
             self.recent = [*self.recent[1 - _RECENT :], abs(loss)]
             return
-        rise.loss, rise.length, rise.low = loss, rise.length + 1, 0 if high else rise.low + 1
+        rise.loss = loss
+        rise.length = rise.length + 1
+        rise.low = 0 if high else rise.low + 1
         if gradient is not None and math.isfinite(gradient):
             rise.gradient = max(gradient, rise.gradient or 0.0)
         extreme = self.is_extreme(loss)
@@ -91,4 +97,6 @@ class LossHistory:
 
     def accept(self, loss: float) -> None:
         """Take ``loss`` as the usual level from now on."""
-        self.first, self.recent, self.rise = [max(abs(loss), median(self.first))] * _FIRST, [abs(loss)] * _FIRST, None
+        self.first = [max(abs(loss), median(self.first))] * _FIRST
+        self.recent = [abs(loss)] * _FIRST
+        self.rise = None

@@ -41,8 +41,10 @@ class LrCap:
         """``rates`` are the restore point's. A failure soon after another halves the cap."""
         if self.caps and self.since < 2 * self.doubling:
             rates = [min(rate, cap / 2) for rate, cap in zip(rates, self.caps, strict=False)]
-        self.caps, self.since = list(rates), 0
-        self.doubling, self.warm_up = _DOUBLING * stretch * 4**rollbacks, _WARM_UP * stretch
+        self.caps = list(rates)
+        self.since = 0
+        self.doubling = _DOUBLING * stretch * 4**rollbacks
+        self.warm_up = _WARM_UP * stretch
 
     def capped(self, index: int, rate: float) -> float:
         """The scheduled ``rate`` of the group at ``index``, or its cap if that is lower."""
@@ -53,7 +55,8 @@ class LrCap:
     @contextmanager
     def holding(self, optimizer: Optimizer, optimizers: Iterable[Optimizer]) -> Iterator[None]:
         """Around a step of ``optimizer``, which is one of ``optimizers``."""
-        own, warmth = set(map(id, optimizer.param_groups)), min((self.since + 1) / self.warm_up, 1.0)
+        own = set(map(id, optimizer.param_groups))
+        warmth = min((self.since + 1) / self.warm_up, 1.0)
         scheduled = []
         for index, group in enumerate(groups_of(optimizers)):
             if id(group) in own and (rate := rate_of(group)):

@@ -42,8 +42,10 @@ class Run(NamedTuple):
 
     def followers(self) -> dict[str, Tensor]:
         """The buffers, and whatever may be an average of the weights. A frozen base under adapters is left out."""
-        weights, root = self.weights().values(), self.state.tree.root
-        shapes, trains = {weight.shape for weight in weights}, set(map(id, weights))
+        weights = self.weights().values()
+        root = self.state.tree.root
+        shapes = {weight.shape for weight in weights}
+        trains = set(map(id, weights))
         held = [pair for slot in self.state.attributes() for pair in named_tensors(slot.holder[slot.key], slot.name)]
         found = {name: t for name, t in (*root.named_parameters(), *held) if t.shape in shapes and id(t) not in trains}
         found = {name: t for name, t in (found | dict(root.named_buffers())).items() if t.is_floating_point()}
@@ -141,7 +143,8 @@ class RestorePoint:
         layout |= {
             name.replace("weight.", "live.", 1): form for name, form in layout.items() if name.startswith("weight.")
         }
-        held, self.rest = self._room_for(layout), dict(state["rest"])
+        held = self._room_for(layout)
+        self.rest = dict(state["rest"])
         for name, tensor in state["tensors"].items():
             held[name].copy_(tensor)
 
@@ -149,7 +152,8 @@ class RestorePoint:
         """Give its room back."""
         if self._storage is not None:
             self._storage.close()
-        self._storage, self.rest = None, {}
+        self._storage = None
+        self.rest = {}
 
     @property
     def _held(self) -> Mapping[str, Tensor]:

@@ -9,12 +9,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from statistics import median
 
-_WINDOW, _LATEST = 20, 5  # updates
-_PROBES, _PROBE_EVERY = 10, 5
+_WINDOW = 20
+_LATEST = 5  # updates
+_PROBES = 10
+_PROBE_EVERY = 5
 _URGENT_PROBES = 3
 _HEALING = 0.6  # of the old weights' lead, at most, is left from the earlier probes to the later ones
 _NEW_LEVEL = 200  # updates
-_USUAL_LENGTH, _MOST_STRETCH = 1000, 10
+_USUAL_LENGTH = 1000
+_MOST_STRETCH = 10
 _NEARLY_BEST = 0.1  # of the way to much worse; without it a lucky median would keep its restore point for ever
 
 
@@ -59,7 +62,8 @@ class RollbackRule:
     def note(self, loss: float, rate: float) -> None:
         self.first += [loss] * (len(self.first) < _LATEST)
         self.since_outlier = 0 if self._is_outlier(loss) else self.since_outlier + 1
-        self.losses, self.since_point = [*self.losses[1 - _WINDOW :], loss], self.since_point + 1
+        self.losses = [*self.losses[1 - _WINDOW :], loss]
+        self.since_point = self.since_point + 1
         level = median(self.losses)
         if self.best is not None and self._much_worse(level, self._expected(self.best, rate)):
             self.high_for += 1
@@ -82,7 +86,10 @@ class RollbackRule:
     def took_point(self, rate: float) -> None:
         level = median(self.losses)
         self.best = level if self.best is None else min(self.best, level)
-        self.point_rate, self.before_point, self.since_point, self.probes = rate, self.highest, 0, []
+        self.point_rate = rate
+        self.before_point = self.highest
+        self.since_point = 0
+        self.probes = []
 
     def wants_probe(self, stretch: int, *, urgent: bool) -> bool:
         return urgent or (self.high_for > 0 and (self.high_for - 1) % (_PROBE_EVERY * stretch) == 0)
@@ -103,11 +110,16 @@ class RollbackRule:
 
     def accept(self) -> None:
         """The next calm update gives the restore point."""
-        self.best, self.high_for, self.probes = None, 0, []
+        self.best = None
+        self.high_for = 0
+        self.probes = []
 
     def went_back(self) -> None:
         assert self.best is not None
-        self.losses, self.high_for, self.probes, self.since_point = [self.best] * _WINDOW, 0, [], 0
+        self.losses = [self.best] * _WINDOW
+        self.high_for = 0
+        self.probes = []
+        self.since_point = 0
 
     def _expected(self, best: float, rate: float) -> float:
         """A warm restart goes back to a rate that the run has had before, and so may go back to that time's losses."""

@@ -40,8 +40,13 @@ class Rollbacks:
         parallel: Parallel,
         journal: Journal,
     ) -> None:
-        self._host, self._options, self._precision, self._state = host, options, precision, state
-        self._parallel, self._journal, self._record = parallel, journal, journal.record
+        self._host = host
+        self._options = options
+        self._precision = precision
+        self._state = state
+        self._parallel = parallel
+        self._journal = journal
+        self._record = journal.record
         self._point = RestorePoint(self._make_room)
         self._stated_size = 0
         self._resumed = False
@@ -77,12 +82,15 @@ class Rollbacks:
     @property
     def lacks_point(self) -> bool:
         """Whether a run that was calm has been resumed. Its checkpoint has no restore point, but is a fine one."""
-        rule, course = self._record.rule, self._record.course
+        rule = self._record.rule
+        course = self._record.course
         has_history = rule.best is not None or (not rule.losses and self._resumed)
         return not self.has_point and has_history and rule.is_calm and course.rise is None
 
     def take_point(self) -> None:
-        scale, groups, problem = self._precision.scale, groups_of(self._host.optimizers), None
+        scale = self._precision.scale
+        groups = groups_of(self._host.optimizers)
+        problem = None
         rates = [self._record.rate_limit.capped(index, rate_of(group)) for index, group in enumerate(groups)]
         try:
             self._point.take(self._run(), step=self._host.step, rates=rates, scale=scale and scale.value)
@@ -95,7 +103,8 @@ class Rollbacks:
 
     def old_loss(self, step: Step) -> float:
         """The first loss of ``step`` with the restore point's weights, summed over the ranks. It leaves no trace."""
-        was_replaying, self._record.replaying = self._record.replaying, True
+        was_replaying = self._record.replaying
+        self._record.replaying = True
         try:
             step.begin_trial(Trial(only_loss=True))
             with self._point.standing_in(self._run()), without_warnings():
@@ -112,7 +121,9 @@ class Rollbacks:
 
     def go_back(self) -> str:
         """Restore the point, and say so."""
-        record, point, run = self._record, self._point.rest, self._run()
+        record = self._record
+        point = self._point.rest
+        run = self._run()
         self._point.restore(run)
         for weight in run.weights().values():
             if weight.grad is not None:  # of earlier micro-batches
@@ -139,12 +150,14 @@ class Rollbacks:
         return Run(self._state, list(self._host.optimizers), self._host.averages, self._precision.masters)
 
     def _make_room(self, layout: Layout) -> Storage:
-        chosen, sharers = self._options.restore_point_dir, self._parallel.ranks.size
+        chosen = self._options.restore_point_dir
+        sharers = self._parallel.ranks.size
         with suppress(KeyError):
             sharers = int(os.environ["LOCAL_WORLD_SIZE"])
         storage = Storage(layout, chosen or tempfile.gettempdir(), on_disk=chosen is not None, sharers=sharers)
         if storage.size > 1.1 * self._stated_size:
-            self._stated_size, each = storage.size, " on each rank" * (self._parallel.ranks.size > 1)
+            self._stated_size = storage.size
+            each = " on each rank" * (self._parallel.ranks.size > 1)
             self._journal.say(
                 self._host.step, f"the restore point takes {size_in_words(storage.size)}{each}, {storage.place}."
             )

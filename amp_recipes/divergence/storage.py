@@ -40,15 +40,19 @@ class Storage:
     def __init__(
         self, layout: Mapping[str, tuple[torch.Size, torch.dtype]], directory: str, *, on_disk: bool, sharers: int
     ) -> None:
-        self.layout, spans, self.size = dict(layout), {}, 0
+        self.layout = dict(layout)
+        spans = {}
+        self.size = 0
         for name, (shape, dtype) in layout.items():
             spans[name] = slice(self.size, self.size + shape.numel() * dtype.itemsize)
             self.size = -(-spans[name].stop // _ALIGNMENT) * _ALIGNMENT
         memory = free_memory() * _SHARE_OF_MEMORY
         if not on_disk and self.size * sharers <= memory:
-            block, self.place = torch.empty(self.size, dtype=torch.uint8, device="cpu"), "in host memory"
+            block = torch.empty(self.size, dtype=torch.uint8, device="cpu")
+            self.place = "in host memory"
         else:
-            block, self.place = self._mapped(directory, sharers), f"on disk, in {directory}"
+            block = self._mapped(directory, sharers)
+            self.place = f"on disk, in {directory}"
         self.tensors = {name: block[spans[name]].view(dtype).view(shape) for name, (shape, dtype) in layout.items()}
 
     def close(self) -> None:

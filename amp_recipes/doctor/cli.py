@@ -66,7 +66,8 @@ def _passed(findings: Sequence[Finding]) -> str:
 
 
 def _verdict(kernels: Sequence[Finding], guarded: Sequence[Finding]) -> list[str]:
-    grades, sentences = [finding.grade for finding in kernels], []
+    grades = [finding.grade for finding in kernels]
+    sentences = []
     if wrong := grades.count(Grade.FAILED):
         sentences.append(
             f"{wrong} kernel(s) gave wrong results on this device. Try another build of torch, or a newer driver. "

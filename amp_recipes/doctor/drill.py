@@ -15,7 +15,8 @@ from amp_recipes.doctor.finding import Finding, Grade, first_line
 from amp_recipes.incident import Action, Cause, Incident, NumericsError
 from amp_recipes.loop.guard import Guard
 
-WIDTH, BATCH = 8, 32
+WIDTH = 8
+BATCH = 32
 _LEARNT = 0.5  # of the first loss. A healthy run ends far below that
 
 
@@ -49,7 +50,8 @@ class Drill:
 
     def __init__(self, device: torch.device, steps: int) -> None:
         torch.manual_seed(0)
-        self.device, self.model = device, nn.Sequential()
+        self.device = device
+        self.model = nn.Sequential()
         layers = {"front": nn.Identity(), "hidden": nn.Linear(WIDTH, 48), "norm": nn.LayerNorm(48), "relu": nn.ReLU()}
         for name, layer in {**layers, "head": nn.Linear(48, 2)}.items():
             self.model.add_module(name, layer.to(device))

@@ -25,7 +25,8 @@ def measure_overhead(device: torch.device, *, steps: int = 30) -> Finding:
     try:
         torch.manual_seed(0)
         blocks = (nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(layers))
-        model, x = nn.Sequential(*blocks).to(device), torch.randn(batch, width // 2, width).to(device)
+        model = nn.Sequential(*blocks).to(device)
+        x = torch.randn(batch, width // 2, width).to(device)
         twin = copy.deepcopy(model)
         with Guard(model) as guard:
             # On a CPU the guard's kernels and rules for autocast hold for the process, so for the twin too.

@@ -46,8 +46,12 @@ class Engine:
         journal: Journal,
         constants: Collection[str] = (),
     ) -> None:
-        self._host, self._options, self._parallel = host, options, parallel
-        self._journal, self._record, self.precision = journal, journal.record, precision
+        self._host = host
+        self._options = options
+        self._parallel = parallel
+        self._journal = journal
+        self._record = journal.record
+        self.precision = precision
         tree = precision.pins.tree
         self.state = ModelState(
             tree, parallel.ranks.device, {*constants, *parallel.constants}, spared=[self._record.incidents]
@@ -122,7 +126,8 @@ class Engine:
     def _see_through(self, work: Work) -> Step:
         parts = self.precision, self._parallel
         step = Step(work, self._host, self.state, *parts, self.updates, self._audit, self._options)
-        outer, self.current = self.current, step
+        outer = self.current
+        self.current = step
         try:
             if not step.evaluating:
                 self.divergence.probe(step)

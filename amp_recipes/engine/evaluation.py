@@ -36,8 +36,11 @@ class Evaluation(Work):
         kind: Hashable,
         further_results: Callable[[], Sequence[Tensor]] = tuple,
     ) -> None:
-        self.stage, self.inputs, self.kind = stage, inputs, (stage, kind)
-        self._function, self._further_results = function, further_results
+        self.stage = stage
+        self.inputs = inputs
+        self.kind = (stage, kind)
+        self._function = function
+        self._further_results = further_results
         self.output: Any = None
         self.is_void = False
 

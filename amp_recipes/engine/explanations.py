@@ -31,7 +31,8 @@ def what_was_done(
             f"The run was stopped, and no checkpoint is written: the failed batch has changed {listing(left)}, which "
             "could not be restored, since no step had been seen to change it before."
         )
-    done, share = _remedy_in_words(verdict, remedy, facts, policy, has_updated, bool(left)), percent(facts.fp32_share)
+    done = _remedy_in_words(verdict, remedy, facts, policy, has_updated, bool(left))
+    share = percent(facts.fp32_share)
     if (verdict.pins or verdict.fields) and remedy not in (Remedy.PIN, Remedy.EXPLAIN) and not policy.stop_on_incident:
         if policy.may_pin:
             done = f"A cure would hold {share} of the weights in fp32, above max_fp32_share. {done}"

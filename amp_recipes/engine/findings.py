@@ -20,13 +20,17 @@ from amp_recipes.reporting.messages.phrases import message_of
 
 class Findings:
     def __init__(self, host: Host, policy: Policy, journal: Journal, ranks: Ranks) -> None:
-        self._host, self._policy, self._journal, self._ranks = host, policy, journal, ranks
+        self._host = host
+        self._policy = policy
+        self._journal = journal
+        self._ranks = ranks
         self._names: set[str] = set()
         self._incidents = 0
 
     def stalled_copy(self, copy: Copy) -> None:
         """The ranks' weights are equal, so all of them find it."""
-        dtype, module = finite.dtype_name(copy.tensor.dtype), copy.name.partition("[")[0].rpartition(".")[0]
+        dtype = finite.dtype_name(copy.tensor.dtype)
+        module = copy.name.partition("[")[0].rpartition(".")[0]
         message = message_of(
             f"updates of {copy.name} are rounded away in {dtype}",
             f"It is a copy of {copy.twin} and was written to {copy.writes} times, yet {copy.unmoved_share:.0%} of "
@@ -57,7 +61,8 @@ class Findings:
         self._incidents = len(self._journal.record.incidents)
 
     def _incident(self, stage: str, phase: Phase, cause: Cause, module: str, message: str) -> Incident:
-        step, action = self._host.step, Action.STOPPED if self._policy.stop_on_incident else Action.REPORTED
+        step = self._host.step
+        action = Action.STOPPED if self._policy.stop_on_incident else Action.REPORTED
         when = f"step {step}" if stage == "train" else f"step {step}, {stage}"
         where = module, None, None
         return Incident(step, stage, phase, cause, *where, action, f"{when}: {message}", 0, *self._host.position)

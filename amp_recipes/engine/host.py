@@ -62,22 +62,30 @@ class PlainHost:
         loss_factor: By which a framework divides the loss of the next batch, for accumulation.
     """
 
-    schedulers, averages, tuning = (), (), False
+    schedulers = ()
+    averages = ()
+    tuning = False
 
     def __init__(self) -> None:
-        self.step, self.position = 0, Position()
+        self.step = 0
+        self.position = Position()
         self.epoch: int | None = None
-        self.epoch_start, self.evaluated, self.stage = 0, 0, "validate"
+        self.epoch_start = 0
+        self.evaluated = 0
+        self.stage = "validate"
         self.planned_steps: int | None = None
         self.loss_factor = 1
-        self.log_every, self.checkpoints = 50, Checkpoints()
+        self.log_every = 50
+        self.checkpoints = Checkpoints()
         self.optimizers: Collection[Optimizer] = ()
 
     def begin_training_batch(self, batches_so_far: int) -> None:
-        self.position, self.evaluated = Position(self.epoch, batches_so_far - self.epoch_start), 0
+        self.position = Position(self.epoch, batches_so_far - self.epoch_start)
+        self.evaluated = 0
 
     def begin_evaluation_batch(self) -> None:
-        self.position, self.evaluated = Position(self.epoch, self.evaluated), self.evaluated + 1
+        self.position = Position(self.epoch, self.evaluated)
+        self.evaluated = self.evaluated + 1
 
 
 class Work(ABC):

@@ -26,7 +26,9 @@ class Journal:
     """
 
     def __init__(self, host: Host, record: RunState, reporter: Reporter) -> None:
-        self.record, self._host, self._reporter = record, host, reporter
+        self.record = record
+        self._host = host
+        self._reporter = reporter
         self.unshared: list[Incident] = []
         self._last_status: int | None = None
         self._warned_of_underflow = False
@@ -60,7 +62,8 @@ class Journal:
             self.unshared.append(incident)
 
     def take_unshared(self) -> list[Incident]:
-        incidents, self.unshared = self.unshared, []
+        incidents = self.unshared
+        self.unshared = []
         return incidents
 
     def publish_shared(self, incidents: list[Incident]) -> None:
@@ -107,7 +110,8 @@ class Journal:
 
     def begin_step(self) -> None:
         """Log the totals at the first step, and at those at which the host logs."""
-        step, every = self._host.step, self._host.log_every
+        step = self._host.step
+        every = self._host.log_every
         if not self.tuning:
             self._reporter.begin_batch(step, batches=self.record.batches, skipped=self.record.skipped_batches)
         if step != self._last_status and (self._last_status is None or (every and (step + 1) % every == 0)):

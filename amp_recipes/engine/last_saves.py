@@ -18,7 +18,8 @@ def save_before_stop(
     error: NumericsError, save: Callable[[], str | None], *, model: nn.Module, host: Host, journal: Journal
 ) -> None:
     """Call ``save``, unless the weights are bad, and add the path that it returns to the message. A collective."""
-    record, incident = journal.record, error.incident
+    record = journal.record
+    incident = error.incident
     if incident.cause in _BAD_WEIGHTS or record.ruined_by is not None or record.course.diverging or not host.step:
         return
     skipped_in_a_row = record.skipped_in_a_row

@@ -15,7 +15,8 @@ from amp_recipes.torch_hooks import private_autograd
 from amp_recipes.torch_hooks.process_settings import without_compiling
 from amp_recipes.tracing.tested_values import TestedValues
 
-_LOOKS_PER_GAP, _LONGEST_GAP = 8, 32
+_LOOKS_PER_GAP = 8
+_LONGEST_GAP = 32
 
 
 @dataclass
@@ -70,7 +71,8 @@ class MissingLoss:
         Args:
             has_trained: Whether this rank has made a pass or an update by itself, and so only joins the others.
         """
-        inspection, tested = step.current.inspection, self._tested
+        inspection = step.current.inspection
+        tested = self._tested
         self._tested = None
         self._computed &= not has_trained
         with inspection.unobserved():

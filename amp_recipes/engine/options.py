@@ -77,7 +77,8 @@ def checked(callback: str, given: Mapping[str, Any], unknown: Iterable[str]) -> 
         if name in _RULES or name == "fp32_modules":
             hint = f"AmpGuard has it. {callback} takes {', '.join(given) or 'none'}."
         raise TypeError(f"{callback} has no option {name!r}. {hint}")
-    defaults, chosen = Options(), {}
+    defaults = Options()
+    chosen = {}
     for name, value in given.items():
         if name == "fp32_modules":
             value = as_scopes(() if value is None else value)

@@ -138,7 +138,8 @@ def _without_cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy:
         return Remedy.TOLERATE
     if policy.replay and facts.gradients_usable is None:
         return Remedy.ASK_GRADIENTS
-    skip, counts = _skip(verdict, facts), facts.skipped_in_a_row
+    skip = _skip(verdict, facts)
+    counts = facts.skipped_in_a_row
     before = max(
         (n for rank, n in counts.items() if skip is Remedy.SKIP_EVERYWHERE or rank in verdict.ranks), default=0
     )

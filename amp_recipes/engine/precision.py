@@ -57,14 +57,17 @@ class Precision:
         scale: LossScale | None,
         wrap_root: bool = True,
     ) -> None:
-        self._options, self._record, self.scale = options, record, scale
+        self._options = options
+        self._record = record
+        self.scale = scale
         self.patches = ExitStack()
         self.half_weight_dtypes = half_weight_dtypes(tree)
         self.dtypes = self.half_weight_dtypes | ({dtype, *gathered_dtypes(tree).values()} & set(HALF_DTYPES))
         wanted = options.master_weights and self.half_weight_dtypes and not units_of(tree.root)
         self.masters = record.masters if wanted else None
         self.pins = Pins(tree, masters=self.masters, wrap_root=wrap_root)
-        self.batch_cast, self.stalled_copies = BatchCast(), StalledCopies()
+        self.batch_cast = BatchCast()
+        self.stalled_copies = StalledCopies()
         for module in tree.modules.values():
             private_tensors.widen_metric_states(module)  # for good, since narrowing them again would corrupt their sums
         self._chosen = tree.resolve(options.fp32_modules)
@@ -77,7 +80,8 @@ class Precision:
 
     def follow_record(self) -> None:
         """Take the pins and the scale from the record, which an earlier run or a checkpoint may have filled."""
-        record, usable = self._record, self._options.may_pin
+        record = self._record
+        usable = self._options.may_pin
         ignored = [path for path in record.fp32_modules if not usable or path not in self.pins.tree.modules]
         if ignored:
             reason = "the model has no such modules" if usable else "only AmpGuard and Fp32Fallback apply pins"
@@ -96,7 +100,8 @@ class Precision:
         """What was rounded before the step: the fields of its ``batch``, and small weights such as frequencies."""
         narrow = (field for field in self.batch_cast.fields(batch) if field.tensor.dtype == field.dtype)
         found = [Original(field.tensor, field.exact, Sources(field.dtype, fields=(field.name,))) for field in narrow]
-        tree, masters = self.pins.tree, self._record.masters
+        tree = self.pins.tree
+        masters = self._record.masters
         for slot, tensor in slots_in(tree.root) if self.masters is not None else ():
             if tensor.dtype in HALF_DTYPES and is_dense(tensor) and 0 < tensor.numel() <= _SMALL_WEIGHT:
                 sources = Sources(tensor.dtype, (Site(tree.path_of(slot[0]) or "", f"the cast of {slot[1]}"),))
@@ -111,7 +116,8 @@ class Precision:
 
     def keep_only(self, pins: Mapping[str, Scope], fields: Iterable[str]) -> None:
         """Go back to earlier pins and fields."""
-        self._record.fp32_modules, self._record.fp32_fields = {}, []
+        self._record.fp32_modules = {}
+        self._record.fp32_fields = []
         self.pin(pins, fields)
 
     def step_arguments(self, arguments: T) -> T:

@@ -27,7 +27,9 @@ class Readings:
     """
 
     def __init__(self, host: Host, journal: Journal) -> None:
-        self._host, self._journal, self._gauges = host, journal, Gauges()
+        self._host = host
+        self._journal = journal
+        self._gauges = Gauges()
         self.due = self._gradients_due = self._is_first = False
         self._step = self._ended = -1
         self._unread: dict[str, Tensor] = {}
@@ -36,8 +38,11 @@ class Readings:
         if (step := self._host.step) == self._step:
             return
         if measured := self._gauges.take():
-            self._unread, self._ended = measured, self._step
-        every, self._is_first, self._step = self._host.log_every, self._step < 0, step
+            self._unread = measured
+            self._ended = self._step
+        every = self._host.log_every
+        self._is_first = self._step < 0
+        self._step = step
         logs = step == 0 or (every > 0 and (step + 1) % every == 0)
         self.due = self._journal.has_charts and (logs or self._journal.record.course.diverging)
         self._gradients_due = self.due or step % _GRADIENTS_EVERY == 0 or (step < _GRADIENTS_EVERY and step % 16 == 0)

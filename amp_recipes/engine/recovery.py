@@ -48,9 +48,16 @@ class Recovery:
         journal: Journal,
         policy: Policy,
     ) -> None:
-        self._step, self._diagnostician, self._precision, self._parallel = step, diagnostician, precision, parallel
-        self._audit, self._journal, self._record, self._policy = audit, journal, journal.record, policy
-        self._divergence, self._retries = divergence, 0
+        self._step = step
+        self._diagnostician = diagnostician
+        self._precision = precision
+        self._parallel = parallel
+        self._audit = audit
+        self._journal = journal
+        self._record = journal.record
+        self._policy = policy
+        self._divergence = divergence
+        self._retries = 0
         self._counted_as_retry = False
         self._said_left: set[str] = set()
 
@@ -78,7 +85,8 @@ class Recovery:
             self._journal.say(step.number, f"the batch was {outcome}. {what_was_left(left)}")
 
     def _until_it_ends(self, attempt: Attempt) -> None:
-        step, drawn = self._step, RandomState(self._step.ranks.device)
+        step = self._step
+        drawn = RandomState(self._step.ranks.device)
         among_others = step.ranks.size < self._parallel.ranks.size
         if attempt.error is not None and among_others and not self._runs_alone(attempt):
             raise attempt.error  # the other ranks wait in a collective of the step's own
@@ -126,7 +134,8 @@ class Recovery:
         step = self._step
         if attempt.error is not None:
             step.announce_error()
-        step.failure, outcome = attempt.inspection, outcome_of(attempt.inspection)
+        step.failure = attempt.inspection
+        outcome = outcome_of(attempt.inspection)
         if step.shares_buffers and step.ranks.size > 1:  # DDP did so after the snapshot, and replays go round DDP
             step.shares_buffers = False
             self._parallel.share_buffers(step.snapshot.memento)
@@ -151,7 +160,8 @@ class Recovery:
 
     def _overflow_of_batch(self, failure: Outcome) -> Verdict | None:
         """A field that is too large for the host's cast is spared it from now on, which is no incident."""
-        step, precision = self._step, self._precision
+        step = self._step
+        precision = self._precision
         found = [] if failure.ok else precision.batch_cast.overflowed(precision.fp32_fields)
         if not (fields := list(itertools.chain.from_iterable(step.ranks.gather(found)))):
             return None
@@ -159,7 +169,8 @@ class Recovery:
         return Verdict(Outcome()) if self._policy.replay else None
 
     def _explain(self, failure: Outcome, *, hopeless: bool) -> Verdict:
-        step, scale = self._step, self._step.loss_scale
+        step = self._step
+        scale = self._step.loss_scale
         if failure.out_of_memory:  # in an attempt that ran as it would without the guard
             return Verdict(failure)
         if not self._policy.replay:
@@ -170,7 +181,8 @@ class Recovery:
         return self._diagnostician.explain(step, failure, scale)
 
     def _as_outlier(self, rescue: Verdict) -> Verdict | None:
-        step, record = self._step, self._record
+        step = self._step
+        record = self._record
         if step.evaluating or rescue.failure.ok or not self._policy.replay or self._journal.tuning:
             return None
         if record.course.rise is not None and record.course.rise.extreme:  # the batch before was no better
@@ -180,7 +192,8 @@ class Recovery:
 
     def _is_ordinary_for_old_weights(self) -> bool:
         """If so, an update has damaged the weights, and the batch is not at fault."""
-        step, rollbacks = self._step, self._divergence.rollbacks
+        step = self._step
+        rollbacks = self._divergence.rollbacks
         if rollbacks is None or not self._divergence.can_roll_back:
             return False
         loss = rollbacks.old_loss(step) * step.work.loss_factor / step.ranks.size
@@ -207,7 +220,9 @@ class Recovery:
         return decide(verdict, facts, self._policy), facts
 
     def _apply(self, remedy: Remedy, verdict: Verdict, attempt: Attempt) -> None:
-        step, record, failure = self._step, self._record, verdict.failure
+        step = self._step
+        record = self._record
+        failure = verdict.failure
         self._roll_back()
         if remedy is Remedy.RAISE:
             raise attempt.error or _error_of_another_rank(failure)
@@ -245,7 +260,9 @@ class Recovery:
             self._journal.say(step.number, AUDIT_GAVE_WAY)
 
     def _publish(self, remedy: Remedy, verdict: Verdict, facts: Facts, attempt: Attempt) -> None:
-        step, world, left = self._step, self._parallel.ranks.size, self._newly_left()
+        step = self._step
+        world = self._parallel.ranks.size
+        left = self._newly_left()
         done = what_was_done(verdict, remedy, facts, self._policy, has_updated=step.has_updated, left=left)
         advice = step.pin_advice if "" in verdict.pins else None
         if verdict.cause is Cause.DIVERGENCE:

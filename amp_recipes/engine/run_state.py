@@ -111,7 +111,9 @@ class RunState:
         vars(self).update(vars(RunState()))
 
     def begin_run(self, model: nn.Module) -> None:
-        self.model, self.ruined_by, self.skipped_in_a_row = weakref.ref(model), None, {}
+        self.model = weakref.ref(model)
+        self.ruined_by = None
+        self.skipped_in_a_row = {}
 
     def status(self) -> Status:
         return Status(
@@ -152,19 +154,23 @@ class RunState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.fp32_modules = as_scopes(state["fp32_modules"])
-        self.fp32_fields, self.batches = list(state["fp32_fields"]), state["batches"]
+        self.fp32_fields = list(state["fp32_fields"])
+        self.batches = state["batches"]
         self.incidents[:] = [Incident.from_dict(fields) for fields in state["incidents"]]
         self.causes = Counter({Cause(name): count for name, count in state["causes"].items()})
-        self.skipped_batches, self.retried_steps = state["skipped_batches"], state["retried_steps"]
+        self.skipped_batches = state["skipped_batches"]
+        self.retried_steps = state["retried_steps"]
         self.skipped_in_a_row = dict(state["skipped_in_a_row"])
         self.loss_scale = state["loss_scale"] and dict(state["loss_scale"])
         self.scale_history = list(state["scale_history"])
         self.until_audit = state["until_audit"]
         course, rule, rate_limit = (copy.deepcopy(state[name]) for name in ("course", "rule", "rate_limit"))
         self.course = LossHistory(**course | {"rise": course["rise"] and Spike(**course["rise"])})
-        self.rule, self.rate_limit = RollbackRule(**rule), LrCap(**rate_limit)
+        self.rule = RollbackRule(**rule)
+        self.rate_limit = LrCap(**rate_limit)
         self.gradients = GradientHistory(**copy.deepcopy(state["gradients"]))
-        self.rollbacks, self.restore_point = state["rollbacks"], state.get("restore_point")
+        self.rollbacks = state["rollbacks"]
+        self.restore_point = state.get("restore_point")
 
     def __getstate__(self) -> dict[str, Any]:
         of_this_process = {"masters": None, "model": None, "restore_point": None}

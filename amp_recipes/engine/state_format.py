@@ -64,7 +64,8 @@ def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(incidents, list | tuple):  # what is damaged is left for the check to name
         state = {**state, "incidents": [further | each if isinstance(each, dict) else each for each in incidents]}
     _fields(losses=_fields(closed=True, first=_or_none(_SIZE), latest=_list_of(_SIZE)))("", state)
-    first, latest = state["losses"]["first"], list(state["losses"]["latest"])
+    first = state["losses"]["first"]
+    latest = list(state["losses"]["latest"])
     if latest:
         _SIZE("losses.first", first)
     new: dict[str, Any] = {
@@ -148,10 +149,12 @@ def _scale_change(name: str, change: Any) -> None:
     _SIZE(f"{name}[1]", change[1])
 
 
-_DICT, _TEXT = _value(Mapping, "a dict"), _value(str, "a string")
+_DICT = _value(Mapping, "a dict")
+_TEXT = _value(str, "a string")
 _COUNT = _value(Integral, "a whole number, 0 or more", lambda n: n >= 0)
 _SIZE = _value(Real, "a finite number, 0 or more", lambda x: 0 <= x < math.inf)
-_CAUSE, _PINS = _one_of(list(Cause)), _dict_of(_TEXT, _one_of(get_args(Scope)))
+_CAUSE = _one_of(list(Cause))
+_PINS = _dict_of(_TEXT, _one_of(get_args(Scope)))
 _INCIDENT = _fields(
     closed=True,
     step=_COUNT,

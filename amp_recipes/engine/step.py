@@ -60,15 +60,22 @@ class Step:
         audit: Audit,
         policy: Policy,
     ) -> None:
-        self.work, self.state, self.pins = work, state, precision.pins
-        self.number, self.position = host.step, host.position
-        self._precision, self._parallel, self._updates = precision, parallel, updates
-        self._audit, self._policy = audit, policy
+        self.work = work
+        self.state = state
+        self.pins = precision.pins
+        self.number = host.step
+        self.position = host.position
+        self._precision = precision
+        self._parallel = parallel
+        self._updates = updates
+        self._audit = audit
+        self._policy = policy
         self.evaluating = work.stage != "train"
         # Ranks may evaluate unequal numbers of batches, so each is on its own until a collective shows otherwise.
         self.ranks = parallel.alone if self.evaluating and not parallel.is_sharded else parallel.ranks
         self._collectives = private_ddp.collectives_so_far() if parallel.ranks.size > 1 else None
-        self.shares_buffers, self.replays_exactly = parallel.shares_buffers, not parallel.compresses
+        self.shares_buffers = parallel.shares_buffers
+        self.replays_exactly = not parallel.compresses
         self.snapshot = Snapshot(state, work.inputs.values(), training=bool(work.weights), spared=work.spared)
         self._settings = None if self.evaluating else updates.settings()
         self.gradients = Gradients(list(work.weights), in_fp32=precision.masters is not None)
@@ -242,8 +249,12 @@ class Step:
             last: Whether the step is over if this pass is healthy, so that nothing need be kept for a rollback.
             widen: Whether half-precision gradients become fp32 at once, since more will be added to them.
         """
-        attempt, gradients, unscales = self.current, self.gradients, self.work.unscales_gradients
-        scale, real, unobserved = self.scale, attempt.trial is None, attempt.inspection.unobserved
+        attempt = self.current
+        gradients = self.gradients
+        unscales = self.work.unscales_gradients
+        scale = self.scale
+        real = attempt.trial is None
+        unobserved = attempt.inspection.unobserved
         with unobserved():
             gradients.before_backward(factor=scale if unscales else 1.0, reduced=self.averages)
         watches = real and attempt.inspection.tracer is None
@@ -269,7 +280,8 @@ class Step:
 
     def check_gradients(self, returned: Sequence[Tensor] = ()) -> None:
         """Check the weights' gradients, and those that ``autograd.grad`` has ``returned``."""
-        attempt, inspection = self.current, self.current.inspection
+        attempt = self.current
+        inspection = self.current.inspection
         held = self._parallel.whole_gradients()
         gradients = [*self.gradients.present(), *returned, *(gradient for _, gradient in held)]
         if attempt.trial is not None:
@@ -288,7 +300,8 @@ class Step:
     def _check_forward(
         self, results: Sequence[Tensor], losses: Sequence[Tensor], others: Sequence[Tensor], divisor: float = 1.0
     ) -> None:
-        attempt, inspection = self.current, self.current.inspection
+        attempt = self.current
+        inspection = self.current.inspection
         if inspection.tracer is not None and inspection.tracer.shadows is not None:
             inspection.tracer.shadows.end_pass([*results, *self.snapshot.checked(metrics=True)])
         if attempt.trial is not None:

@@ -59,7 +59,8 @@ def check_optimizer(optimizer: Optimizer, *, masters: bool) -> None:
 
 def wrapper_of(model: nn.Module) -> DistributedDataParallel | None:
     """The DDP around the whole of ``model``, if any."""
-    root, found = ModuleTree(model).root, None
+    root = ModuleTree(model).root
+    found = None
     for path, module in model.named_modules():
         if isinstance(module, DistributedDataParallel):
             if ModuleTree(module).root is not root or module.process_group is not dist.group.WORLD:

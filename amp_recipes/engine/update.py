@@ -51,7 +51,10 @@ class Updates:
         journal: Journal,
         divergence: Divergence,
     ) -> None:
-        self._host, self._precision, self._parallel, self._journal = host, precision, parallel, journal
+        self._host = host
+        self._precision = precision
+        self._parallel = parallel
+        self._journal = journal
         self.check = UpdateCheck(host, policy, precision, parallel, journal, divergence)
         self.readings = Readings(host, journal)
         self.underflow = UnderflowWatch(enabled=torch.float16 in precision.dtypes and not policy.only_explains)
@@ -107,7 +110,8 @@ class Updates:
     @contextmanager
     def applying(self, optimizer: Optimizer) -> Iterator[None]:
         """Let the masters, if there are any, stand in for the weights."""
-        masters, pins = self._precision.masters, self._precision.pins
+        masters = self._precision.masters
+        pins = self._precision.pins
         layout = (pins.retyped, len(optimizer.param_groups), id(optimizer.state))
         if self._precision.half_weight_dtypes and self._matched.get(id(optimizer)) != layout:
             self._matched[id(optimizer)] = layout

@@ -47,10 +47,14 @@ class UpdateCheck:
         journal: Journal,
         divergence: Divergence,
     ) -> None:
-        self._host, self._policy, self._precision, self._journal = host, policy, precision, journal
+        self._host = host
+        self._policy = policy
+        self._precision = precision
+        self._journal = journal
         self._divergence = divergence
         self.gradient_size = 0.0
-        self._ranks, self._alone = parallel.ranks, parallel.alone
+        self._ranks = parallel.ranks
+        self._alone = parallel.alone
         self._pending: list[Tensor] = []
         self._updates = self._step = 0
         self._position = Position()
@@ -101,14 +105,17 @@ class UpdateCheck:
         if self._state_checked:
             weights += [tensor for _, _, tensor in self._state_of(optimizer)]
         self._pending += finite.finite_probes(weights)
-        self._updates, self._step, self._position = self._updates + 1, self._host.step, self._host.position
+        self._updates = self._updates + 1
+        self._step = self._host.step
+        self._position = self._host.position
         self._divergence.note_update(optimizer)
         if self._divergence.can_roll_back:  # a read of its own, so that the way back is taken between two steps
             self.confirm(self._ranks.sum_scalars(self.take_pending())[0], self._ranks, between_steps=True)
 
     def take_pending(self) -> list[Tensor]:
         """Scalars to be summed with the next read, and handed to :meth:`confirm`."""
-        pending, self._pending = self._pending, []
+        pending = self._pending
+        self._pending = []
         return pending
 
     def check_weights_now(self, *, alone: bool = False) -> None:
@@ -118,7 +125,8 @@ class UpdateCheck:
         pending = self.take_pending()
         if not self._state_checked:
             state = (tensor for optimizer in self._host.optimizers for _, _, tensor in self._state_of(optimizer))
-            pending, self._state_checked = pending + finite.finite_probes(state), True
+            pending = pending + finite.finite_probes(state)
+            self._state_checked = True
         ranks = self._alone if alone else self._ranks
         self.confirm(ranks.sum_scalars(pending)[0], ranks)
 
@@ -161,7 +169,8 @@ class UpdateCheck:
                 yield from ((weight, key, value) for key, value in state.items() if isinstance(value, Tensor))
 
     def _publish(self, verdict: Verdict, origin: Origin, remedy: Remedy) -> None:
-        record, advice = self._journal.record, None
+        record = self._journal.record
+        advice = None
         if remedy.action not in (Action.STOPPED, Action.ROLLED_BACK):
             return
         if record.course.rise is not None:

@@ -161,7 +161,9 @@ class AccelerateGuard(HostedGuard):
     def _save_state(
         self, original: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        accelerator, path, folder = self._accelerator, output_dir, None
+        accelerator = self._accelerator
+        path = output_dir
+        folder = None
         if accelerator.project_configuration.automatic_checkpoint_naming:  # which counts all that is in its folder
             folder = accelerator.project_dir
             path = f"{folder}/checkpoints/checkpoint_{accelerator.save_iteration}"

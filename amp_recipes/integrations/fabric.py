@@ -78,7 +78,8 @@ class FabricGuard(HostedGuard):
             return inputs
         if (step := self._loop.engine.current) is None or step.trial is None:
             return original(inputs)
-        before, cast = step.current.inspection.overflows(), original(inputs)
+        before = step.current.inspection.overflows()
+        cast = original(inputs)
         if len(step.current.inspection.overflows()) > len(before):
             step.pin_advice = _INPUT_TOO_LARGE
         return cast

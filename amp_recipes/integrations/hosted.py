@@ -86,7 +86,8 @@ class HostedGuard(Guard):
 
     def _path_at_stop(self, fallback: str | None = None) -> str | None:
         """Return a new name beside the latest checkpoint, or else in ``fallback``. A collective."""
-        newest, path = self._host.checkpoints.newest_path, None
+        newest = self._host.checkpoints.newest_path
+        path = None
         folder = fallback if newest is None else os.path.dirname(newest) or "."
         if folder is not None:
             path = unused(f"{folder}/stopped-at-step-{self._host.step}")

@@ -28,7 +28,8 @@ _OWN_FOLDER = "_amp_recipes"  # push_to_hub uploads all of output_dir but "_*" a
 class TrainerGuard(AccelerateGuard):
     """A ``TrainerCallback`` would not do: it sees neither the batch nor the loss."""
 
-    _call, _model_name = "attach(trainer, {})", "trainer.model"
+    _call = "attach(trainer, {})"
+    _model_name = "trainer.model"
 
     def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
         self._trainer: Any = trainer
@@ -113,7 +114,8 @@ class TrainerGuard(AccelerateGuard):
 
     def _begin_epoch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A resumed epoch begins where it was left, which the Trainer tells only as a fraction."""
-        trainer, done = self._trainer, 0
+        trainer = self._trainer
+        done = 0
         with suppress(TypeError):  # a stream has no length
             done = round((trainer.state.epoch or 0) % 1 * len(trainer.callback_handler.train_dataloader))
         self._host.epoch_start = self._record.batches - (0 if trainer.args.ignore_data_skip else done)
@@ -123,7 +125,8 @@ class TrainerGuard(AccelerateGuard):
         self, original: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         self._host.step, own_state = self._trainer.state.global_step, self._own_state()
-        self._host.epoch, self._host.planned_steps = int(self._trainer.state.epoch or 0), self._trainer.state.max_steps
+        self._host.epoch = int(self._trainer.state.epoch or 0)
+        self._host.planned_steps = self._trainer.state.max_steps
 
         has_run = False
 
@@ -149,7 +152,8 @@ class TrainerGuard(AccelerateGuard):
         if self._cast_for_evaluation:
             self._cast_for_evaluation = False
             self._start(model, wrapper_of(self._trainer.model_wrapped), self._dtype)
-        own_state, labels = self._own_state(), None
+        own_state = self._own_state()
+        labels = None
 
         def prediction_step(inputs: Any) -> Any:
             nonlocal labels  # they are no result, and may hold NaN by design
@@ -166,7 +170,8 @@ class TrainerGuard(AccelerateGuard):
             self._stop()
             self._cast_for_evaluation = True
         stage = "predict" if kwargs.get("description") == "Prediction" else "validate"
-        self._host.stage, self._host.evaluated = stage, 0
+        self._host.stage = stage
+        self._host.evaluated = 0
         output = original(*args, **kwargs)
         with self._saving_if_stopped():
             self._loop.engine.pool_evaluation()
@@ -191,7 +196,8 @@ class TrainerGuard(AccelerateGuard):
     @contextmanager
     def _without_incidents_if_pushed(self) -> Iterator[None]:
         """Two hub strategies upload a checkpoint whole, and an incident names local files and tells of the data."""
-        arguments, incidents = self._trainer.args, self._record.incidents
+        arguments = self._trainer.args
+        incidents = self._record.incidents
         if arguments.push_to_hub and arguments.hub_strategy in ("checkpoint", "all_checkpoints"):
             self._record.incidents = []
         try:
@@ -216,7 +222,8 @@ class TrainerGuard(AccelerateGuard):
 
     def _own_state(self) -> SavedObjects:
         """A subclass may count tokens and collect metrics in its step, as TRL's do."""
-        memento, attributes = SavedObjects(), vars(self._trainer)
+        memento = SavedObjects()
+        attributes = vars(self._trainer)
         memento.keep_entries(attributes)
         memento.keep(attributes.get("_metrics"), library_objects=False)
         memento.seal()

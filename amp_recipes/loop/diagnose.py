@@ -72,7 +72,9 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
             f"diagnose(model, lambda: model(batch)); got a {type(model).__name__} and a {type(step).__name__}."
         )
     refuse_sharded(model, "diagnose")
-    tree, host, record = ModuleTree(model), PlainHost(), RunState()
+    tree = ModuleTree(model)
+    host = PlainHost()
+    record = RunState()
     refuse_quantized(tree)
     options = Options(only_explains=True, audits=True, audit_every=1)
     # The step brings its own autocast, so any exception may be half precision's.

@@ -39,7 +39,9 @@ class DiagnosedStep(Work):
     stage = "diagnose"
 
     def __init__(self, function: Callable[[], Any], weights: list[Tensor]) -> None:
-        self._function, self.weights, self.inputs = function, weights, {}
+        self._function = function
+        self.weights = weights
+        self.inputs = {}
         self.gradients = {weight: weight.grad for weight in weights}
         self.ran_in_half: bool | None = None
         self.gave_result = self.differentiated = self.left_graph = False
@@ -48,7 +50,8 @@ class DiagnosedStep(Work):
 
     @override
     def run(self, step: Step) -> None:
-        trial, self._passes = step.trial or Trial(backward=True), []
+        trial = step.trial or Trial(backward=True)
+        self._passes = []
         self._reached = set()
         with step.pins.step_region(step.state.device.type) if trial.pins else nullcontext():
             watching_backward = private_autograd.intercepting_backward(partial(self.on_backward, step))
@@ -78,7 +81,8 @@ class DiagnosedStep(Work):
         self._passes.append(call.accumulates)
         self._follow(step, call.roots)
         step.check_results(call.roots)
-        gradients, inspection = call.run(), step.current.inspection
+        gradients = call.run()
+        inspection = step.current.inspection
         with inspection.unobserved():
             step.check_gradients([gradient for gradient in gradients or () if gradient is not None])
         inspection.judges_forward &= not inspection.found.bad_gradients  # it may return their norm
@@ -88,7 +92,8 @@ class DiagnosedStep(Work):
         """A backward pass may reach weights outside the model, such as a loss's temperature."""
         self._reached.update(nodes_behind(roots))
         for weight in step.gradients.adopt(self._reached):
-            self.gradients[weight], weight.grad = weight.grad, None
+            self.gradients[weight] = weight.grad
+            weight.grad = None
 
 
 def _losses_in(returned: Any) -> list[Tensor]:

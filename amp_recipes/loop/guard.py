@@ -82,7 +82,8 @@ class Guard(ShowsRecord):
         scaler: A ``torch.amp.GradScaler``, which is disabled unless something is fp16.
     """
 
-    _call, _model_name = "Guard(model, ..., {})", "model"
+    _call = "Guard(model, ..., {})"
+    _model_name = "model"
 
     def __init__(
         self,
@@ -114,13 +115,17 @@ class Guard(ShowsRecord):
         directory = directory if log_dir is None else os.fspath(log_dir)
         if self._options.save_batches and directory is None:
             raise ValueError("Guard(save_batches=...) needs a log_dir to save them in.")
-        wrapper, tree = wrapper_of(model), ModuleTree(model)
+        wrapper = wrapper_of(model)
+        tree = ModuleTree(model)
         check_sharding(tree, masters=self._options.master_weights)
         check_model(tree)
         if (earlier := _open.get(id(tree.root))) is not None:  # as when a notebook's cell is run again
             earlier.close()
-        self._given_scaler, self._together = scaler, together or wrapper is not None or bool(units_of(model))
-        self._record, self._host, ranks = RunState(), PlainHost(), Ranks(tree.device, together=self._together)
+        self._given_scaler = scaler
+        self._together = together or wrapper is not None or bool(units_of(model))
+        self._record = RunState()
+        self._host = PlainHost()
+        ranks = Ranks(tree.device, together=self._together)
         reporter = Reporter(
             directory,
             [] if log_dir is None else [TensorBoardRun(os.fspath(log_dir))],
@@ -132,7 +137,9 @@ class Guard(ShowsRecord):
         self._journal.note_usage(call=self._call, model=self._model_name)
         self._state = SavedState(self._host, self._journal)
         self.scaler = GuardScaler(self._host, self._state)
-        self._hooks, self._kernels, self._emulates_cuda = ExitStack(), ExitStack(), False
+        self._hooks = ExitStack()
+        self._kernels = ExitStack()
+        self._emulates_cuda = False
         self._kernels.callback(reporter.close)
         weakref.finalize(self, self._kernels.close)  # a script may never close its guard
         self._start(model, wrapper, dtype)
@@ -141,7 +148,9 @@ class Guard(ShowsRecord):
     def _start(self, model: nn.Module, wrapper: DistributedDataParallel | None, dtype: torch.dtype) -> None:
         """Make the engine, for the model as it is now. A framework that moves or wraps the model calls this again."""
         tree = ModuleTree(model)
-        self._model, self._dtype, self._device = model, dtype, tree.device
+        self._model = model
+        self._dtype = dtype
+        self._device = tree.device
         self._record.model = weakref.ref(tree.root)
         inner = self._given_scaler or GradScaler(
             tree.device.type, enabled=dtype == torch.float16 or trains_in_fp16(tree)

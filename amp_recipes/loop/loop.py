@@ -41,8 +41,12 @@ class Loop:
     """
 
     def __init__(self, engine: Engine, host: PlainHost, parallel: Parallel, journal: Journal) -> None:
-        self.engine, self._host, self._parallel, self._journal = engine, host, parallel, journal
-        self._tree, self._device = engine.state.tree, engine.state.device
+        self.engine = engine
+        self._host = host
+        self._parallel = parallel
+        self._journal = journal
+        self._tree = engine.state.tree
+        self._device = engine.state.device
         self._wrapper = parallel.wrapper if isinstance(parallel, Ddp) else None
         self._weights: list[Tensor] = list(self._tree.root.parameters())
         self._own = set(map(id, self._weights))
@@ -72,7 +76,9 @@ class Loop:
             work.loss_factor = self._host.loss_factor
             self._host.begin_training_batch(self._journal.record.batches)
             step = self.engine.train(work)
-        self.batches, self.counted, self.skipped = self.batches + 1, self.counted + step.counted, not step.counted
+        self.batches = self.batches + 1
+        self.counted = self.counted + step.counted
+        self.skipped = not step.counted
         self._checked = work.checked
         if work.passes:
             self._explored.add(identity)
@@ -132,7 +138,8 @@ class Loop:
 
     @contextmanager
     def _region(self) -> Iterator[None]:
-        masters, pins = self.engine.precision.masters, self.engine.precision.pins
+        masters = self.engine.precision.masters
+        pins = self.engine.precision.pins
         with ExitStack() as stack:
             stack.enter_context(pins.step_region(self._device.type, half_weights=masters is not None))
             if masters is not None:  # their autocast is for the forward passes

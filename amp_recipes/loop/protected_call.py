@@ -47,7 +47,11 @@ class ProtectedCall(Work):
         *,
         explores: bool,
     ) -> None:
-        self._call, self.inputs, self.weights, self._wrapper, self._explores = call, inputs, weights, wrapper, explores
+        self._call = call
+        self.inputs = inputs
+        self.weights = weights
+        self._wrapper = wrapper
+        self._explores = explores
         self.syncs_gradients = wrapper is None or wrapper.require_backward_grad_sync
         self.result: Any = None
         self.passes = 0
@@ -61,7 +65,8 @@ class ProtectedCall(Work):
 
     @override
     def run(self, step: Step) -> None:
-        attempt, self.passes = step.current, 0
+        attempt = step.current
+        self.passes = 0
         if attempt.trial is None:
             self.result = None
         try:
@@ -106,7 +111,8 @@ class ProtectedCall(Work):
         self._mark_gradients(step, call)  # before the check, which another rank's exception cuts short
         self._check_losses(step, call.roots)
         if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's
-            gradients, inspection = call.run(), step.current.inspection
+            gradients = call.run()
+            inspection = step.current.inspection
             with inspection.unobserved():
                 step.check_gradients([gradient for gradient in gradients if gradient is not None])
             inspection.judges_forward &= not inspection.found.bad_gradients

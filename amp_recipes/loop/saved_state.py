@@ -24,12 +24,16 @@ class SavedState:
     """It may be loaded before or after the model's state and the optimizer's, which have the last word."""
 
     def __init__(self, host: PlainHost, journal: Journal) -> None:
-        self._host, self._journal, self._record = host, journal, journal.record
+        self._host = host
+        self._journal = journal
+        self._record = journal.record
         self._loaded: dict[str, Mapping[str, Tensor]] = {}  # optimizer state that waits for its optimizer, by weight
         self._seen: WeakKeyDictionary[Optimizer, object] = WeakKeyDictionary()  # each `state`, which loading replaces
 
     def follow(self, loop: Loop) -> None:
-        self._loop, self._engine, self._model = loop, loop.engine, loop.engine.state.tree.root
+        self._loop = loop
+        self._engine = loop.engine
+        self._model = loop.engine.state.tree.root
         self._shards = ShardCheck(loop.engine, self._host, self._journal) if units_of(self._model) else None
 
     def refuse_ruined_weights(self) -> None:
@@ -42,7 +46,8 @@ class SavedState:
 
     def save(self) -> dict[str, Any]:
         self.refuse_ruined_weights()
-        precision, record = self._engine.precision, self._record
+        precision = self._engine.precision
+        record = self._record
         if not self._loop.closed:
             precision.save_scale()
         masters = record.masters.exact_values(self._model, precision.pins.widened())
@@ -64,7 +69,8 @@ class SavedState:
         state = checked_record(state, "The guard's state", "leave it out to go on without its pins")
         self._record.begin_run(self._model)
         self._record.load_state_dict(state)
-        self._host.step, self._loaded = state.get("step", 0), dict(state.get("optimizer_state", {}))
+        self._host.step = state.get("step", 0)
+        self._loaded = dict(state.get("optimizer_state", {}))
         self._seen.clear()
         if self._shards is not None:
             self._shards.forget()

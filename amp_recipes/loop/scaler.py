@@ -53,16 +53,22 @@ class GuardScaler(GradScaler):
     """
 
     def __init__(self, host: PlainHost, state: SavedState) -> None:
-        self._host, self._state = host, state
+        self._host = host
+        self._state = state
 
     def follow(self, loop: Loop, inner: GradScaler) -> None:
-        self._inner, self._loop = inner, loop
-        self._precision, self._updates = loop.engine.precision, loop.engine.updates
+        self._inner = inner
+        self._loop = loop
+        self._precision = loop.engine.precision
+        self._updates = loop.engine.updates
         self._turns: WeakKeyDictionary[Optimizer, _Turn] = WeakKeyDictionary()
         self._latest: Optimizer | None = None  # kept alive, since its update is checked later
         self._host.optimizers = self._turns
-        self._numbered_at, self._direct_step = 0, ExitStack()
-        self._inner_needs_update, self._surely_finite, self._stepping = False, True, False
+        self._numbered_at = 0
+        self._direct_step = ExitStack()
+        self._inner_needs_update = False
+        self._surely_finite = True
+        self._stepping = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -123,9 +129,11 @@ class GuardScaler(GradScaler):
             self._updates.count(surely_finite=self._surely_finite and new_scale is None)
         elif new_scale is not None and self._precision.scale is not None:
             self._precision.scale.set(float(new_scale))
-        self._inner_needs_update, self._surely_finite = False, True
+        self._inner_needs_update = False
+        self._surely_finite = True
         for turn in self._turns.values():  # a loop may unscale, and then choose not to step
-            turn.due, turn.unscaled = None, False
+            turn.due = None
+            turn.unscaled = False
 
     @override
     def is_enabled(self) -> bool:
@@ -133,7 +141,8 @@ class GuardScaler(GradScaler):
 
     @override
     def get_scale(self) -> float:
-        step, scale = self._loop.engine.current, self._precision.scale
+        step = self._loop.engine.current
+        scale = self._precision.scale
         return step.scale if step is not None and not step.evaluating else scale.value if scale else 1.0
 
     @override
@@ -188,7 +197,8 @@ class GuardScaler(GradScaler):
 
     def _begin(self, optimizer: Optimizer, call: str, *, has_closure: bool = False) -> _Turn:
         self._refuse_inside(call)
-        loop, weights = self._loop, parameters_of([optimizer])
+        loop = self._loop
+        weights = parameters_of([optimizer])
         loop.zeros.take_back(weights)
         loop.zeros.inside_closure = has_closure
         if (turn := self._turns.get(optimizer)) is None:
@@ -212,10 +222,14 @@ class GuardScaler(GradScaler):
         return turn
 
     def _end(self, optimizer: Optimizer, turn: _Turn) -> None:
-        loop, self._latest = self._loop, optimizer
+        loop = self._loop
+        self._latest = optimizer
         loop.updated = bool(turn.due)
         loop.zeros.inside_closure = False
-        turn.batches, turn.counted, turn.due, turn.unscaled = loop.batches, loop.counted, None, False
+        turn.batches = loop.batches
+        turn.counted = loop.counted
+        turn.due = None
+        turn.unscaled = False
         if self._numbered_at != loop.batches:  # two optimizers that step for one batch make one step
             self._numbered_at = loop.batches
             self._host.step += 1

@@ -128,7 +128,8 @@ def largest_magnitudes(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Those of dense, real tensors on accelerators, as a vector or two for each device, in no particular order."""
     peaks: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for group in fusable_groups(tensors):
-        device, dtype = group[0].device, group[0].dtype
+        device = group[0].device
+        dtype = group[0].dtype
         wide = torch.float32 if dtype in HALF_DTYPES else dtype  # CUDA stacks mixed dtypes one tensor at a time
         peaks.setdefault((device, wide), []).extend(private_tensors.largest_magnitudes(group, wide))
     return [torch.stack(group) for group in peaks.values()]

@@ -16,7 +16,8 @@ from torch import Tensor
 from amp_recipes.numerics.finite import is_dense, is_packed
 from amp_recipes.torch_hooks import private_tensors
 
-_ROOM_AN_ELEMENT, _MOST_ROOM = 1.2, 2**27  # bytes that a batch may take in passing
+_ROOM_AN_ELEMENT = 1.2
+_MOST_ROOM = 2**27  # bytes that a batch may take in passing
 _CPU_BATCH = 2**15  # elements; a larger tensor is a batch of its own
 
 
@@ -38,17 +39,23 @@ def batches(tensors: Sequence[Tensor], *, takes: int, frees: int, spare: int = 0
         return
     sizes = [tensor.numel() for tensor in tensors]
     room = min(_ROOM_AN_ELEMENT * sum(sizes), _MOST_ROOM) + spare * sum(sizes)
-    on_cpu, start, elements = tensors[0].is_cpu, 0, 0
+    on_cpu = tensors[0].is_cpu
+    start = 0
+    elements = 0
     for end, size in enumerate(sizes, 1):
         elements += size
         if end == len(sizes) or (elements + sizes[end] > _CPU_BATCH if on_cpu else elements >= room / takes):
             yield list(tensors[start:end])
-            room, start, elements = room + frees * elements, end, 0
+            room = room + frees * elements
+            start = end
+            elements = 0
 
 
 def copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None = None) -> list[Tensor]:
     """A copy of each tensor, in its own dtype unless ``dtypes`` are given."""
-    made, targets, sources = [], [], []
+    made = []
+    targets = []
+    sources = []
     for tensor, dtype in zip(tensors, dtypes or [tensor.dtype for tensor in tensors], strict=True):
         if can_fuse(tensor) and not tensor.requires_grad:
             made.append(torch.empty_like(tensor, dtype=dtype))
@@ -62,7 +69,8 @@ def copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None = Non
 
 
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    together, their_sources = [], []
+    together = []
+    their_sources = []
     for target, source in zip(targets, sources, strict=True):
         if _match(target, source):
             together.append(target)

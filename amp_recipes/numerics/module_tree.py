@@ -62,7 +62,8 @@ class ModuleTree:
         self._wholly_compiled = False
         while True:
             if (original := private_compile.compiled_original(model)) is not None:
-                model, self._wholly_compiled = original, True
+                model = original
+                self._wholly_compiled = True
             elif isinstance(model, DistributedDataParallel | DataParallel):
                 model = model.module
             else:

@@ -88,7 +88,8 @@ class Call:
 
     def run(self, named: dict[str, Any]) -> list[Any]:
         """Run the op on other arguments; what it returns, or else what it writes to."""
-        args, kwargs = list(named.values())[: len(self.args)], {name: named[name] for name in self.kwargs}
+        args = list(named.values())[: len(self.args)]
+        kwargs = {name: named[name] for name in self.kwargs}
         for name in private_ops.out_arguments(self.op):
             if isinstance(kwargs.get(name), Tensor):  # the result may have another shape now
                 kwargs[name] = kwargs[name].new_empty(0)

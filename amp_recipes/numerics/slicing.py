@@ -35,7 +35,8 @@ def pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Views that hold each value of ``tensor`` once."""
     if tensor.numel() <= _SMALL:
         return iter([tensor])
-    lengths, most = list(tensor.shape), piece_size(tensor.numel())
+    lengths = list(tensor.shape)
+    most = piece_size(tensor.numel())
     for dim in sorted(range(tensor.dim()), key=tensor.stride, reverse=True):
         if (elements := math.prod(lengths)) > most:
             lengths[dim] = max(1, lengths[dim] * most // elements)

@@ -12,7 +12,9 @@ from torch.amp import GradScaler
 
 from amp_recipes.torch_hooks import private_training
 
-DEFAULT_FLOOR, DEFAULT_START, DEFAULT_CEILING = 2.0**-16, 2.0**16, 2.0**32
+DEFAULT_FLOOR = 2.0**-16
+DEFAULT_START = 2.0**16
+DEFAULT_CEILING = 2.0**32
 _LOWEST_CHOSEN = 2.0**-24  # below it, fp16 loses even a gradient of 1
 _LOWEST_SETTLED = 2.0**-6  # a large loss may hold a scaler somewhat below 1, while a collapse passes there in six steps
 
@@ -37,7 +39,8 @@ class LossScale:
     """
 
     def __init__(self, settings: ScaleSettings, scaler: GradScaler | None = None) -> None:
-        self.scaler, self._settings = scaler, settings
+        self.scaler = scaler
+        self._settings = settings
         self._state = (scaler or GradScaler("cpu")).state_dict()
         first = settings.init_scale or self._state["scale"]
         # A scaler's low value is not the user's choice if an earlier run has left it there.
@@ -62,7 +65,8 @@ class LossScale:
         Returns:
             A message for the user if it had collapsed.
         """
-        found, before = self._loaded, self.value
+        found = self._loaded
+        before = self.value
         self.synchronise()
         if self.scaler is not None and not _same(self._loaded, before):  # it was restored after this object was made
             found = self._loaded
@@ -79,7 +83,8 @@ class LossScale:
 
     def lower_values(self) -> list[float]:
         """The scales that backing off would reach, one after the other, down to the floor."""
-        values, value = [], self.value
+        values = []
+        value = self.value
         while value > self.floor and self._state["backoff_factor"] < 1:
             value = max(value * self._state["backoff_factor"], self.floor)
             values.append(value)

@@ -14,7 +14,8 @@ from amp_recipes.numerics import finite
 from amp_recipes.numerics.autograd_graph import leaf_of, nodes_behind
 
 _FAINT = torch.finfo(torch.float16).smallest_normal
-_SAMPLE_EVERY, _SAMPLED = 8, 4  # backward passes, and gradients
+_SAMPLE_EVERY = 8
+_SAMPLED = 4  # backward passes, and gradients
 _LONGEST_REST = 100
 _UNWATCHED = nullcontext()
 
@@ -44,7 +45,8 @@ class UnderflowWatch:
     def probes(self, gradients: Sequence[Tensor]) -> tuple[Sequence[Tensor | float], ...]:
         """Groups of scalars, still on their device. Most passes have none, and all ranks have the same number."""
         if self._suspicious:
-            probe, self._probe = self._probe or _Probe(), None
+            probe = self._probe or _Probe()
+            self._probe = None
             empty = probe.empty[True] or probe.empty[False]
             return (), probe.vanished, empty, [float(len(empty))]
         if not self._enabled or self._passes % _SAMPLE_EVERY:

@@ -97,11 +97,14 @@ def _job(config: DictConfig) -> float | None:
             rank_zero_only(log.info)("No fault is simulated on your own data. fault_on_own_data=true turns it on.")
         if settings.compare:
             results = compare(config, directory)
-            report, score = table(results), None
+            report = table(results)
+            score = None
             failed = any(result.failed for name, runs in results.items() for result in runs if name != "unguarded")
         else:
             result = run(settings, directory)
-            report, score, failed = summary(result), result.score, result.failed
+            report = summary(result)
+            score = result.score
+            failed = result.failed
 
     if rank_zero_only.rank == 0:  # type: ignore[attr-defined]  # another rank's failure would get rank zero killed
         log.info("%s", report)

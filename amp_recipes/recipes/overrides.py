@@ -59,7 +59,8 @@ def keep_paths_as_typed(config: DictConfig, overrides: Sequence[str]) -> None:
 
 def explain(error: Exception, arguments: Sequence[str]) -> str:
     """One of Hydra's errors, or OmegaConf's, in a line or two."""
-    text, cause = str(error), error.__cause__
+    text = str(error)
+    cause = error.__cause__
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
         missing = f"there is no {group or 'config'} named {name}. {did_you_mean(name, error.options)}"
@@ -102,7 +103,9 @@ def _with_quotes(override: str) -> str:
 
 def _unknown_key(error: OmegaConfBaseException, arguments: Sequence[str]) -> str:
     """Hydra's own advice is always a plus, which only helps if the key is right."""
-    parent, name, path = error.parent_node, str(error.key), str(error.full_key)
+    parent = error.parent_node
+    name = str(error.key)
+    path = str(error.full_key)
     prefix = path.removesuffix(name)
     accepted = _parameters(Trainer if prefix == "trainer." else parent.get("_target_"))
     if name in accepted or prefix == "callbacks." or path == "recipe":

@@ -55,7 +55,8 @@ def run(settings: Settings, directory: Path) -> Result:
         trainer = build_trainer(settings, directory, settings.precision, [fault, guard, ledger])
         fitter = build_trainer(settings, directory, "32-true", []) if settings.fit_in_fp32 else trainer
 
-        started, cpu_started = time.perf_counter(), time.process_time()
+        started = time.perf_counter()
+        cpu_started = time.process_time()
         metrics: Mapping[str, float] = {}
         stop = None
         try:

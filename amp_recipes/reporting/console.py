@@ -71,7 +71,10 @@ class Console:
         elif self._share_told:  # a batch that is lost to the loss scale is no incident
             self.say(f"{skips}.")
         self._share_told = 0.0
-        self._all, self._shown, self._held_back, self._next_reminder = Counter(), Counter(), Counter(), 1
+        self._all = Counter()
+        self._shown = Counter()
+        self._held_back = Counter()
+        self._next_reminder = 1
 
     def audit(self, step: int, report: AuditReport) -> None:
         near = [path for path, room in report.headroom.items() if room < LOW_HEADROOM]

@@ -11,12 +11,19 @@ from PIL import Image, ImageDraw, ImageFont
 from amp_recipes.reporting.console import LOW_HEADROOM
 from amp_recipes.reporting.messages.phrases import path_in_words
 
-WIDTH, HEIGHT = 640, 300
-_LEFT, _TOP, _RIGHT, _BOTTOM = 64, 52, WIDTH - 16, HEIGHT - 30
+WIDTH = 640
+HEIGHT = 300
+_LEFT = 64
+_TOP = 52
+_RIGHT = WIDTH - 16
+_BOTTOM = HEIGHT - 30
 _LONGEST_LABEL = 56
 _GRID_LINES = 5
 
-INK, GRID, SAFE, TIGHT = (60, 60, 60), (225, 225, 225), (66, 133, 200), (214, 69, 52)
+INK = (60, 60, 60)
+GRID = (225, 225, 225)
+SAFE = (66, 133, 200)
+TIGHT = (214, 69, 52)
 
 
 def draw_headroom(headroom: Mapping[str, float]) -> np.ndarray:

@@ -55,7 +55,8 @@ def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
     name = os.fspath(path)
     filesystem, location = url_to_fs(name)
     if filesystem.isdir(location):
-        name, location = os.path.join(name, FILE_NAME), f"{location}/{FILE_NAME}"
+        name = os.path.join(name, FILE_NAME)
+        location = f"{location}/{FILE_NAME}"
     if not filesystem.exists(location):
         raise FileNotFoundError(f"There is no {as_text(name)}. The log is made only when a run has an incident.")
     # Not every fsspec file has a readline that takes a limit.

@@ -18,7 +18,8 @@ from amp_recipes.torch_hooks.private_fsdp import local_shard
 from amp_recipes.tracing.output_watch import watching_outputs
 
 GRADIENT_NORM, UPDATE_RATIO, LARGEST_ACTIVATION = NAMES = ("grad_norm", "update_ratio", "max_activation")
-_SAMPLED_WEIGHTS, _SAMPLED_VALUES = 8, 1024
+_SAMPLED_WEIGHTS = 8
+_SAMPLED_VALUES = 1024
 _MEASURED = (*finite.HALF_DTYPES, torch.float32, torch.float64)
 _MASK = 0.99  # of a dtype's largest number; a value beyond it was put there on purpose
 
@@ -47,7 +48,8 @@ class Gauges:
 
     def take(self) -> dict[str, Tensor]:
         """What was measured since the last call, as scalars on the device."""
-        pending, self._pending = self._pending, {}
+        pending = self._pending
+        self._pending = {}
         return pending
 
     def gradients(self, gradients: Sequence[Tensor], scale: float) -> None:
@@ -80,7 +82,8 @@ class Gauges:
     def after_update(self) -> None:
         if self._before is not None:
             self._pending[UPDATE_RATIO] = (self._values() - self._before).norm() / self._before.norm()
-        self._sampled, self._before = [], None
+        self._sampled = []
+        self._before = None
 
     def _values(self) -> Tensor:
         flat = (weight.detach().flatten() for weight in self._sampled)

@@ -55,7 +55,9 @@ class Reporter:
         self._log = None if directory is None else IncidentLog(directory)
         self._batches = None if directory is None else SavedBatches(directory, rank=rank, limit=save_batches)
         self._batch_notes: dict[Incident, str] = {}
-        self._scalars, self._status, self.usage = Scalars(), Status(), Usage()
+        self._scalars = Scalars()
+        self._status = Status()
+        self.usage = Usage()
         self._to_outputs(lambda output: output.open())
 
     def status(self, step: int, status: Status) -> None:

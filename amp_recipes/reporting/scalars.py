@@ -40,13 +40,15 @@ class Scalars:
                 rows.append((step - 1, before))
             self._changed_at = step
         rows.append((step, row))
-        self._step, self._values = step, values
+        self._step = step
+        self._values = values
         self._left_out = {name: value for name, value in values.items() if name not in row}
         return rows
 
     def last_rows(self) -> list[Row]:
         """What brings every curve up to the latest step."""
-        left_out, self._left_out = self._left_out, {}
+        left_out = self._left_out
+        self._left_out = {}
         return [(self._step, left_out)] if left_out else []
 
 

@@ -90,7 +90,8 @@ def summarise(kinds: Counter[Kind], status: Status, skips: Skips, usage: Usage, 
 def _way_to_keep(pins: Mapping[str, Scope], share: float, usage: Usage) -> list[str]:
     if not pins:
         return []
-    code, dtype = pins_as_code(pins), f"torch.{usage.dtype}"
+    code = pins_as_code(pins)
+    dtype = f"torch.{usage.dtype}"
     autocast = f"with torch.autocast({json.dumps(usage.device)}, {dtype}): ..."
     lines = [
         f"The pins come off the model {usage.pins_end}." + f" They hold {percent(share)} of its weights." * (share > 0),

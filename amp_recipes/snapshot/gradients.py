@@ -132,7 +132,8 @@ class Gradients:
             _replace_by_products(staying, factor, widen=False)
         match_gradient_dtypes(staying)
         for weight, gradient in zip(apart, _gradients_of(apart), strict=True):
-            self._set_aside[id(weight)], weight.grad = gradient, None
+            self._set_aside[id(weight)] = gradient
+            weight.grad = None
         endangered = [id(weight) for weight in staying if weight.grad is self._marked.get(id(weight))]
         copies = foreach.copies([self._marked[key].detach() for key in endangered])
         self._marked.update(zip(endangered, copies, strict=True))

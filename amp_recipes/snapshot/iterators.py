@@ -26,7 +26,8 @@ class RewindableIterator:
     """
 
     def __init__(self, source: Any, device: torch.device) -> None:
-        self.source, self._device = source, device
+        self.source = source
+        self._device = device
         self.items: list[Any] = []
         self.position = 0
         self._states: list[tuple[SavedObjects, RandomState]] = []

@@ -23,7 +23,8 @@ _NOT_STATE = private_tensors.MODULE_INTERNALS | private_tensors.METRIC_INTERNALS
 _SMALL = 2**14  # elements; with FEW objects, what is copied of an attribute without asking whether it changes
 _MOST_RESULTS = 16
 _LONGEST_GAP = 1024  # steps between two surveys, unless they are costly
-_CHEAP_SURVEY, _COST_A_STEP = 25_000, 200  # microseconds; what a survey costs beyond the first is spread out
+_CHEAP_SURVEY = 25_000
+_COST_A_STEP = 200  # microseconds; what a survey costs beyond the first is spread out
 
 
 class Slot(NamedTuple):
@@ -51,9 +52,13 @@ class ModelState:
     def __init__(
         self, tree: ModuleTree, device: torch.device, constants: Collection[str] = (), spared: Sequence[Any] = ()
     ) -> None:
-        self.tree, self.device, self.spared = tree, device, spared
+        self.tree = tree
+        self.device = device
+        self.spared = spared
         self.exempt: set[str] = set()
-        self.changes, self.surveys, self.outputs = Changes(), Survey(), OutputPlan()
+        self.changes = Changes()
+        self.surveys = Survey()
+        self.outputs = OutputPlan()
         self._not_state = _NOT_STATE | set(constants)
         self.steps = self._next_survey = 0
         self._surveyed = False
@@ -111,7 +116,8 @@ class ModelState:
         for name, _, weight in self._weights if written else ():
             if (name, weight.shape) in written and id(weight) not in memento.held:
                 memento.keep_array(weight)
-        left_out, held = self._weights.copy(), memento.held
+        left_out = self._weights.copy()
+        held = memento.held
         for name, holder, key in slots:
             value = holder[key]
             if type(value) is Tensor and id(value) not in held and is_dense(value) and value.numel() <= _SMALL:
@@ -134,7 +140,8 @@ class ModelState:
             self.refresh()
         for part in found.changed:
             self.changes.add(part)
-        step, self._surveyed = self.steps - 1, True
+        step = self.steps - 1
+        self._surveyed = True
         gap = max(min(step, _LONGEST_GAP), (found.cost - _CHEAP_SURVEY) // _COST_A_STEP)
         self._next_survey = step + (gap if step > 0 else 1)
         return found
@@ -146,9 +153,12 @@ class ModelState:
         return any(isinstance(v, list | dict | Tensor) for key, v in vars(module).items() if not key.startswith("_"))
 
     def _keep_attribute(self, name: str, value: Any, memento: SavedObjects) -> Iterator[Part]:
-        written, deepest = self.changes.written, self.changes.depths.get(name, 0)
-        objects, elements = FEW, _SMALL
-        level, depth = [value], 0
+        written = self.changes.written
+        deepest = self.changes.depths.get(name, 0)
+        objects = FEW
+        elements = _SMALL
+        level = [value]
+        depth = 0
         while level:
             below: list[Any] = []
             for part in level:
@@ -181,4 +191,5 @@ class ModelState:
                     elif len(parts) <= objects:
                         below += parts
                         objects -= len(parts)
-            level, depth = below, depth + 1
+            level = below
+            depth = depth + 1

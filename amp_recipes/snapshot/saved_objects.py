@@ -93,7 +93,8 @@ class SavedObjects:
 
     def seal(self) -> None:
         """Copy the tensors that were kept, with a few calls for all of them."""
-        tensors, self._unsealed = self._unsealed, []
+        tensors = self._unsealed
+        self._unsealed = []
         if not tensors:
             return
         self.copied.update(map(id, tensors))

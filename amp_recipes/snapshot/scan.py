@@ -26,7 +26,8 @@ from amp_recipes.torch_hooks import private_tensors
 FEW = 128  # objects
 SPARE_BYTES = 64 * 2**20
 _LEAST_SPARE = 2**16  # what a smaller array counts for: each is a read from the device
-_MOST_OBJECTS, _MOST_ITEMS = 20_000, 2**20  # beyond that an attribute is a data set
+_MOST_OBJECTS = 20_000
+_MOST_ITEMS = 2**20  # beyond that an attribute is a data set
 
 
 class Part(NamedTuple):
@@ -110,12 +111,16 @@ class Survey:
         Args:
             after_failure: If so, values that have become non-finite are replaced by their spares, however old.
         """
-        memento, changed, exact = SavedObjects(), list[Part](), set[int]()
+        memento = SavedObjects()
+        changed = list[Part]()
+        exact = set[int]()
         arrays = sorted(self._walk(roots, held, memento, changed), key=lambda part: part.value.nbytes)
         self._tensors = [Part(n, depth, weakref.ref(a)) for n, depth, a in arrays if depth and isinstance(a, Tensor)]
-        spares, room = {}, SPARE_BYTES
+        spares = {}
+        room = SPARE_BYTES
         for part in arrays:
-            array, is_tensor = part.value, isinstance(part.value, Tensor)
+            array = part.value
+            is_tensor = isinstance(part.value, Tensor)
             if is_tensor and array.requires_grad:
                 continue  # a weight that trains would outdate its copy at once
             if (room := room - max(array.nbytes, _LEAST_SPARE)) < 0:
@@ -142,9 +147,13 @@ class Survey:
         self, roots: Iterable[tuple[str, Any]], held: set[int], memento: SavedObjects, changed: list[Part]
     ) -> Iterator[Part]:
         """Keep and compare the containers, and yield the arrays."""
-        earlier, self._fingerprints, self.modules, seen = self._fingerprints, {}, {}, set[int]()
+        earlier = self._fingerprints
+        self._fingerprints = {}
+        self.modules = {}
+        seen = set[int]()
         for name, root in roots:
-            pending, room = deque([(root, 0, True)]), _MOST_OBJECTS
+            pending = deque([(root, 0, True)])
+            room = _MOST_OBJECTS
             while pending:
                 value, depth, comparable = pending.popleft()
                 kind: type = type(value)

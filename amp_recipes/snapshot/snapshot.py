@@ -32,7 +32,8 @@ class Snapshot:
     """
 
     def __init__(self, state: ModelState, batch: Iterable[Any], *, training: bool, spared: Iterable[Any] = ()) -> None:
-        self._state, self._training = state, training
+        self._state = state
+        self._training = training
         self.random = RandomState(state.device)
         self.memento = SavedObjects([*state.spared, *spared])
         self.left: dict[str, None] = {}
@@ -41,7 +42,8 @@ class Snapshot:
         self._attempted = self._watched = self.was_restored = False
         self._iterators: list[tuple[Slot, RewindableIterator]] = []
         survey_is_due = state.begin_step(training=training)
-        buffers, attributes = state.buffers(), state.attributes()
+        buffers = state.buffers()
+        attributes = state.attributes()
         for slot in attributes:
             kind: type = type(slot.holder[slot.key])
             if is_plain_iterator(kind):  # a second stream of batches
@@ -168,7 +170,8 @@ class Snapshot:
 
     def _changeable(self, metrics: bool) -> list[tuple[str, Tensor, Tensor]]:
         """The name of each slot whose tensor has a copy, that tensor, and the one that is in the slot now."""
-        copied, exempt = self.memento.copied, self._state.exempt
+        copied = self.memento.copied
+        exempt = self._state.exempt
         return [
             (name, tensor, now)
             for (name, holder, key), tensor in (self._buffers + self._metrics if metrics else self._buffers)

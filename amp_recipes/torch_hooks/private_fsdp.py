@@ -55,7 +55,8 @@ def end_iteration(units: list[Any]) -> None:
         if hasattr(unit, "reset_iter_state"):
             unit.reset_iter_state()
             continue
-        state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+        state._state_ctx.iter_forward_root = None
+        state._state_ctx.post_backward_final_callback_queued = False
         state._comm_ctx.post_forward_order.clear()
         for each in state._state_ctx.all_states:
             for part in (each, *_groups(each)):

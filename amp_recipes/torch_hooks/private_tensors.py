@@ -104,7 +104,8 @@ def widen_metric_states(module: nn.Module) -> None:
     """Have a torchmetrics ``Metric`` count in fp32, also after a reset. Its child modules and buffers stay."""
     if not hasattr(type(module), "metric_state"):
         return
-    half, held = (torch.float16, torch.bfloat16), vars(module)
+    half = (torch.float16, torch.bfloat16)
+    held = vars(module)
     for name in metric_state_names(module):
         for table in (held, held["_defaults"]):
             if isinstance(state := table.get(name), Tensor) and state.dtype in half:

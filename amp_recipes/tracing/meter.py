@@ -46,7 +46,8 @@ class Meter:
     def note(self, site: Site, output: Tensor, low: float, high: float, *, backward: bool) -> None:
         if output.is_complex():
             return
-        path, limit = site.module or "", torch.finfo(output.dtype).max
+        path = site.module or ""
+        limit = torch.finfo(output.dtype).max
         # Masks and clamps are filled with the dtype's limit on purpose.
         peak = max(high if high < limit else 0.0, -low if low > -0.9 * limit else 0.0, 0.0)
         if peak >= _SMALLEST_MASK and not backward:

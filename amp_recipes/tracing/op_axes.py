@@ -54,7 +54,8 @@ def _broadcast(tensor: Tensor, result: Tensor) -> dict[int, int]:
 
 
 def _reduction(named: Mapping[str, Any], *, adds_up: bool) -> dict[int, int]:
-    tensor, given = named["self"], named.get("dim")
+    tensor = named["self"]
+    given = named.get("dim")
     reduced = {dim % tensor.dim() for dim in ([given] if isinstance(given, int) else given or range(tensor.dim()))}
     kept = [dim for dim in range(tensor.dim()) if dim not in reduced]
     axes = {dim: dim if named.get("keepdim") else axis for axis, dim in enumerate(kept)}
@@ -79,7 +80,8 @@ def _linear(named: Mapping[str, Any], result: Tensor, index: int) -> Axes:
 
 
 def _convolution(named: Mapping[str, Any], result: Tensor, index: int) -> Axes:
-    weight, groups = named["weight"], named.get("groups", 1)
+    weight = named["weight"]
+    groups = named.get("groups", 1)
     if weight.dim() != result.dim():
         return {}
     if groups == 1:

@@ -110,7 +110,8 @@ class OutputPeaks:
         groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
         for position, values in self._held.items():
             groups.setdefault((values.device, values.dtype), {})[position] = values
-        self._held, self._held_bytes = {}, 0
+        self._held = {}
+        self._held_bytes = 0
         for group in groups.values():
             self._peaks.update(zip(group, private_tensors.highest_values(list(group.values())), strict=True))
 
@@ -136,7 +137,8 @@ class _Study(private_ops.OpObserver):
         return self._written | self._added_to | self._last
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = private_ops.op_name(op), kwargs or {}
+        name = private_ops.op_name(op)
+        kwargs = kwargs or {}
         for target in written_tensors(op, args, kwargs):
             found = self._added_to if name in _KEEPING_NAN_AND_INF else self._written
             found.update(self._alive.get(target.untyped_storage(), ()))

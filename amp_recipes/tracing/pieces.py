@@ -39,7 +39,8 @@ def piece_of(call: Call, result: Tensor, most: int, has_shadow: Callable[[Tensor
     tensors = list(ops.dense_tensors(call.named.values()))
     if max(tensor.numel() for tensor in (result, *tensors)) <= most:
         return Piece(result, call.named)
-    axes, lengths = _axes(call, result), list(result.shape)
+    axes = _axes(call, result)
+    lengths = list(result.shape)
     cuts = {axis for found in axes.values() for axis in found.values()}
     largest = max([result.numel(), *(t.numel() for t in tensors if axes.get(id(t)))])
     candidates: list[list[int]] = []

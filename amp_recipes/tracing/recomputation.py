@@ -34,7 +34,8 @@ class Recomputation:
 
     def __init__(self, call: Call, result: Tensor) -> None:
         self._call = call = call.without_chance()
-        self._result, self._index = result, call.index_of(result)
+        self._result = result
+        self._index = call.index_of(result)
         self._tensors = list(ops.dense_tensors(call.named.values()))
         narrow = any(tensor.dtype in finite.HALF_DTYPES for tensor in (result, *self._tensors))
         self._dtype = torch.float32 if narrow else torch.float64
@@ -83,7 +84,8 @@ class Recomputation:
 
     def _cut_down(self, most: int) -> dict[int, int]:
         """The length of a piece along each axis."""
-        lengths, axes = dict(self._sizes), sorted({axis for found in self._axes.values() for axis in found.values()})
+        lengths = dict(self._sizes)
+        axes = sorted({axis for found in self._axes.values() for axis in found.values()})
         while axes and (elements := self._elements(lengths)) > most:
             halved = min((lengths | {axis: -(-lengths[axis] // 2)} for axis in axes), key=self._elements)
             if self._elements(halved) > _WORTH_CUTTING * elements:

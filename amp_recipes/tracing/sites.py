@@ -66,7 +66,8 @@ class Sites:
         if (weight := leaf_of(node)) is not None:
             return Site(self._owners.get(id(weight), ""), "accumulate_grad")
         # A custom Function's node is made before its first op, which may make a later node, as a cached cast does.
-        number, custom = private_autograd.sequence_number(node), isinstance(node, BackwardCFunction)
+        number = private_autograd.sequence_number(node)
+        custom = isinstance(node, BackwardCFunction)
         index = bisect.bisect_left(self._numbers, number) if custom else bisect.bisect_right(self._numbers, number) - 1
         return self._sites[index] if 0 <= index < len(self._sites) else Site("", node.name())
 

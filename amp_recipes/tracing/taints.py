@@ -43,7 +43,9 @@ class Taints:
         self.last_seen: Taint = ()
         self.sent: Taint = ()
         self._item: tuple[set[str], Taint] = set(), ()  # the latest non-finite value that left as a Python number
-        self._tree, self._sites, self._knows_batch = tree, sites, bool(fields)
+        self._tree = tree
+        self._sites = sites
+        self._knows_batch = bool(fields)
         self._bad_fields = {name: tensor for name, tensor in fields.items() if not finite.is_finite(tensor)}
         self._bad_copies: list[tuple[str, Tensor]] = []
         self._taints: WeakKeyDictionary[Any, Taint] = WeakKeyDictionary()  # by storage, which views share
@@ -79,7 +81,8 @@ class Taints:
             self._taints.pop(output.untyped_storage(), None)
 
     def note_non_finite(self, call: TracedCall, output: Tensor) -> None:
-        storage, (taint, kinds_read) = output.untyped_storage(), self._inherited(call)
+        storage = output.untyped_storage()
+        (taint, kinds_read) = self._inherited(call)
         if call.name == "lift_fresh" and output.dim() == 0 and finite.non_finite_kinds(output) == self._item[0]:
             taint = self._item[1]  # as in torch.tensor(loss.item())
         elif (origin := self._made_by(call, output, taint, kinds_read)) is not None:
@@ -93,7 +96,8 @@ class Taints:
         for tensor in call.inputs:
             taint = _merge(taint, self._taints.get(tensor.untyped_storage(), ()))
         if all(origin.innocent for origin in taint):
-            dtype, backward = finite.dtype_name(output.dtype), private_autograd.running_node() is not None
+            dtype = finite.dtype_name(output.dtype)
+            backward = private_autograd.running_node() is not None
             taint += (Origin(OriginKind.COMPUTED, call.site, len(self.born), dtype=dtype, backward=backward),)
         self._taints[output.untyped_storage()] = taint
 
@@ -180,7 +184,8 @@ class Taints:
             if found := call.kinds_read(tensor):
                 if (storage := tensor.untyped_storage()) not in self._taints:
                     self._taints[storage] = self._from_outside(tensor, call.site, found)
-                taint, kinds = _merge(taint, self._taints[storage]), kinds | found
+                taint = _merge(taint, self._taints[storage])
+                kinds = kinds | found
         return taint, kinds
 
     def _made_by(self, call: TracedCall, output: Tensor, taint: Taint, read: set[str]) -> Origin | None:
@@ -215,7 +220,8 @@ class Taints:
 
     def _from_outside(self, tensor: Tensor, site: Site, kinds: frozenset[str]) -> Taint:
         """The taint of a non-finite tensor that no traced op made so; ``site`` is where it was found."""
-        storage, value = tensor.untyped_storage(), finite.worst(kinds or {"NaN"})
+        storage = tensor.untyped_storage()
+        value = finite.worst(kinds or {"NaN"})
         if storage not in self._makers:
             if (holder := self._holder(tensor, site, kinds)) is not None:
                 return (holder,)
@@ -226,11 +232,14 @@ class Taints:
 
     def _holder(self, tensor: Tensor, site: Site, kinds: frozenset[str]) -> Origin | None:
         """A new origin, if a non-finite tensor is part of the batch or of the model's state."""
-        kind, name = OriginKind.DATA, self._bad_field_of(tensor)
+        kind = OriginKind.DATA
+        name = self._bad_field_of(tensor)
         if name is None:
             for path, held_name, held in self._tree.named_state():
                 if _overlap(held, tensor):
-                    kind, name, site = OriginKind.STATE, held_name, replace(site, module=path)
+                    kind = OriginKind.STATE
+                    name = held_name
+                    site = replace(site, module=path)
                     break
             else:
                 return None
@@ -245,7 +254,8 @@ class Taints:
             given, first = self._given[site.module]
             found = [*given, *self.born[first:]]
         else:
-            found, held = list(self.last_seen), [*held, *self._bad_fields.values()]
+            found = list(self.last_seen)
+            held = [*held, *self._bad_fields.values()]
         for tensor in ops.dense_tensors(held):
             if kinds := finite.non_finite_kinds(tensor):
                 found += self._taints.get(tensor.untyped_storage()) or filter(None, [self._holder(tensor, site, kinds)])

@@ -39,13 +39,18 @@ class Tracer(private_ops.OpObserver):
         self, tree: ModuleTree, fields: Mapping[str, Tensor], meter: Meter, shadows: Shadows | None = None
     ) -> None:
         super().__init__()
-        self.sites, self.meter, self.shadows = Sites(tree), meter, shadows
+        self.sites = Sites(tree)
+        self.meter = meter
+        self.shadows = shadows
         self.taints = Taints(tree, fields, self.sites)
-        self._tree, self._paused, self.saw_graph = tree, False, False
+        self._tree = tree
+        self._paused = False
+        self.saw_graph = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was, self._paused = self._paused, True
+        was = self._paused
+        self._paused = True
         try:
             yield
         finally:
@@ -74,7 +79,8 @@ class Tracer(private_ops.OpObserver):
 
     def _follow(self, call: TracedCall, arguments: list[Tensor]) -> None:
         """Run ``call``, and look at what it reads and writes."""
-        name, written = call.name, ops.written_tensors(call.op, call.args, call.kwargs)
+        name = call.name
+        written = ops.written_tensors(call.op, call.args, call.kwargs)
         statistics = ops.running_statistics(name, call.args)
         unread = statistics + written if name in ops.OVERWRITING or not name.endswith("_") else []
         if attends := ops.is_attention(name):
@@ -83,7 +89,8 @@ class Tracer(private_ops.OpObserver):
         call.inputs = [t for t in arguments if t.is_floating_point() and id(t) in reads]
         made = self._run_call(call, arguments, written)
         if name == "lift_fresh":  # the op by which torch.tensor and from_numpy hand over their result
-            made, call.inputs = arguments, []
+            made = arguments
+            call.inputs = []
         if name in _CASTS and self.taints.copies_bad_field(call, made):
             return
         if name in ops.UNINITIALISED:  # in a backward pass the site names the forward op

@@ -52,7 +52,9 @@ class Attachment:
 
     def __init__(self, trainer: Trainer, options: Options, record: RunState, callbacks: list[Callback]) -> None:
         support.check_trainer(trainer)
-        self._trainer, self._options, self._record = trainer, options, record
+        self._trainer = trainer
+        self._options = options
+        self._record = record
         self._module = trainer.lightning_module
         self._fitting = trainer.state.fn == "fit"
         self._precision: Precision | None = None
@@ -63,7 +65,8 @@ class Attachment:
         self._host = TrainerHost(trainer, callbacks[0])
         self.journal = Journal(self._host, record, TrainerReporter(trainer, save_batches=options.save_batches))
         self.journal.note_usage(model="lightning_module")
-        self._patches, self._step_patches = ExitStack(), ExitStack()
+        self._patches = ExitStack()
+        self._step_patches = ExitStack()
         checkpoint.SavesAfterRun.remove(trainer)
         self._callback = callbacks[0]
         self._patch_set_up(self._patches)
@@ -83,11 +86,11 @@ class Attachment:
         patch(stack, strategy, "save_checkpoint", self._save_checkpoint)
 
     def _patch_steps(self, stack: ExitStack, engine: Engine) -> None:
-        trainer, strategy, plugin = self._trainer, self._trainer.strategy, self._trainer.precision_plugin
-        contexts, steps = (
-            PluginContexts(engine.precision, strategy.root_device),
-            Stepping(trainer, engine, self._host),
-        )
+        trainer = self._trainer
+        strategy = self._trainer.strategy
+        plugin = self._trainer.precision_plugin
+        contexts = PluginContexts(engine.precision, strategy.root_device)
+        steps = Stepping(trainer, engine, self._host)
         self._logs = steps.logs
         stack.callback(steps.logs.drop)
         for stage in ("train", "val", "test", "predict"):
@@ -184,7 +187,8 @@ class Attachment:
             original(trainer)
 
     def _start_engine(self, precision: Precision) -> None:
-        trainer, parallel = self._trainer, parallel_of(self._trainer, precision.pins)
+        trainer = self._trainer
+        parallel = parallel_of(self._trainer, precision.pins)
         self.engine = Engine(self._host, self._options, precision, parallel, self.journal, private.MODULE_CONSTANTS)
         if parallel.is_sharded:
             self._step_patches.callback(parallel.release)

@@ -30,8 +30,10 @@ class AutomaticWork(TrainingWork):
 
     def __init__(self, trainer: Trainer, logs: HeldLogs, closure: ClosureParts, *, has_backward_hook: bool) -> None:
         super().__init__(trainer, logs, closure.arguments)
-        self._closure, self._has_backward_hook = closure, has_backward_hook
-        self.syncs_gradients, self.loss_factor = not is_accumulating(trainer), trainer.accumulate_grad_batches
+        self._closure = closure
+        self._has_backward_hook = has_backward_hook
+        self.syncs_gradients = not is_accumulating(trainer)
+        self.loss_factor = trainer.accumulate_grad_batches
         self._writes: int | None = None
         self.result: Any = None
 

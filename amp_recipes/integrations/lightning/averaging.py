@@ -45,7 +45,8 @@ class _View:
     """Stands in for a model: its best values, in the dtypes of its average."""
 
     def __init__(self, average: nn.Module, masters: Masters | None, model: nn.Module) -> None:
-        self._model, self._masters = model, masters
+        self._model = model
+        self._masters = masters
         self._slots = {id(tensor): slot for slot, tensor in slots_in(model)}
         self._parameters = self._like(average.parameters(), model.parameters())
         self._buffers = self._like(average.buffers(), model.buffers())

@@ -62,7 +62,8 @@ class GuardCallback(ShowsRecord, EitherCallback):
 
     @override
     def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        check, self._sanity_check = self._sanity_check, None
+        check = self._sanity_check
+        self._sanity_check = None
         if check is not None:
             check.end(trainer.global_step)
 
@@ -132,7 +133,8 @@ class GuardCallback(ShowsRecord, EitherCallback):
         return {**vars(self), "_attachment": None, "_sanity_check": None}
 
     def _close(self, error: BaseException | None = None) -> None:
-        attachment, self._attachment = self._attachment, None
+        attachment = self._attachment
+        self._attachment = None
         self._sanity_check = None
         if attachment is not None:
             attachment.close(error)

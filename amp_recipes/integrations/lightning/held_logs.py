@@ -43,7 +43,8 @@ class HeldLogs:
         if self._end_diversion is not None:
             self._end_diversion()
             self._end_diversion = None
-        calls, self._calls = self._calls, []
+        calls = self._calls
+        self._calls = []
         return calls
 
     def send(self) -> None:

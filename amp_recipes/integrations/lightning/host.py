@@ -99,5 +99,6 @@ def parallel_of(trainer: Trainer, pins: Pins) -> Parallel:
         return Fsdp(pins.tree.root, strategy.root_device)
     if not isinstance(strategy.model, DistributedDataParallel):
         return Parallel(strategy.root_device, together=trainer.world_size > 1)
-    device, retyped = strategy.root_device, pins.retyped
+    device = strategy.root_device
+    retyped = pins.retyped
     return Ddp(strategy.model, device, pins, retyped=retyped, bypass=bypass, renew=lambda _: rebuild_ddp(trainer))

@@ -18,7 +18,8 @@ class TrainerReporter(Reporter):
     """Build it on every rank, since finding the log directory is a collective."""
 
     def __init__(self, trainer: Trainer, *, save_batches: int = 0) -> None:
-        directory, error = trainer.default_root_dir, None
+        directory = trainer.default_root_dir
+        error = None
         try:
             directory = str(trainer.log_dir or directory)  # a logger that keeps nothing on disk has none
         except Exception as caught:

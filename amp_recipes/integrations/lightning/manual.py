@@ -58,7 +58,8 @@ class ManualWork(TrainingWork):
         self, trainer: Trainer, logs: HeldLogs, method: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]
     ) -> None:
         super().__init__(trainer, logs, arguments)
-        self._method, self._arguments = method, arguments
+        self._method = method
+        self._arguments = arguments
         self.optimizers = _optimizers_of(trainer)
         self.weights = parameters_of(self.optimizers)
         self.scaled = ScaledLosses()
@@ -96,7 +97,8 @@ class ManualWork(TrainingWork):
         if unchecked and _would_apply_nan(optimizer):
             warn("An update was left out, since a backward pass outside manual_backward gave non-finite gradients.")
             return False
-        step.has_updated, step.replays_exactly = True, False
+        step.has_updated = True
+        step.replays_exactly = False
         step.gradients.release(parameters_of([optimizer]))
         return True
 
@@ -183,7 +185,8 @@ class ManualWork(TrainingWork):
         """
         if not self._left_out_an_update or step.abandoned or not any(step.ranks.gather(bool(step.gradients.present()))):
             return False
-        self._salvaging, applied = True, self._applied.total()
+        self._salvaging = True
+        applied = self._applied.total()
         if (error := step.attempt().error) is not None:
             raise error
         step.snapshot.restore()
@@ -202,7 +205,8 @@ class ManualWork(TrainingWork):
 
     def _run_on_this_rank(self, step: Step, call: BackwardCall, scale: float) -> Any:
         """DDP does not see such a pass, so the other ranks need not make it, and a shared check could hang."""
-        gradients, unobserved = step.gradients, step.current.inspection.unobserved
+        gradients = step.gradients
+        unobserved = step.current.inspection.unobserved
         with unobserved():
             gradients.before_backward(factor=scale)
         result = call.run()
@@ -213,7 +217,8 @@ class ManualWork(TrainingWork):
 
     @contextmanager
     def _without_scale(self, step: Step) -> Iterator[None]:
-        loss_scale, step.loss_scale = step.loss_scale, None
+        loss_scale = step.loss_scale
+        step.loss_scale = None
         self.unscales_gradients = False  # a trial may have a scale of its own
         try:
             yield

@@ -101,7 +101,8 @@ class OptimizerSteps:
         **kwargs: Any,
     ) -> Any:
         """If it can, the closure runs first, so that the optimizer is not called at all if nothing counted."""
-        step, scale = self._engine.current, self._precision.scale
+        step = self._engine.current
+        scale = self._precision.scale
         manual = step.work if step is not None and isinstance(step.work, ManualWork) else None
 
         def may_update() -> bool:
@@ -147,7 +148,8 @@ class OptimizerSteps:
         gradients instead, so that it can move them back.
         """
         weights = parameters_of([optimizer])
-        begun, result = False, None
+        begun = False
+        result = None
 
         def evaluate() -> Any:
             nonlocal begun, result

@@ -24,7 +24,8 @@ def precision_of(trainer: Trainer, tree: ModuleTree, options: Options, record: R
 
 
 def _make_scale(trainer: Trainer, tree: ModuleTree, options: Options) -> LossScale | None:
-    settings, scaler = options.scale_settings, getattr(trainer.precision_plugin, "scaler", None)
+    settings = options.scale_settings
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
     if scaler is not None and scaler.is_enabled():
         return LossScale(settings, scaler)
     if scaler is None and options.scales_half_weights and (trains_in_fp16(tree) or trainer.precision == "16-true"):
@@ -37,7 +38,8 @@ class PluginContexts:
     """Each method stands in for the plugin's that it gets as ``original``."""
 
     def __init__(self, precision: Precision, device: torch.device) -> None:
-        self._precision, self._device = precision, device.type
+        self._precision = precision
+        self._device = device.type
 
     def step_context(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
         half_weights = self._precision.masters is not None or self._precision.batch_cast.is_wide

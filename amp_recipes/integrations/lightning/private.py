@@ -147,7 +147,8 @@ def send_to_main_process(
 
     That happens after the run, so the patch stays; it ends with the worker's process.
     """
-    launcher, module = trainer.strategy.launcher, trainer.lightning_module
+    launcher = trainer.strategy.launcher
+    module = trainer.lightning_module
 
     def amended_state(original: Callable[..., dict[str, Any]], **options: Any) -> dict[str, Any]:
         state = original(**options)
@@ -173,8 +174,11 @@ class LogCall:
 
     def __init__(self, trainer: Trainer, hook: str, name: str, value: Tensor | Metric, options: dict[str, Any]) -> None:
         results: Any = trainer._results
-        self._results, self._hook, self._options = results, hook, options
-        self.name, self.value = name, value
+        self._results = results
+        self._hook = hook
+        self._options = options
+        self.name = name
+        self.value = value
         self.synchronised = bool(options.get("sync_dist")) or isinstance(value, Metric)
         self._step_value = value._forward_cache if isinstance(value, Metric) else None
         averaged = isinstance(value, Tensor) and options["on_epoch"] and options["reduce_fx"] in ("mean", torch.mean)
@@ -186,7 +190,8 @@ class LogCall:
         if isinstance(self.value, Tensor):
             log(self._results, self._hook, self.name, self.value, **self._options)
             return
-        latest, self.value._forward_cache = self.value._forward_cache, self._step_value
+        latest = self.value._forward_cache
+        self.value._forward_cache = self._step_value
         try:
             log(self._results, self._hook, self.name, self.value, **self._options)
         finally:

@@ -19,7 +19,8 @@ class SanityCheck:
 
     def end(self, step: int) -> None:
         """A collective, if there were new pins, which the ranks have shared by now."""
-        engine, record = self._engine, self._journal.record
+        engine = self._engine
+        record = self._journal.record
         engine.state.exempt.intersection_update(self._exempt)
         engine._audit.reported.intersection_update(self._reported)
         if (record.fp32_modules, record.fp32_fields) == (self._pins, self._fields):

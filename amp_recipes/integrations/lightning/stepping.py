@@ -29,7 +29,9 @@ class Stepping:
     """Each public method stands in for the one of Lightning's that it gets as ``original``."""
 
     def __init__(self, trainer: Trainer, engine: Engine, host: TrainerHost) -> None:
-        self._trainer, self._engine, self._host = trainer, engine, host
+        self._trainer = trainer
+        self._engine = engine
+        self._host = host
         self._automatic = trainer.lightning_module.automatic_optimization
         self._optimizers = OptimizerSteps(trainer, engine)
         self._by_hand = None if self._automatic else ByHand(engine, self._optimizers)

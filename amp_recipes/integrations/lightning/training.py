@@ -22,10 +22,13 @@ class TrainingWork(Work):
     """The strategy's ``backward`` and the plugin's come to :meth:`backward` and :meth:`differentiate`."""
 
     def __init__(self, trainer: Trainer, logs: HeldLogs, arguments: dict[str, Any]) -> None:
-        self.trainer, self.logs = trainer, logs
+        self.trainer = trainer
+        self.logs = logs
         name, argument = next(iter(arguments.items()))
         self._batches = Batches(argument, trainer.strategy.root_device)
-        arguments[name], self.inputs, self.spared = self._batches.argument, self._batches.inputs, self._batches.spared
+        arguments[name] = self._batches.argument
+        self.inputs = self._batches.inputs
+        self.spared = self._batches.spared
         self.weights = parameters_of(trainer.optimizers)
         self.missing_loss = MissingLoss()
 

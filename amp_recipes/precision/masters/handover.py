@@ -22,11 +22,14 @@ class Block:
         masters: By the ``id`` of their weights. Each is given its ``value``, in the block's memory.
     """
 
-    TAKES, FREES = 5, 2  # bytes an element, in `follow`
+    TAKES = 5
+    FREES = 2  # bytes an element, in `follow`
 
     def __init__(self, weights: list[Tensor], masters: Mapping[Any, Tensor], value: Callable[[Tensor], Tensor]) -> None:
-        self.weights, self.keys = weights, frozenset(map(id, weights))
-        self._places, self._size = [], 0
+        self.weights = weights
+        self.keys = frozenset(map(id, weights))
+        self._places = []
+        self._size = 0
         for weight in weights:
             self._places.append((weight.shape, weight.stride(), self._size))
             self._size += weight.numel() + -weight.numel() % _ALIGNMENT
@@ -65,14 +68,16 @@ class Handover:
     """
 
     def __init__(self, masters: Mapping[int, Tensor], *, keep_dtype: bool) -> None:
-        self._masters, self._keep_dtype = masters, keep_dtype
+        self._masters = masters
+        self._keep_dtype = keep_dtype
         self._freed: dict[int, tuple[Tensor, torch.dtype]] = {}  # by the id of the master, as is the next
         self._gradients: dict[int, Tensor] = {}
 
     def free(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
             if (master := self._masters.get(id(weight))) is not None and (gradient := weight.grad) is not None:
-                self._freed[id(master)], self._gradients[id(master)] = (weight, weight.dtype), gradient
+                self._freed[id(master)] = (weight, weight.dtype)
+                self._gradients[id(master)] = gradient
                 weight.grad = None
                 # A slice of a larger block, as in cuDNN's RNNs, must stay.
                 if weight.untyped_storage().nbytes() == weight.nbytes:
@@ -83,12 +88,14 @@ class Handover:
         for batch in foreach.batches(narrow, takes=4, frees=-2, spare=2):
             self._convert(batch, [torch.float32] * len(batch))
         for master in self._masters.values():
-            master.grad, (weight, _) = self._gradients.pop(id(master)), self._freed[id(master)]
+            master.grad = self._gradients.pop(id(master))
+            (weight, _) = self._freed[id(master)]
             if weight.dtype is torch.float32:
                 weight.grad = master.grad
 
     def hand_back(self) -> None:
-        masters, wide = [master for master in self._masters.values() if id(master) in self._freed], []
+        masters = [master for master in self._masters.values() if id(master) in self._freed]
+        wide = []
         for master in masters:
             if master.grad is not None:
                 self._gradients[id(master)] = master.grad
@@ -96,7 +103,8 @@ class Handover:
             self._freed[id(master)][0].grad = master.grad = None
         for batch in foreach.batches(wide, takes=2, frees=2):
             self._convert(batch, [self._freed[id(master)][1] for master in batch])
-        sources, targets = [master.data for master in masters], []
+        sources = [master.data for master in masters]
+        targets = []
         for master, source in zip(masters, sources, strict=True):
             weight, dtype = self._freed[id(master)]
             stayed = weight.dtype is dtype and weight.shape == source.shape

@@ -68,7 +68,8 @@ class Masters:
 
     def value(self, tensor: Tensor, slot: Slot | None = None) -> Tensor:
         """The best fp32 value of ``tensor``."""
-        held, master = tensor.detach(), self._masters.get(_key(tensor, slot))
+        held = tensor.detach()
+        master = self._masters.get(_key(tensor, slot))
         if master is None or master.shape != held.shape:
             return held.float()
         exact = master.detach().to(held.device)
@@ -97,7 +98,8 @@ class Masters:
 
     def exact_values(self, model: nn.Module, widened: Iterable[Tensor]) -> dict[str, Tensor]:
         """Copies, on the host and by ``state_dict`` name, of the masters and of the tensors that pins have widened."""
-        wanted, values = set(map(id, widened)), {}
+        wanted = set(map(id, widened))
+        values = {}
         for name, tensor, slot in _entries(model):
             if id(tensor) in wanted or (tensor.dtype in HALF_DTYPES and _key(tensor, slot) in self._masters):
                 values[name] = self.value(tensor, slot).to("cpu", copy=id(tensor) in wanted)

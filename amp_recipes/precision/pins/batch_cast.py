@@ -40,7 +40,10 @@ class BatchCast:
 
     def convert(self, cast: Callable[[Any], Any], batch: Any, spared: list[str]) -> Any:
         """Return ``cast(batch)``, with the fields named in ``spared`` in fp32. It adds those that are too large."""
-        self._cast, self._batch, self._fields, self.is_wide = cast, batch, None, False
+        self._cast = cast
+        self._batch = batch
+        self._fields = None
+        self.is_wide = False
         if self._is_first:  # later ones are looked at only if their step fails
             self._is_first = False
             spared += self.overflowed(spared)
@@ -49,7 +52,8 @@ class BatchCast:
             sources = dict(named_tensors(batch, "batch"))
             for name, tensor in named_tensors(converted, "batch"):
                 if name in spared and name in sources and _was_narrowed(sources[name], tensor):
-                    tensor.data, self.is_wide = sources[name].detach().to(torch.float32, copy=True), True
+                    tensor.data = sources[name].detach().to(torch.float32, copy=True)
+                    self.is_wide = True
         return converted
 
     def overflowed(self, spared: Collection[str]) -> list[str]:
@@ -77,7 +81,8 @@ class BatchCast:
         """Give the fields of the running step the precision that they would have had, had ``names`` been spared."""
         for field in self.fields(tensors) if names or self._fields else ():
             if field.name in names:
-                field.tensor.data, self.is_wide = field.exact(), True
+                field.tensor.data = field.exact()
+                self.is_wide = True
             elif field.tensor.dtype != field.dtype:
                 field.tensor.data = field.exact().to(field.dtype)
 

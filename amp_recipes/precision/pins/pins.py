@@ -119,7 +119,9 @@ class Pins:
         self.tree = tree
         self.mapping: dict[str, Scope] = {}
         self.retyped = 0
-        self._masters, self._wrap_root, self._lasting = masters, wrap_root, lasting
+        self._masters = masters
+        self._wrap_root = wrap_root
+        self._lasting = lasting
         self._found = {path: role for path, module in tree.modules.items() if (role := role_of(module))}
         self.gathered = sharding.gathered_dtypes(tree)
         self._half = _wholly_half(tree, self.gathered)
@@ -154,7 +156,8 @@ class Pins:
         norms = self._meeting_autocast(NORMS, pinned)
         recurrent = self._meeting_autocast((nn.RNNBase,), pinned)
         roles.update({path: PinMode("bf16") for path in recurrent if self._half[path] == torch.bfloat16})
-        modules, sharded = self.tree.modules, private_fsdp.is_under_fsdp
+        modules = self.tree.modules
+        sharded = private_fsdp.is_under_fsdp
         upcasting = [path for path in norms if isinstance(modules[path], _UPCASTING_NORMS) or sharded(modules[path])]
         roles.update({path: PinMode("norm", self._half[path]) for path in upcasting})
         roles.update({path: PinMode(scope, self._half.get(path)) for path, scope in in_fp32.items()})

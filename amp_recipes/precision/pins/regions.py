@@ -98,7 +98,8 @@ def fp32_region(scope: str) -> Iterator[None]:
             yield
             return
         # Below "all" a mark can come only from a checkpoint's recomputation, to which no depth of ours applies.
-        outer, _open.depth = getattr(_open, "depth", None), _autocast_depth() if scope == "own" else None
+        outer = getattr(_open, "depth", None)
+        _open.depth = _autocast_depth() if scope == "own" else None
         try:
             yield
         finally:

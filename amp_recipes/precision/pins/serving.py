@@ -31,7 +31,8 @@ def pins_within(module: nn.Module, model: nn.Module | None, pins: Mapping[str, S
         raise TypeError(f"fp32_modules_in takes a torch.nn.Module; got a {type(module).__name__}.")
     if not pins:
         return {}
-    served, name = ModuleTree(without_fabric(module)), type(module).__name__
+    served = ModuleTree(without_fabric(module))
+    name = type(module).__name__
     if model is None:
         found, lost = _follow(pins, served)
         if lost:
@@ -88,7 +89,8 @@ def _shared(pins: Mapping[str, Scope], whole: ModuleTree, part: ModuleTree) -> d
 
 def _originals(copy: ModuleTree, whole: ModuleTree) -> dict[str, ModuleTree]:
     """The parts of ``whole`` that have the class and the layout of ``copy``. A pin keeps a class's name."""
-    name, layout = type(copy.root).__name__, _layout(copy)
+    name = type(copy.root).__name__
+    layout = _layout(copy)
     alike = {path: ModuleTree(part) for path, part in whole.modules.items() if type(part).__name__ == name}
     return {path: tree for path, tree in alike.items() if _layout(tree) == layout}
 

@@ -114,7 +114,8 @@ def _call(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs
     role = role_of(module)
     if role is None or role.kind == "holder":
         return method(*args, **kwargs)
-    kind, weights = role.kind, role.weights
+    kind = role.kind
+    weights = role.weights
     if kind == "half" and weights == torch.float16 and isinstance(module, nn.LSTM):
         # With fp32 inputs, a CPU's autocast picks a kernel that most CPUs lack in fp16.
         args, kwargs = regions.cast((args, dict(kwargs)), (torch.float32,), torch.float16)
@@ -212,7 +213,8 @@ def _wrapped_class(plain: Any, role: PinMode | None) -> type:
             set_role(self, role_of(self))
 
     def describe(self: nn.Module) -> str:
-        now, (head, newline, rest) = role_of(self), plain.__repr__(self).partition("\n")
+        now = role_of(self)
+        (head, newline, rest) = plain.__repr__(self).partition("\n")
         note = _NOTES.get(now.kind, "") if now else ""
         return f"{head.removesuffix(note)}{note}{newline}{rest}"
 

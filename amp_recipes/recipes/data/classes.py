@@ -24,7 +24,8 @@ class DataWithClasses(TrainAndValidation):
 
     def show_classes(self, unit: str, train: Iterable[str], val: Iterable[str]) -> None:
         """``train`` and ``val`` give a class's name once for each image or box that has it."""
-        in_train, in_val = Counter(train), Counter(val)
+        in_train = Counter(train)
+        in_val = Counter(val)
         names = self.class_names
         rows = [("class", "train", "val"), *((name, in_train[name], in_val[name]) for name in names[:MOST_SHOWN])]
         width = max(len(row[0]) for row in rows)

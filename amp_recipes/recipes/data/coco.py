@@ -133,7 +133,10 @@ def _image(entry: dict[str, Any], folder: Path, where: str) -> AnnotatedImage:
 
 def _clipped_box(bbox: Any, size: tuple[int, int], where: str) -> list[float] | None:
     x, y, width, height = _numbers(bbox, 4, f"{where}: bbox")
-    left, top, right, bottom = max(x, 0), max(y, 0), min(x + width, size[0]), min(y + height, size[1])
+    left = max(x, 0)
+    top = max(y, 0)
+    right = min(x + width, size[0])
+    bottom = min(y + height, size[1])
     return [left, top, right, bottom] if right > left and bottom > top else None
 
 

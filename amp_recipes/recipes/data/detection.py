@@ -38,13 +38,15 @@ class DetectionData(DataWithClasses):
         super().__init__(batch_size, num_workers)
         self.collate = _as_lists
         if images is None and annotations is None:
-            self.num_classes, self.class_names = 1, ["digit"]
+            self.num_classes = 1
+            self.class_names = ["digit"]
             self.train_set = Samples(samples.scenes("train", 160, image_size), _from_scene)
             self.val_set = Samples(samples.scenes("val", 64, image_size), _from_scene)
         elif images is None or annotations is None:
             raise RecipeError("detection needs both data.images (a folder) and data.annotations (a COCO JSON file)")
         else:
-            folder, file = existing_folder(images, "data.images"), Path(annotations).expanduser()
+            folder = existing_folder(images, "data.images")
+            file = Path(annotations).expanduser()
             annotated, self.num_classes = read_coco(file, folder)
             self.class_names = names = category_names(file)
             parts = split_files(annotated, [Path(relpath(image.path, folder)) for image in annotated], val_share)

@@ -40,7 +40,8 @@ class LabelledData(DataWithClasses):
     ) -> None:
         super().__init__(batch_size, num_workers)
         if images is None:
-            self.num_classes, self.class_names = 10, [*map(str, range(10))]
+            self.num_classes = 10
+            self.class_names = [*map(str, range(10))]
             self.train_set = Samples(samples.labelled_digits("train", image_size))
             self.val_set = Samples(samples.labelled_digits("val", image_size))
             return
@@ -53,7 +54,8 @@ class LabelledData(DataWithClasses):
         subfolders = {path: _subfolders(path, folder, in_split_folders) for path in sorted([*train, *val])}
         names = {path: first for path, (first, *_) in subfolders.items()}
         labels = _labels(sorted(set(names.values())), numeric_labels)
-        self.num_classes, self.class_names = len(labels), list(labels)
+        self.num_classes = len(labels)
+        self.class_names = list(labels)
         if len(labels) < 2:
             raise RecipeError(
                 f"data.images: {folder} needs a subfolder for each label, and has only {min(labels)}. "

@@ -57,7 +57,8 @@ class PatchData(TrainAndValidation):
             folder = existing_folder(images, "data.images")
             paths = find_images(folder)
             train, val = split_files(paths, [path.relative_to(folder) for path in paths], val_share)
-            self._train_sources, val_sources = _large_enough(train, side), _large_enough(val, side)
+            self._train_sources = _large_enough(train, side)
+            val_sources = _large_enough(val, side)
         self.val_set = _patches(val_sources, val_patches, patch_size)
 
     @override

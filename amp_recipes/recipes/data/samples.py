@@ -70,7 +70,8 @@ def _scene(split: Split, size: int, rng: random.Random) -> Scene:
     half = size // 2
     for half_start in rng.sample([0, half], k=rng.randint(1, 2)):  # a half each, so that digits never overlap
         side = rng.randint(size * 5 // 16, half)
-        top, left = rng.randint(0, size - side), half_start + rng.randint(0, half - side)
+        top = rng.randint(0, size - side)
+        left = half_start + rng.randint(0, half - side)
         ink = torch.zeros(size, size)
         ink[top : top + side, left : left + side] = _resized(rng.choice(digits(split))[0], side)
         colour = torch.tensor([rng.uniform(0.8, 1.0) for _ in range(3)]).view(3, 1, 1)

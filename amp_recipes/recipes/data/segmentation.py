@@ -43,7 +43,8 @@ class SegmentationData(DataWithClasses):
         super().__init__(batch_size, num_workers)
         self.sixteen_bit_from_epoch = sixteen_bit_from_epoch if images is None else None
         if images is None and masks is None:
-            self.num_classes, self.class_names = 2, ["background", "ink"]
+            self.num_classes = 2
+            self.class_names = ["background", "ink"]
             self.train_set = Samples(samples.scenes("train", 320, image_size), _from_scene)
             self.val_set = Samples(samples.scenes("val", 64, image_size), _from_scene)
         elif images is None or masks is None:
@@ -51,7 +52,8 @@ class SegmentationData(DataWithClasses):
         else:
             parts = _pairs(existing_folder(images, "data.images"), existing_folder(masks, "data.masks"), val_share)
             classes = MaskClasses([mask for part in parts for _, mask in part])
-            self.num_classes, self.class_names = len(classes.names), classes.names
+            self.num_classes = len(classes.names)
+            self.class_names = classes.names
             self.show_classes(
                 "masks", *([name for _, mask in part for name in classes.names_in[mask]] for part in parts)
             )
@@ -81,7 +83,8 @@ def _pairs(images: Path, masks: Path, val_share: float) -> list[list[tuple[Path,
     by_name: dict[Path, list[Path]] = {}
     for path in find_images(masks):
         by_name.setdefault(path.relative_to(masks).with_suffix(""), []).append(path)
-    frames, mask_folder = find_images(images), masks.resolve()
+    frames = find_images(images)
+    mask_folder = masks.resolve()
     if not images.resolve().is_relative_to(mask_folder):  # the masks' folder may lie among the frames
         frames = [path for path in frames if not path.parent.resolve().is_relative_to(mask_folder)]
     parts = split_files(frames, [frame.relative_to(images) for frame in frames], val_share)
@@ -97,7 +100,8 @@ def _pairs(images: Path, masks: Path, val_share: float) -> list[list[tuple[Path,
 
     pairs = [[(frame, mask_of(frame)) for frame in part] for part in parts]
     for frame, mask in with_progress([*pairs[0], *pairs[1]]):  # decoded, so that a broken file is found before training
-        size, (width, height) = open_image(frame).size, open_image(mask).size
+        size = open_image(frame).size
+        (width, height) = open_image(mask).size
         if size != (width, height):
             raise RecipeError(f"{mask} is {width} x {height}, but {frame} is {size[0]} x {size[1]}")
     return pairs

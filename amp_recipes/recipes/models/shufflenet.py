@@ -30,7 +30,8 @@ class Backbone(nn.Sequential):
 
     @override
     def forward(self, frames: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        features, kept = frames, {}
+        features = frames
+        kept = {}
         for name, layer in self.named_children():
             features = layer(features)
             if name == "stage2":

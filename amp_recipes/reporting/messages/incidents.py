@@ -39,7 +39,8 @@ def write_incident(
     """Make the incident. ``done`` says what was done about it; ``advice`` replaces the usual one."""
     assert verdict.cause is not None
     origin = verdict.origin or Origin(OriginKind.COMPUTED, Site())
-    site, rank = origin.site, verdict.ranks[0] if verdict.ranks else 0
+    site = origin.site
+    rank = verdict.ranks[0] if verdict.ranks else 0
     when = [f"step {step}" if stage != "diagnose" else "", "" if stage in ("train", "diagnose") else stage]
     when.append(f"rank {rank}" if several_ranks else "")
     headline = _headline(verdict, origin, tree)

@@ -21,7 +21,8 @@ def is_input_cast(origin: Origin, tree: ModuleTree) -> bool:
 
 
 def reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Position) -> str:
-    failure, op = verdict.failure, operation(origin)
+    failure = verdict.failure
+    op = operation(origin)
     match verdict.cause:
         case Cause.ROUNDING if verdict.rounding is not None:
             return _rounding(verdict, verdict.rounding, origin)
@@ -49,7 +50,9 @@ def reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Positio
 
 
 def _precision(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
-    failure, op, error = verdict.failure, operation(origin), verdict.failure.error or ""
+    failure = verdict.failure
+    op = operation(origin)
+    error = verdict.failure.error or ""
     if origin.kind is OriginKind.RAISED:
         what = op.replace(f"{origin.site.op} ", "The code ") if error.startswith(f"{origin.site.op}:") else op
         return f"{what} failed with {error.rstrip('.')}. The same step runs in fp32."
@@ -97,7 +100,8 @@ def _outlier(outlier: Outlier, position: Position) -> str:
 
 
 def _rounding(verdict: Verdict, rounding: Rounding, origin: Origin) -> str:
-    suspect, error = rounding.suspect, f"{rounding.suspect.error:.0%}"
+    suspect = rounding.suspect
+    error = f"{rounding.suspect.error:.0%}"
     shows = operation(Origin(OriginKind.COMPUTED, suspect.site))
     shows += f" in {suspect.site.module or 'the model'}" if suspect.site.module != origin.site.module else ""
     wrong = f"{error} of the results of {shows} are wrong" if suspect.discrete else f"{shows} is off by {error}"
