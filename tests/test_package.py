@@ -1,5 +1,6 @@
 import ast
 import doctest
+import graphlib
 import importlib
 import re
 import subprocess
@@ -14,31 +15,61 @@ PACKAGE = Path(amp_recipes.__file__).parent
 ROOT = Path(__file__).parents[1]
 
 
-# Each imports only those after it.
-LAYERS = ["recipes", "integrations", "doctor", "guard", "parallel", "reporting", "numerics"]
+# Each imports only those before it.
+LAYERS = [
+    "torch_hooks",
+    "numerics",
+    "snapshot",
+    "precision",
+    "distributed",
+    "tracing",
+    "diagnosis",
+    "reporting",
+    "audit",
+    "divergence",
+    "checkpoints",
+    "engine",
+    "loop",
+    "doctor",
+    "integrations",
+    "recipes",
+]
 FRAMEWORKS = ("lightning", "pytorch_lightning", "torchmetrics", "accelerate", "transformers", "hydra", "torchvision")
-RE_EXPORTS = {"numerics/plain_loop.py"}  # a released import path, which nothing in the package uses
+FILES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imports_of(layer):
-    paths = [path for path in (PACKAGE / layer).rglob("*.py") if path.relative_to(PACKAGE).as_posix() not in RE_EXPORTS]
-    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
-    plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    return plain | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+def imports_of(module):
+    """Every module that it imports, also inside a function or only for type checking."""
+    found = set()
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            found |= {name if name in FILES else node.module for name in names}
+    return found
 
 
 def test_every_folder_is_a_layer():
-    folders = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
-    assert folders == {*LAYERS, "callbacks"}  # which only re-exports
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
 
 
-@pytest.mark.parametrize("layer", LAYERS[1:])
+@pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_a_layer_imports_only_those_below_it(layer):
-    above = [f"amp_recipes.{name}" for name in ("callbacks", *LAYERS[: LAYERS.index(layer)])]
+    above = [f"amp_recipes.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :]]
     forbidden = (*above, *(("hydra", "torchvision") if layer == "integrations" else FRAMEWORKS))
-    found = imports_of(layer)
-    assert "torch" in found
-    assert [name for name in found if name.startswith(forbidden) or name == "amp_recipes"] == []
+    modules = [module for module in FILES if module.startswith(f"amp_recipes.{layer}.")]
+    found = [(module, name) for module in modules for name in imports_of(module)]
+    assert found
+    assert [(module, name) for module, name in found if name.startswith(forbidden) or name == "amp_recipes"] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    order = graphlib.TopologicalSorter({module: imports_of(module) & FILES.keys() for module in FILES})
+    assert set(order.static_order()) == set(FILES)
 
 
 def test_a_guarded_plain_loop_imports_no_lightning(tmp_path):

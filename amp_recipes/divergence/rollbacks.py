@@ -116,7 +116,7 @@ class Rollbacks:
             loss = next(iter(step.current.losses), math.nan)
         finally:
             self._record.replaying = was_replaying
-            step.roll_back()
+            step.restore()
         return sum(step.ranks.gather(loss))
 
     def go_back(self) -> str:

@@ -138,13 +138,13 @@ class Engine:
                 attempt.error = None  # its traceback leads back to the step
         except (KeyboardInterrupt, SystemExit, NumericsError):  # a checkpoint may follow
             with suppress(Exception):  # the device may be lost
-                step.roll_back()
+                step.restore()
             raise
         finally:
             self.current = outer
             self._parallel.end_run()
             if self._options.only_explains:
-                step.roll_back()
+                step.restore()
             step.snapshot.release()
             self.precision.batch_cast.release()
         return step

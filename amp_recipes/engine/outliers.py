@@ -43,7 +43,7 @@ def judge_rescue(step: Step, rescue: Verdict, history: GradientHistory, *, batch
         return None
     if history.outliers_before(batch) >= _batches_a_scaler_drops(step, rescue, norm / history.level):
         return None
-    step.roll_back()
+    step.restore()
     fields = dict(zip(step.ranks.members, step.ranks.gather(_field_that_stands_out(step)), strict=True))
     wild = [rank for rank, each in zip(fields, by_rank, strict=True) if step.is_sharded or each > history.limit]
     wild.sort(key=lambda rank: fields[rank] is None)

@@ -76,7 +76,7 @@ class Recovery:
         except BaseException as error:  # as after Ctrl-C, when a checkpoint may follow
             put_down_to(attempt.error, error)
             with suppress(Exception):  # the device may be lost
-                step.roll_back()
+                step.restore()
             raise
         finally:
             self._record.replaying = False
@@ -286,7 +286,7 @@ class Recovery:
 
     def _roll_back(self) -> None:
         if self._policy.replay or not self._step.evaluating:  # an evaluation that cannot run again must stand
-            self._step.roll_back()
+            self._step.restore()
 
     def _unrestored(self) -> list[str]:
         """The names of the state that keeps what the failed step wrote, on any rank. A collective."""

@@ -113,7 +113,7 @@ class Step:
     def attempt(self) -> Attempt:
         """Run the work so that it counts if it is healthy on all ranks."""
         if self.recovering:
-            self.roll_back()
+            self.restore()
         traces = self.auditing and not self._audit.by_replay
         inspection = self._inspect(Trial(trace=traces, sample=True, shadows=self._policy.replay))
         attempt = self.current = Attempt(inspection)
@@ -147,7 +147,7 @@ class Step:
         """Tell the other ranks, which wait in their next check, that this one has raised."""
         self._updates.poll_forward(self.ranks, (), (), training=not self.evaluating, raised=True)
 
-    def roll_back(self, trial: Trial | None = None) -> None:
+    def restore(self, trial: Trial | None = None) -> None:
         """Restore everything, with the gradients so far at the scale of the next run."""
         self._parallel.reshard()
         self.work.restore(self)
@@ -164,7 +164,7 @@ class Step:
     def give_up(self) -> None:
         """End the step without an attempt that counts."""
         if not self.evaluating and not (self._policy.replay and self.work.salvage(self)):
-            self.roll_back()
+            self.restore()
             if self.averages:
                 self.ranks.average_gradients(self.gradients.weights)
             self._parallel.reduce_whole_gradients()
@@ -172,7 +172,7 @@ class Step:
     # For the diagnosis
 
     def begin_trial(self, trial: Trial) -> Inspection:
-        self.roll_back(trial)
+        self.restore(trial)
         inspection = self._inspect(trial, earlier=self.failure)
         inspection.judges_forward &= not trial.only_backward
         inspection.locates = not trial.pins

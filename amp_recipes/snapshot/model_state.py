@@ -15,7 +15,7 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import ATOMS, named_tensors
 from amp_recipes.snapshot.holders import holder_for
 from amp_recipes.snapshot.saved_objects import LONG, SavedObjects
-from amp_recipes.snapshot.scan import FEW, Changes, Part, Survey, SurveyResult
+from amp_recipes.snapshot.scan import FEW, Changes, Part, Scan, SurveyResult
 from amp_recipes.torch_hooks import private_fsdp, private_tensors
 from amp_recipes.tracing.output_peaks import OutputPlan
 
@@ -57,7 +57,7 @@ class ModelState:
         self.spared = spared
         self.exempt: set[str] = set()
         self.changes = Changes()
-        self.surveys = Survey()
+        self.scans = Scan()
         self.outputs = OutputPlan()
         self._not_state = _NOT_STATE | set(constants)
         self.steps = self._next_survey = 0
@@ -68,7 +68,7 @@ class ModelState:
         """Look at the model again: it may have new modules."""
         self.tree.refresh()
         modules = dict(self.tree.modules)
-        for name, outside in self.surveys.modules.items():
+        for name, outside in self.scans.modules.items():
             modules.update({path: m for path, m in outside.named_modules(prefix=name) if self.tree.path_of(m) is None})
         prefixed = [(f"{path}." if path else "", module) for path, module in modules.items()]
         custom = {prefix: module for prefix, module in prefixed if self._has_attributes(module)}
@@ -124,7 +124,7 @@ class ModelState:
                 memento.keep_dense(value)  # as most buffers are
             else:
                 left_out += self._keep_attribute(name, value, memento)
-        left_out += self.surveys.tensors()
+        left_out += self.scans.tensors()
         return [part for part in left_out if id(part.value) not in held]
 
     def begin_step(self, *, training: bool) -> bool:
@@ -134,9 +134,9 @@ class ModelState:
 
     def survey(self, slots: list[Slot], held: set[int], *, after_failure: bool = False) -> SurveyResult:
         roots = [(w.name, w.value) for w in self._weights] + [(s.name, s.holder.get(s.key)) for s in slots]
-        outside = list(self.surveys.modules.values())
-        found = self.surveys.run(roots, held, after_failure=after_failure)
-        if list(self.surveys.modules.values()) != outside:
+        outside = list(self.scans.modules.values())
+        found = self.scans.run(roots, held, after_failure=after_failure)
+        if list(self.scans.modules.values()) != outside:
             self.refresh()
         for part in found.changed:
             self.changes.add(part)

@@ -80,7 +80,7 @@ class SurveyResult(NamedTuple):
     cost: int
 
 
-class Survey:
+class Scan:
     """Remembers the last survey.
 
     Attributes:

@@ -111,9 +111,7 @@ class Snapshot:
         self.was_restored = True
         self.memento.restore(parameters=parameters)
         for part, stamp in self._written:
-            if id(part.value) not in self.memento.held and not self._state.surveys.restore_from_spare(
-                part.value, stamp
-            ):
+            if id(part.value) not in self.memento.held and not self._state.scans.restore_from_spare(part.value, stamp):
                 self.left[part.name] = None
         self._written = []
         if self._survey is None:  # from here on, the replays have the best copies that can be had
