@@ -9,17 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from amp_recipes.numerics.slicing import sample
+
 SELECTING = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "argsort"})
-_SAMPLED = 4096
 _FEWEST_WRONG = 4  # of a handful of decisions, one or two may flip by chance
 _NEAR_TIES = 0.25  # the share of a mask's rarer value that may flip; values crowd round a threshold early in training
 _HEAD_OF_SORT = 16  # a sort is judged by this part of its ranks, the first
-
-
-def sample(values: Tensor, most: int = _SAMPLED) -> Tensor:
-    """Evenly spread values, on the host. An odd step does not keep meeting the same channel."""
-    flat = values.reshape(-1)
-    return (flat if len(flat) <= most else flat[:: len(flat) // most | 1]).cpu()
 
 
 def relative_error(result: Tensor, true: Tensor) -> float:

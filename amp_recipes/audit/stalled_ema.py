@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.audit.errors import sample
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.nested import named_tensors
+from amp_recipes.numerics.slicing import sample
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.torch_hooks import private_tensors
 

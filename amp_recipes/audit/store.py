@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from amp_recipes.audit.errors import relative_error, sample
-from amp_recipes.numerics.slicing import extent
+from amp_recipes.audit.errors import relative_error
+from amp_recipes.numerics.slicing import extent, sample
 from amp_recipes.tracing.suspect import Line, Sources
 
 _SMALL = 2**12  # elements of a shadow that is never dropped to save memory

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from torch import nn
 
-from amp_recipes.audit.hidden_overflow import judge_hidden_overflow
-from amp_recipes.audit.rounding import judge_rounding
 from amp_recipes.diagnosis.inspection import MASKED_RESULTS
 from amp_recipes.diagnosis.outcome import FirstSeen, Outcome, Trial
 from amp_recipes.diagnosis.pin_search import WHOLE_MODEL, PinSearch
@@ -22,13 +20,13 @@ from amp_recipes.incident import Cause
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.precision.loss_scale import LossScale
-from amp_recipes.reporting.messages.phrases import listing
 from amp_recipes.snapshot.random_state import has_hidden_random_state
 from amp_recipes.torch_hooks.device_asserts import is_lost
 from amp_recipes.tracing.meter import FP16_MAX
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
 _RECURRING = 3  # an overflow that vanishes this often in one place is no glitch
+_MOST_NAMED = 8  # modules in one sentence
 _MAY_BE_GATHERED = (OriginKind.STATE, OriginKind.RECEIVED, OriginKind.UNSEEN, OriginKind.RAISED)
 
 
@@ -36,9 +34,13 @@ class Diagnostician:
     """Explains failed steps, and remembers its verdicts, so that a dirty data set does not pay for a search each time.
 
     It sees only outcomes that all ranks share, so the ranks take the same path through it.
+
+    Args:
+        judge_audit: Gives the verdict on a step that is finite, but in which an audit has found something.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, judge_audit: Callable[[Replayable, Outcome, LossScale | None], Verdict]) -> None:
+        self._judge_audit = judge_audit
         self._bad_data: dict[tuple[object, ...], Origin] = {}
         self._bad_math: Counter[Site] = Counter()
         self._vanished_overflows: Counter[Site] = Counter()
@@ -68,8 +70,7 @@ class Diagnostician:
 
     def _explain(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
         if failure.ok:
-            hidden = judge_hidden_overflow(step, failure, scale)
-            return hidden if hidden.cause else judge_rounding(step, failure, scale)
+            return self._judge_audit(step, failure, scale)
         trial = Trial(backward=failure.forward_ok or failure.error_in_backward)
         known = self._bad_data.get(_data_signature(failure))
         if known and replay(step, replace(trial, clean_batch=True)).ok:
@@ -279,8 +280,12 @@ def _doubts(failure: Outcome, seen: FirstSeen) -> str:
     """What is known of a fault that does not repeat, and what cannot be."""
     sentences = [f"It struck {seen.extent}."] if seen.extent else []
     if seen.others:
-        places = listing([repr(path) if path else "the model's own code" for path in seen.others])
-        sentences.append(f"A fault in {'any of ' * (len(seen.others) > 1)}{places} would have left the same traces.")
+        places = ", ".join(repr(path) if path else "the model's own code" for path in seen.others[:_MOST_NAMED])
+        if len(seen.others) > _MOST_NAMED:
+            places += f" and {len(seen.others) - _MOST_NAMED} more"
+        if len(seen.others) > 1:
+            places = f"any of {places}"
+        sentences.append(f"A fault in {places} would have left the same traces.")
     if failure.forward_ok and len(failure.failed_ranks) > 1:
         sentences.append("The ranks had shared their gradients, so it may have happened on any of them.")
     return " ".join(sentences)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -24,13 +25,14 @@ from amp_recipes.torch_hooks.private_autograd import BACKWARD_ENTRY
 from amp_recipes.tracing import graph_search
 from amp_recipes.tracing.graph_search import BadNode
 from amp_recipes.tracing.origin import Origin, OriginKind, blame
-from amp_recipes.tracing.output_peaks import OutputPeaks
+from amp_recipes.tracing.output_peaks import OutputPeaks, OutputPlan
 from amp_recipes.tracing.output_watch import watching_outputs
 from amp_recipes.tracing.tracer import Tracer
 
 MASKED_RESULTS = "-inf in the results"  # exempt once they are known to hold a mask
 _NOTHING = Outcome()
 _UNTRACED = nullcontext()
+_OUTPUT_PLANS: WeakKeyDictionary[ModelState, OutputPlan] = WeakKeyDictionary()  # they outlive the steps
 
 
 def may_be_numerical(error: BaseException) -> bool:
@@ -47,12 +49,12 @@ class Inspection:
     Args:
         evaluating: Whether the metrics' states are checked too, since no loss vouches for the step.
         earlier: The inspection of the attempt that failed first. A traced attempt works out where that one failed.
+        judges_forward: False once a non-finite result has been accepted.
+        locates: False for an attempt whose graph differs from the earlier one's.
 
     Attributes:
         suspects: What the graph of the attempt that failed first showed.
         bad_weights: The ``id`` of each weight with a non-finite gradient.
-        judges_forward: False once a non-finite result has been accepted.
-        locates: False for an attempt whose graph differs from the earlier one's.
     """
 
     def __init__(
@@ -63,12 +65,15 @@ class Inspection:
         evaluating: bool,
         tracer: Tracer | None = None,
         earlier: Inspection | None = None,
+        judges_forward: bool = True,
+        locates: bool = True,
     ) -> None:
         self.tracer = tracer
         self.found = _NOTHING
         self.suspects: tuple[BadNode, ...] = ()
         self.bad_weights: frozenset[int] = frozenset()
-        self.judges_forward = self.locates = True
+        self.judges_forward = judges_forward
+        self.locates = locates
         self._state = state
         self._snapshot = snapshot
         self._evaluating = evaluating
@@ -93,10 +98,14 @@ class Inspection:
         outputs = self._outputs = self._outputs or OutputPeaks()
         # A CPU has no launches to save, and compiled code writes where no study sees it.
         one_by_one = traced or self._snapshot.was_restored or state.device.type == "cpu" or state.tree.compiled
-        plan = None if traced else state.outputs  # under the tracer nothing is compiled
+        if state not in _OUTPUT_PLANS:
+            _OUTPUT_PLANS[state] = OutputPlan()
+        plan = _OUTPUT_PLANS[state]
+        see = see_traced if traced else outputs.add
         with (
-            nullcontext() if one_by_one else state.outputs.batch(outputs),
-            watching_outputs(state.tree, state.exempt, see_traced if traced else outputs.add, plan),
+            nullcontext() if one_by_one else plan.batch(outputs),
+            # Under the tracer nothing is compiled.
+            watching_outputs(state.tree, state.exempt, see, None if traced else plan),
         ):
             yield
 

@@ -11,13 +11,13 @@ from typing import NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from amp_recipes.audit.errors import sample
 from amp_recipes.diagnosis.inspection import Inspection
 from amp_recipes.diagnosis.outcome import Outcome, Trial, agree
 from amp_recipes.distributed.ranks import RankFailed, Ranks
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.ops import is_out_of_memory
+from amp_recipes.numerics.slicing import sample
 from amp_recipes.precision.pins.pins import Pins
 from amp_recipes.snapshot.gradients import Gradients
 from amp_recipes.snapshot.model_state import ModelState

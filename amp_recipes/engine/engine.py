@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from amp_recipes.audit.audit import Audit
+from amp_recipes.audit.judge import judge_audit
 from amp_recipes.diagnosis.diagnostician import Diagnostician
 from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.divergence.divergence import Divergence
@@ -61,7 +62,9 @@ class Engine:
         self._findings = Findings(host, options, journal, parallel.ranks)
         self._audit = Audit(options, self._record, precision)
         # By whether a step evaluates, and by how many ranks take it: those must remember the same.
-        self._diagnosticians: dict[tuple[bool, int], Diagnostician] = defaultdict(Diagnostician)
+        self._diagnosticians: dict[tuple[bool, int], Diagnostician] = defaultdict(
+            lambda: Diagnostician(judge_audit=judge_audit)
+        )
         for dtype in precision.dtypes:
             how = {"dtype": str(dtype).removeprefix("torch."), "half_weights": bool(precision.half_weight_dtypes)}
             journal.note_usage(device=parallel.ranks.device.type, **how)

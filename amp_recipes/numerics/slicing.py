@@ -17,6 +17,12 @@ def piece_size(elements: int) -> int:
     return max(_SMALL, elements // _PIECES)
 
 
+def sample(values: Tensor, most: int = 4096) -> Tensor:
+    """Evenly spread values, on the CPU. An odd step does not keep meeting the same channel."""
+    flat = values.reshape(-1)
+    return (flat if len(flat) <= most else flat[:: len(flat) // most | 1]).cpu()
+
+
 def extent(tensor: Tensor) -> int:
     """The elements of its storage from its first to its last, gaps included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

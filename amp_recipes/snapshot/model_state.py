@@ -17,7 +17,6 @@ from amp_recipes.snapshot.holders import holder_for
 from amp_recipes.snapshot.saved_objects import LONG, SavedObjects
 from amp_recipes.snapshot.scan import FEW, Changes, Part, Scan, SurveyResult
 from amp_recipes.torch_hooks import private_fsdp, private_tensors
-from amp_recipes.tracing.output_peaks import OutputPlan
 
 _NOT_STATE = private_tensors.MODULE_INTERNALS | private_tensors.METRIC_INTERNALS
 _SMALL = 2**14  # elements; with FEW objects, what is copied of an attribute without asking whether it changes
@@ -44,7 +43,6 @@ class ModelState:
 
     Attributes:
         exempt: Names of buffers that are non-finite by design, such as masks, and are not checked.
-        outputs: Which modules' outputs an evaluation may check together.
         steps: The training steps that have begun.
         metrics: The states of torchmetrics' metrics.
     """
@@ -58,7 +56,6 @@ class ModelState:
         self.exempt: set[str] = set()
         self.changes = Changes()
         self.scans = Scan()
-        self.outputs = OutputPlan()
         self._not_state = _NOT_STATE | set(constants)
         self.steps = self._next_survey = 0
         self._surveyed = False

@@ -4,26 +4,42 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from amp_recipes.audit.reference import Shadows
 from amp_recipes.numerics import finite, ops
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.torch_hooks import private_autograd, private_fsdp, private_ops
 from amp_recipes.tracing.meter import Meter
+from amp_recipes.tracing.origin import Site
 from amp_recipes.tracing.output_watch import watching_calls
 from amp_recipes.tracing.sites import Sites
+from amp_recipes.tracing.suspect import Line, Suspect
 from amp_recipes.tracing.taints import Taints
 from amp_recipes.tracing.traced_call import TracedCall
 
 _LOGSUMEXP = ("logsumexp", "softmax_lse", "lse")  # attention kernels pad it with inf
 _CASTS = ("_to_copy", "to")
+
+
+class Reference(Protocol):
+    """Is shown each op of a forward pass, to compare its result with fp32's."""
+
+    errors: dict[Line, float]
+
+    @property
+    def suspects(self) -> tuple[Suspect, ...]: ...
+
+    def before_writing(self, call: ops.Call, site: Site, written: Sequence[Tensor]) -> None: ...
+
+    def follow(self, call: ops.Call, site: Site, made: Sequence[Tensor], written: Sequence[Tensor]) -> None: ...
+
+    def end_pass(self, results: Iterable[Tensor]) -> None: ...
 
 
 class Tracer(private_ops.OpObserver):
@@ -36,7 +52,7 @@ class Tracer(private_ops.OpObserver):
     """
 
     def __init__(
-        self, tree: ModuleTree, fields: Mapping[str, Tensor], meter: Meter, shadows: Shadows | None = None
+        self, tree: ModuleTree, fields: Mapping[str, Tensor], meter: Meter, shadows: Reference | None = None
     ) -> None:
         super().__init__()
         self.sites = Sites(tree)

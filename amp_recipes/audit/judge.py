@@ -1,4 +1,4 @@
-"""Judge an overflow that a later op turned back into finite numbers."""
+"""Judge what an audit has found in a step whose results are all finite."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from amp_recipes.audit.effect import Effect, measurable
+from amp_recipes.audit.rounding import judge_rounding
 from amp_recipes.diagnosis.outcome import Outcome, Trial
 from amp_recipes.diagnosis.pin_search import PinSearch, own_pins
 from amp_recipes.diagnosis.replay import Replayable, replay
@@ -18,7 +19,13 @@ _GRADIENT_TOLERANCE = 0.1
 _MOST_ROUNDS = 8
 
 
-def judge_hidden_overflow(step: Replayable, seen: Outcome, scale: LossScale | None) -> Verdict:
+def judge_audit(step: Replayable, seen: Outcome, scale: LossScale | None) -> Verdict:
+    """The verdict on an overflow that a later op turned back into finite numbers, or else on rounding errors."""
+    hidden = _judge_hidden_overflow(step, seen, scale)
+    return hidden if hidden.cause else judge_rounding(step, seen, scale)
+
+
+def _judge_hidden_overflow(step: Replayable, seen: Outcome, scale: LossScale | None) -> Verdict:
     """Run the overflowing modules in fp32, and keep as pins those without which the loss or the gradients change."""
     paths: list[str] = []
     outcome = seen
