@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -14,6 +15,7 @@ import transformers
 from torch import nn
 
 from tests.hosts.hugging_face import forget_accelerate, make_accelerator
+from tests.toys import Toy, mlp, regression
 
 ROOT = Path(__file__).parents[1]
 
@@ -77,10 +79,11 @@ def assert_trained_past_the_bad_batch(names):
 
 
 @pytest.mark.filterwarnings("ignore:.*16-mixed")
-def test_the_readmes_callback():
-    names = {"Trainer": L.Trainer}
+def test_the_readmes_callback_trains_past_a_bad_batch():
+    names = {"Trainer": partial(L.Trainer, accelerator="cpu", max_epochs=1, logger=False)}
     exec(CALLBACK, names)
-    assert [callback for callback in names["trainer"].callbacks if isinstance(callback, names["AmpGuard"])]
+    names["trainer"].fit(model := Toy(mlp(), regression(3, nan_in=[1])))
+    assert all(weight.isfinite().all() for weight in model.parameters())
 
 
 def test_the_readmes_script_gives_its_message_and_is_nan_without_the_guard():

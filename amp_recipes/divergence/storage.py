@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from amp_recipes.divergence.free_memory import free_memory
+from amp_recipes.reporting.messages.phrases import as_text
 
 _ALIGNMENT = 16  # bytes
 _SHARE_OF_MEMORY = 0.5  # of what is free; the data loaders and a checkpoint need some too
@@ -52,7 +53,7 @@ class Storage:
             self.place = "in host memory"
         else:
             block = self._mapped(directory, sharers)
-            self.place = f"on disk, in {directory}"
+            self.place = f"on disk, in {as_text(directory)}"
         self.tensors = {name: block[spans[name]].view(dtype).view(shape) for name, (shape, dtype) in layout.items()}
 
     def close(self) -> None:
@@ -63,8 +64,8 @@ class Storage:
         if (needed := self.size * sharers) > (free := shutil.disk_usage(directory).free):
             raise NoRoom(
                 f"The restore point of on_divergence='roll_back' needs {size_in_words(needed)} on this machine, and "
-                f"{directory} has {size_in_words(free)} free. Name a larger disk in restore_point_dir, or use "
-                "on_divergence='warn' or 'stop', which keep no copy."
+                f"{as_text(directory)} has {size_in_words(free)} free. Name a larger disk in restore_point_dir, or "
+                "use on_divergence='warn' or 'stop', which keep no copy."
             )
         size = max(self.size, 1)
         # The file has no name, so the system frees it however the process ends.

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException
 from hydra.types import RunMode
@@ -23,7 +24,7 @@ from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from amp_recipes.recipes.compare import compare
-from amp_recipes.recipes.config_files import CONF_DIR, read_files_as_editors_save_them, recipe_descriptions
+from amp_recipes.recipes.config_files import CONF_DIR, recipe_descriptions, with_package
 from amp_recipes.recipes.errors import TRACEBACK_VARIABLE, RecipeError
 from amp_recipes.recipes.overrides import check_arguments, explain, is_override, keep_paths_as_typed, key_of
 from amp_recipes.recipes.run import run
@@ -63,16 +64,19 @@ def main() -> None:
             print(_listing(known.config_dir))
             return
         check_arguments(others)
-        read_files_as_editors_save_them()
+        sys.argv[1:] = [with_package(each, known.config_dir) for each in sys.argv[1:]]
         _quieten_lightning()
         try:
             hydra.main(str(CONF_DIR), "config", version_base="1.3")(_job)()
         except EndedNonFinite:
             print("At least one run of the sweep was stopped, or ended with NaN or inf.", file=sys.stderr)
             sys.exit(NON_FINITE_STATUS)
-        except OSError as error:
-            in_job = any(frame.f_code is _job.__code__ for frame, _ in traceback.walk_tb(error.__traceback__))
-            if in_job or error.filename is None:  # Hydra's error for a missing config is an OSError too
+        except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
+            if any(frame.f_code is _job.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+                raise
+            if not isinstance(error, OSError):
+                raise RecipeError(f"a file under `defaults:` is not YAML in UTF-8. Save it so. {error}") from error
+            if error.filename is None:  # Hydra's error for a missing config is an OSError too
                 raise
             raise RecipeError(f"cannot make the run's directory ({error}). Name another: hydra.run.dir=PATH") from error
 

@@ -16,6 +16,7 @@ from amp_recipes.incident import Incident
 from amp_recipes.reporting.messages.phrases import as_text
 
 FILE_NAME = "incidents.jsonl"
+OWN_FOLDER = "_amp_recipes"  # in transformers' output_dir, since push_to_hub leaves out "_*"
 FORMAT_VERSION = 3
 LONGEST_LINE = 4 * 2**20  # bytes; room for an incident that pins over ten thousand modules
 
@@ -44,7 +45,7 @@ class IncidentLog:
 
 
 def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
-    """Read an ``incidents.jsonl``, given its path or URL, or that of its directory.
+    """Read an ``incidents.jsonl``, given its path or URL, or that of its directory or of transformers' ``output_dir``.
 
     A last line that a kill cut short is left out.
 
@@ -55,8 +56,10 @@ def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
     name = os.fspath(path)
     filesystem, location = url_to_fs(name)
     if filesystem.isdir(location):
-        name = os.path.join(name, FILE_NAME)
-        location = f"{location}/{FILE_NAME}"
+        places = (FILE_NAME, f"{OWN_FOLDER}/{FILE_NAME}")
+        found = next((place for place in places if filesystem.exists(f"{location}/{place}")), FILE_NAME)
+        name = os.path.join(name, found)
+        location = f"{location}/{found}"
     if not filesystem.exists(location):
         raise FileNotFoundError(f"There is no {as_text(name)}. The log is made only when a run has an incident.")
     # Not every fsspec file has a readline that takes a limit.

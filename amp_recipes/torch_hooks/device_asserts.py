@@ -19,6 +19,7 @@ from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides, wrap_kerne
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_running_steps: list[object] = []  # of all threads, since autograd or the model may run a step's ops on others
 _WITHOUT_ASSERTS = ("cpu", "meta", "mps")
 _ADVICE = (
     "amp-recipes: the device is lost, as after a device-side assert, so this step cannot be replayed or explained. "
@@ -32,7 +33,8 @@ _ADVICE = (
 def ordinary_errors(device: torch.device) -> AbstractContextManager[None]:
     """Have ``multinomial`` and ``binary_cross_entropy`` on ``device`` raise for bad values, as they do on a CPU.
 
-    It is re-entrant. Each call of those ops costs one read from the device; other ops cost nothing.
+    It is re-entrant, and acts only while a step that has :func:`keeping_first_error` runs. There each call of those
+    ops costs one read from the device; other ops cost nothing.
     """
     return nullcontext() if device.type in _WITHOUT_ASSERTS else _checks(private_ops.dispatch_key(device))
 
@@ -50,11 +52,12 @@ def advise_if_lost(error: BaseException) -> bool:
 
 
 def keeping_first_error(step: Callable[P, T]) -> Callable[P, T]:
-    """Decorates a step. On a lost device its clean-up raises too, which must not hide the error that began it."""
+    """Mark a guarded step. On a lost device its clean-up raises too, which must not hide the first error."""
 
     @functools.wraps(step)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         unrelated = sys.exception()
+        _running_steps.append(step)
         try:
             return step(*args, **kwargs)
         except RuntimeError as error:
@@ -64,6 +67,8 @@ def keeping_first_error(step: Callable[P, T]) -> Callable[P, T]:
             if first is error:
                 advise_if_lost(error)
                 raise
+        finally:
+            _running_steps.pop()
         _advise(first)
         raise first
 
@@ -116,7 +121,7 @@ def _checks(key: str) -> SharedOverrides:
 def _multinomial(
     kernel: Callable[..., Tensor], weights: Tensor, samples: int, replacement: bool = False, **options: Any
 ) -> Tensor:
-    if weights.dim() in (1, 2) and _can_check(weights):
+    if _running_steps and weights.dim() in (1, 2) and _can_check(weights):
         low, high = torch.aminmax(weights.detach(), dim=-1)
         rules = {
             "probability tensor contains either `inf`, `nan` or element < 0": (low >= 0) & (high < math.inf),
@@ -132,7 +137,7 @@ def _multinomial(
 def _binary_cross_entropy(kernel: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
     rules = {}
     for name, values in zip(("input", "target"), args, strict=False):
-        if values.device == args[0].device and _can_check(values):
+        if _running_steps and values.device == args[0].device and _can_check(values):
             low, high = torch.aminmax(values.detach())
             rules[f"all elements of {name} should be between 0 and 1"] = (low >= 0) & (high <= 1)
     _require(rules)

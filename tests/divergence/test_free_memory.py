@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from amp_recipes.divergence.free_memory import free_memory
-from amp_recipes.divergence.storage import Storage
+from amp_recipes.divergence.storage import NoRoom, Storage
 
 V1 = {"memory.limit_in_bytes": "1000", "memory.usage_in_bytes": "700", "memory.stat": "total_inactive_file 100"}
 V2 = {"memory.max": "1000", "memory.current": "700", "memory.stat": "anon 600\ninactive_file 100"}
@@ -41,3 +41,10 @@ def test_the_file_has_no_name_that_a_kill_could_leave(tmp_path):
     storage = Storage({"weight": (torch.Size([8]), torch.float32)}, str(tmp_path), on_disk=True, sharers=1)
     assert storage.tensors["weight"].fill_(2).sum() == 16
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_folders_name_stays_text(tmp_path):
+    folder = str(tmp_path / "a\nb\x1b")
+    assert Storage({}, folder, on_disk=True, sharers=1).place.endswith(r"a\nb\x1b")
+    with pytest.raises(NoRoom, match=r"a\\nb\\x1b has"):
+        Storage({"weight": (torch.Size([2**60]), torch.float32)}, folder, on_disk=True, sharers=1)

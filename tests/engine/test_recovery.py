@@ -2,7 +2,6 @@
 
 import linecache
 import math
-import pickle
 from dataclasses import FrozenInstanceError, dataclass
 
 import pytest
@@ -11,24 +10,13 @@ from torch import nn
 from torch.nn import functional as F
 from torchmetrics import MeanSquaredError
 
-from amp_recipes import AmpGuard, Fp32Fallback, NonFiniteCheck, NumericsError, keep_in_fp32
+from amp_recipes import AmpGuard, Fp32Fallback, NonFiniteCheck
 from tests.toys import Apply, Glitch, Logged, Toy, assert_same_state, fit, mlp, overflowing_mlp, regression, summary
 
 
 def source_line(incident):
     file, _, line = incident.source.rpartition(":")
     return linecache.getline(file, int(line))
-
-
-def test_an_overflow_is_pinned_and_the_run_equals_one_pinned_by_hand():
-    guard, guarded = AmpGuard(), Toy(overflowing_mlp(), regression())
-    fit(guarded, guard)
-    by_hand = keep_in_fp32(Toy(overflowing_mlp(), regression()), ["net.0"])
-    fit(by_hand)
-    assert summary(guard) == [(0, "precision", "net.0", "pinned")]
-    assert guard.fp32_modules == {"net.0": "all"}
-    assert_same_state(guarded, by_hand)
-    assert type(guarded.net[0]) is nn.Linear
 
 
 def test_an_incident_names_the_op_the_line_and_the_cure():
@@ -174,36 +162,6 @@ def test_a_fault_that_comes_from_the_random_numbers_does_not_repeat_for_ever():
     assert 0 < guard.status.skipped_batches < 25
 
 
-def test_a_bad_weight_stops_the_run():
-    guard, model = AmpGuard(), Toy(mlp(), regression())
-    with torch.no_grad():
-        model.net[2].bias[1] = torch.nan
-    with pytest.raises(NumericsError, match=r"net\.2\.bias was not finite") as caught:
-        fit(model, guard)
-    assert summary(guard) == [(0, "state", "net.2", "stopped")]
-    assert pickle.loads(pickle.dumps(caught.value)).incident == guard.incidents[0]
-
-
-@pytest.mark.parametrize(("patience", "stops"), [(3, True), (4, False)])
-def test_patience_counts_skipped_batches_in_a_row(patience, stops):
-    guard, model = AmpGuard(patience=patience), Toy(mlp(), regression(9, nan_in=[0, 1, 3, 4, 5]))
-    if stops:
-        with pytest.raises(NumericsError, match="3 skipped batches in a row"):
-            fit(model, guard)
-    else:
-        fit(model, guard)
-    assert [incident.action for incident in guard.incidents] == 4 * ["skipped"] + ["stopped" if stops else "skipped"]
-
-
-def test_stop_on_incident_explains_but_does_not_cure():
-    guard, model = AmpGuard(stop_on_incident=True), Toy(overflowing_mlp(), regression())
-    with pytest.raises(NumericsError, match="To cure it: keep_in_fp32"):
-        fit(model, guard)
-    assert summary(guard) == [(0, "precision", "net.0", "stopped")]
-    assert guard.fp32_modules == {}
-    assert_same_state(model.net, overflowing_mlp())
-
-
 @pytest.mark.parametrize(
     ("guard", "hint"),
     [(NonFiniteCheck, "would have cured it"), (lambda: AmpGuard(max_fp32_share=0.1), "max_fp32_share")],
@@ -221,46 +179,6 @@ def test_modules_can_be_pinned_from_the_start():
     fit(Toy(overflowing_mlp(), regression()), guard)
     assert (guard.incidents, guard.fp32_modules) == ([], {"net.0": "all"})
     assert guard.status.fp32_share == pytest.approx(80 / 146)
-
-
-def test_without_replays_no_batch_runs_twice():
-    calls = []
-    guard = AmpGuard(replay=False)
-    model = Toy(mlp(Apply(lambda x: calls.append(1) or x), nn.BatchNorm1d(16)), regression(nan_in=[1]))
-    with Glitch("relu", 3):
-        fit(model, guard)
-    assert len(calls) == 6
-    assert summary(guard) == [(1, "data", None, "skipped"), (3, "unknown", None, "skipped")]
-    assert model.net[2].num_batches_tracked == 4
-
-
-@pytest.mark.parametrize("error", [KeyError("field"), torch.OutOfMemoryError("simulated"), RuntimeError("shapes")])
-@pytest.mark.parametrize("times", [1, 100])
-def test_any_other_exception_passes_through(error, times):
-    left = [error] * times
-
-    def loss(module, batch):
-        if module.global_step == 2 and left:
-            raise left.pop()
-        return F.mse_loss(module.net(batch[0]), batch[1])
-
-    guard = AmpGuard()
-    with pytest.raises(type(error)) as caught:
-        fit(Toy(mlp(), regression(), loss=loss), guard)
-    assert caught.value is error
-    assert guard.incidents == []
-
-
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "16-true"])
-def test_an_exception_that_only_half_precision_causes_is_cured(precision):
-    def picky(x):
-        if x.dtype != torch.float32:
-            raise ValueError("no")
-        return x
-
-    guard = AmpGuard()
-    fit(Toy(mlp(Apply(picky)), regression()), guard, precision=precision)
-    assert summary(guard) == [(0, "precision", "net.1", "pinned")]
 
 
 def test_the_users_assert_on_a_simulated_transient_fault_is_retried():

@@ -1,5 +1,7 @@
 """In every host, each cause is traced to its module and gets its remedy. All device faults here are simulated."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -131,9 +133,10 @@ def test_a_bad_weight_stops_the_run(host):
     run = host(mlp())
     with torch.no_grad():
         run.net[2].bias[1] = torch.nan
-    with pytest.raises(NumericsError, match=r"2\.bias"):
+    with pytest.raises(NumericsError, match=r"2\.bias was not finite") as caught:
         run.train(regression())
     assert run.incidents == [(0, "state", "2", "stopped")]
+    assert pickle.loads(pickle.dumps(caught.value)).incident == run.guard.incidents[0]
 
 
 @pytest.mark.parametrize("batches", [3, 6], ids=["the last update", "an earlier one"])
@@ -159,28 +162,34 @@ def test_without_replays_no_batch_runs_twice_and_the_cause_may_be_unknown(host):
 
 
 @pytest.mark.parametrize("error", [KeyError("field"), torch.OutOfMemoryError("simulated"), RuntimeError("shapes")])
-def test_any_other_exception_passes_through(host, error):
+@pytest.mark.parametrize(("after", "times"), [(0, 100), (2, 100), (2, 1)])
+def test_any_other_exception_passes_through(host, error, after, times):
+    batches, left = regression(), [error] * times
+
     def loss(net, batch):
-        raise error
+        if left and batch[1].cpu().equal(batches[after][1]):
+            raise left.pop()
+        return squared_error(net, batch)
 
     run = host(mlp(), loss)
     with pytest.raises(type(error)) as caught:
-        run.train(regression())
+        run.train(batches)
     assert (caught.value, run.incidents) == (error, [])
 
 
 def test_patience_counts_skipped_batches_in_a_row(host):
     batches = regression(9, nan_in=[0, 1, 3, 4, 5])
-    assert host(mlp(), options={"patience": 4}).train(batches).guard.status.skipped_batches == 5
+    run = host(mlp(), options={"patience": 4}).train(batches)
+    assert ([action for *_, action in run.incidents], run.guard.status.skipped_batches) == (5 * ["skipped"], 5)
     run = host(mlp(), options={"patience": 3})
     with pytest.raises(NumericsError, match="3 skipped batches in a row"):
         run.train(batches)
-    assert run.incidents[-2:] == [(4, "data", "0", "skipped"), (5, "data", "0", "stopped")]
+    assert run.incidents == [*((step, "data", "0", "skipped") for step in (0, 1, 3, 4)), (5, "data", "0", "stopped")]
 
 
 def test_stop_on_incident_explains_but_does_not_cure(host):
     run = host(overflowing_mlp(), options={"stop_on_incident": True})
-    with pytest.raises(NumericsError, match="keep_in_fp32"):
+    with pytest.raises(NumericsError, match="To cure it: keep_in_fp32"):
         run.train(regression())
     assert (run.incidents, run.pins) == ([(0, "precision", "0", "stopped")], {})
     assert_same_state(run.net.cpu(), overflowing_mlp())

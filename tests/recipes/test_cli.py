@@ -133,10 +133,10 @@ def test_the_users_own_module_is_guarded(command, own_files):
     "content",
     [
         OWN_RECIPE.replace("\n", "\r\n").encode("utf-8-sig"),
-        OWN_RECIPE.replace("\n", "\r\n").encode("utf-16"),
+        f"# Mine.\n{OWN_RECIPE}".encode(),
         OWN_RECIPE.partition("\n")[2].encode(),
     ],
-    ids=["BOM and CRLF", "UTF-16", "no package line"],
+    ids=["BOM and CRLF", "a comment first", "no package line"],
 )
 def test_a_recipe_file_works_however_it_was_saved(command, own_files, content):
     own_files.write_bytes(content)
@@ -144,11 +144,23 @@ def test_a_recipe_file_works_however_it_was_saved(command, own_files, content):
     done = command("+recipe=own", "--config-dir", "mine", *QUIET_CPU)
     assert done.status == 0
     assert "own/gain        7.000" in done.out
+    config = command("+recipe=own", "--config-dir", "mine", "model.gain=3", "--cfg", "job").out
+    assert "gain: 3" in config and "AmpGuard" not in config
 
 
-def test_a_recipe_file_in_a_legacy_encoding_is_named(command, own_files):
-    own_files.write_bytes(OWN_RECIPE.encode("cp1252"))
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_recipe_file_in_another_encoding_is_named(command, own_files, encoding):
+    own_files.write_text(OWN_RECIPE, encoding=encoding)
     assert "own.yaml is not UTF-8 text" in command("--config-dir", "mine").err
+    assert "own.yaml is not UTF-8 text" in command("+recipe=own", "--config-dir", "mine").err
+    own_files.with_name("child.yaml").write_text("# @package _global_\ndefaults: [own]")
+    assert "is not YAML in UTF-8" in command("+recipe=child", "--config-dir", "mine").err
+
+
+def test_a_byte_order_mark_that_hides_another_files_package_is_named(command, own_files):
+    Path("mine/guard").mkdir()
+    Path("mine/guard/own.yaml").write_text("# @package _global_\nguard: null", encoding="utf-8-sig")
+    assert "own.yaml has a byte-order mark" in command("guard=own", "--config-dir", "mine").err
 
 
 @pytest.mark.parametrize(

@@ -141,3 +141,12 @@ def test_a_store_whose_files_come_in_blocks_is_read(tmp_path):
     fsspec.register_implementation("blocks", Store, clobber=True)
     IncidentLog(str(tmp_path)).append(incident(9))
     assert read_incidents(f"blocks://{tmp_path}") == [incident(9)]
+
+
+def test_the_log_is_found_from_transformers_output_dir(tmp_path):
+    fixture = Path(__file__).parents[1] / "fixtures/incidents_v2.jsonl"
+    (tmp_path / "_amp_recipes").mkdir()
+    (tmp_path / "_amp_recipes/incidents.jsonl").write_bytes(fixture.read_bytes())
+    assert read_incidents(tmp_path) == read_incidents(fixture) != []
+    (tmp_path / "incidents.jsonl").touch()
+    assert read_incidents(tmp_path) == []

@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn import functional as F
 
-from amp_recipes import AmpGuard, diagnose
-from amp_recipes.torch_hooks.device_asserts import ordinary_errors
+from amp_recipes import AmpGuard, Guard, diagnose
+from amp_recipes.torch_hooks.device_asserts import keeping_first_error, ordinary_errors
 from tests import simulated
 from tests.toys import DEVICE, Toy, assert_same_state, fit, mlp, overflowing_mlp, regression, summary, trainer
 
@@ -97,6 +97,7 @@ CALLS = {
     "row", [[0.5, 0.5], [0.0, 1.0], [0.0, 0.0], [0.5, 2.0], [-0.1, 1], [torch.nan, 1], [torch.inf, 1]]
 )
 def test_the_simulated_device_refuses_what_a_cpu_refuses_and_lives_on(call, row):
+    @keeping_first_error
     def result(device):
         torch.manual_seed(0)
         try:
@@ -114,6 +115,7 @@ def test_the_simulated_device_refuses_what_a_cpu_refuses_and_lives_on(call, row)
 
 @pytest.mark.simulated
 def test_the_checks_cost_one_read_for_each_call_and_end_with_the_context():
+    @keeping_first_error
     def reads():
         with simulated.counting() as usage:
             F.binary_cross_entropy((ones @ ones).sigmoid(), ones)
@@ -127,6 +129,23 @@ def test_the_checks_cost_one_read_for_each_call_and_end_with_the_context():
 
 
 @pytest.mark.simulated
+def test_a_guard_reads_nothing_outside_its_steps():
+    def reads():
+        with simulated.counting() as usage:
+            F.binary_cross_entropy(ones, ones)
+            ones.multinomial(1)
+        return usage.reads
+
+    ones, model = torch.ones(2, 4, device=DEVICE), nn.Linear(4, 1).to(DEVICE)
+    unguarded = reads()
+    with Guard(model) as guard:
+        assert reads() == unguarded
+        with pytest.raises(KeyError):
+            guard.run(lambda x: {}[model(x)], ones)
+        assert reads() == unguarded
+
+
+@pytest.mark.simulated
 def test_nothing_is_read_while_a_graph_is_captured(monkeypatch):
     ones = torch.ones(2, 2, device=DEVICE)
     with simulated.counting() as unchecked:
@@ -135,7 +154,7 @@ def test_nothing_is_read_while_a_graph_is_captured(monkeypatch):
         torch.get_device_module(ones.device), "is_current_stream_capturing", lambda: True, raising=False
     )
     with ordinary_errors(ones.device), simulated.counting() as checked:
-        ones.multinomial(1)
+        keeping_first_error(ones.multinomial)(1)
     assert checked.reads == unchecked.reads
 
 
