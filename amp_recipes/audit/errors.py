@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from amp_recipes.numerics.ops import dense_tensors
 from amp_recipes.numerics.slicing import sample
 
 SELECTING = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "argsort"})
@@ -18,7 +19,7 @@ _HEAD_OF_SORT = 16  # a sort is judged by this part of its ranks, the first
 
 
 def relative_error(result: Tensor, true: Tensor) -> float:
-    """The norm of the difference over the larger norm, from a sample. Non-finite values and masks are left out."""
+    """Return the norm of the difference over the larger norm, from a sample without non-finite values and masks."""
     ours = sample(result).double().numpy()
     theirs = sample(true).double().numpy()
     ordinary = np.maximum(np.abs(ours), np.abs(theirs)) < min(torch.finfo(result.dtype).max / 2, 1e30)
@@ -31,7 +32,7 @@ def relative_error(result: Tensor, true: Tensor) -> float:
 
 
 def wrong_choices(op: str, arguments: Mapping[str, Any], chosen: Tensor) -> float:
-    """The share of the indices ``chosen`` that are no near tie: k of them are not among the true best 2k.
+    """Return the share of the indices ``chosen`` that are no near tie: k of them are not among the true best 2k.
 
     Args:
         arguments: Those of one of the ``SELECTING`` ops, in fp32.
@@ -55,23 +56,23 @@ def wrong_choices(op: str, arguments: Mapping[str, Any], chosen: Tensor) -> floa
     return wrong / chosen.numel() if wrong >= _FEWEST_WRONG else 0.0
 
 
-def wrong_entries(result: Tensor, true: Tensor, inputs: list[Tensor]) -> float:
-    """For a mask, or numbers that were made whole. ``inputs`` are the op's, in fp32."""
+def wrong_entries(result: Tensor, true: Tensor, arguments: Mapping[str, Any]) -> float:
+    """Return the wrong share of a mask, or of numbers that were made whole. ``arguments`` are the op's, in fp32."""
     if result.shape != true.shape:  # as from nonzero or unique
         wrong = abs(result.numel() - true.numel())
         total = max(result.numel(), true.numel())
     else:
         wrong = int((result != true).sum())
         total = true.numel()
-        if wrong and all(bool((part == part.round()).all()) for part in map(sample, inputs)):
+        if wrong and all(bool((part == part.round()).all()) for part in map(sample, dense_tensors(arguments.values()))):
             return 1.0  # positions, labels and counts have no near ties
         if true.dtype == torch.bool:
-            total = min(kept := int(true.sum()), total - kept)
+            total = min(int(true.sum()), int((~true).sum()))
     return _share(wrong, total)
 
 
 def wrong_survivors(kept: Tensor, true: Tensor) -> float:
-    """For non-maximum suppression. The order does not count, since one near tie shifts all the later places."""
+    """Return the wrong share of what NMS kept. The order does not count: one near tie shifts all later places."""
     ours = set(kept.tolist())
     theirs = set(true.tolist())
     return _share(max(len(ours - theirs), len(theirs - ours)), max(len(ours), len(theirs)))

@@ -39,7 +39,7 @@ class Shadow:
 
     @classmethod
     def of(cls, tensor: Tensor, true: Tensor, sources: Sources) -> Shadow:
-        """For the stretch that ``tensor`` lies in. A kernel may leave its scratch values in the rest."""
+        """Copy the stretch that ``tensor`` lies in, with ``true`` in its place. The rest may hold scratch values."""
         start = int(tensor.storage_offset())
         stretch = tensor.detach().as_strided((extent(tensor),), (1,), start)
         shadow = cls(stretch.to(true.dtype, copy=True), start, tensor.dtype, sources)
@@ -54,11 +54,11 @@ class Shadow:
         return self.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - self.start)
 
     def real(self, tensor: Tensor) -> Tensor:
-        """Its stretch of the storage of ``tensor``."""
+        """Return the stretch of the storage of ``tensor`` that this is a copy of."""
         return tensor.detach().as_strided(self.values.shape, (1,), self.start)
 
     def measure(self, tensor: Tensor, *, rounded: bool = False) -> float:
-        """The error as it is now; with ``rounded``, against the true values in the real dtype."""
+        """Return the error as it is now; with ``rounded``, against the true values in the real dtype."""
         true = sample(self.values)
         return relative_error(self.real(tensor), true.to(self.dtype) if rounded else true)
 
@@ -72,7 +72,7 @@ class Original(NamedTuple):
 
 
 class ShadowStore:
-    """By storage, which views share. Autograd keeps storages alive that no later op reads, so large shadows expire."""
+    """Holds copies by storage, which views share. Large ones expire, since autograd keeps unread storages alive."""
 
     def __init__(self, originals: Iterable[Original]) -> None:
         self._shadows: WeakKeyDictionary[Any, Shadow] = WeakKeyDictionary()
@@ -82,8 +82,9 @@ class ShadowStore:
 
     def get(self, tensor: Tensor) -> Shadow | None:
         storage = tensor.untyped_storage()
-        if (shadow := self._shadows.get(storage)) is None and (original := self._originals.get(storage)) is not None:
-            self.put(tensor, shadow := Shadow.of(original.rounded, original.exact(), original.sources))
+        if storage not in self._shadows and (original := self._originals.get(storage)) is not None:
+            self.put(tensor, Shadow.of(original.rounded, original.exact(), original.sources))
+        shadow = self._shadows.get(storage)
         if shadow is None or shadow.dtype != tensor.dtype:
             return None
         shadow.used = self._clock
@@ -108,8 +109,7 @@ class ShadowStore:
     def end_op(self, *, room: int) -> None:
         """Drop the large shadows that were used longest ago, until the rest fit into so many elements."""
         self._clock += 1
-        held = sorted(self._large.items(), key=lambda item: -item[1].used)
-        for storage, shadow in held:
+        for storage, shadow in sorted(self._large.items(), key=lambda item: -item[1].used):
             room -= len(shadow.values)
             if room < 0 or self._clock - shadow.used > _LONGEST_UNUSED:
                 del self._large[storage], self._shadows[storage]

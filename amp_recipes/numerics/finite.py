@@ -44,7 +44,7 @@ def is_packed(tensor: Tensor) -> bool:
 
 
 def fusable_groups(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
-    """Dense tensors by device and dtype. Those with gaps go apart, or their whole group would not be fused."""
+    """Group dense tensors by device and dtype. Those with gaps go apart, or their whole group would not be fused."""
     groups: dict[tuple[torch.device, torch.dtype, bool], list[Tensor]] = {}
     for tensor in tensors:
         groups.setdefault((tensor.device, tensor.dtype, is_packed(tensor)), []).append(tensor)
@@ -52,7 +52,7 @@ def fusable_groups(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
 
 
 def real_values(tensor: Tensor) -> Tensor | None:
-    """The floating-point numbers that ``tensor`` holds on this rank, as a dense tensor; None if it holds none."""
+    """Return the floating-point numbers that ``tensor`` holds on this rank, as a dense tensor, or None."""
     if tensor.is_sparse:
         tensor = private_tensors.sparse_values(tensor)
     elif type(tensor) not in _ORDINARY_TYPES:
@@ -65,24 +65,14 @@ def real_values(tensor: Tensor) -> Tensor | None:
 
 
 def finite_probes(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Scalars, still on their device, of which one is non-finite if any of ``tensors`` is.
+    """Return scalars, still on their device, of which one is non-finite if any of ``tensors`` is.
 
     Values near fp32's limit can raise a false alarm, so confirm with :func:`is_finite`.
     """
+    small, large, accelerated = _by_size(tensors)
     found: list[Tensor] = []
-    small: list[Tensor] = []
-    accelerated: list[Tensor] = []
-    for tensor in tensors:
-        usual = type(tensor) in _ORDINARY_TYPES and tensor.dtype is torch.float32 and tensor.layout is torch.strided
-        if usual and tensor.is_cpu and not tensor.is_nested and tensor.numel() <= _SMALL:
-            small.append(tensor)
-        elif (values := real_values(tensor)) is None:
-            continue
-        elif not values.is_cpu:
-            accelerated.append(values)
-        elif values.numel() <= _SMALL:
-            small.append(values)
-        elif values.dtype in HALF_DTYPES:
+    for values in large:
+        if values.dtype in HALF_DTYPES:
             found.extend(_lowest_and_highest(values))  # their sum would overflow
         else:
             found.append(values.sum())  # on a CPU a sum takes a tenth of the time of the largest magnitude
@@ -95,15 +85,28 @@ def finite_probes(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def squared_norms(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Scalars, still on their device, whose sum is the squared norm of all ``tensors``.
+    """Return scalars, still on their device, whose sum is the squared norm of all ``tensors``.
 
     They serve as :func:`finite_probes` do, though values beyond 1e19 raise a false alarm.
     """
+    small, large, accelerated = _by_size(tensors)
+    joined = ([private_tensors.flatten_all(small[start : start + _JOINED])] for start in range(0, len(small), _JOINED))
+    # A CPU widens half-precision values first, so those go in pieces.
+    alone = ([part] for whole in large for part in (slicing.pieces(whole) if whole.dtype in HALF_DTYPES else [whole]))
+    norms: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for group in itertools.chain(joined, alone, fusable_groups(accelerated)):
+        found = private_tensors.norms(group)
+        norms.setdefault((found[0].device, found[0].dtype), []).extend(found)
+    return [vector.dot(vector) for vector in map(torch.stack, norms.values())]
+
+
+def _by_size(tensors: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """Sort the tensors' real values into the CPU's small ones, its large ones, and those on accelerators."""
     small: list[Tensor] = []
     large: list[Tensor] = []
     accelerated: list[Tensor] = []
     for tensor in tensors:
-        usual = type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.layout is torch.strided
+        usual = type(tensor) in _ORDINARY_TYPES and tensor.dtype is torch.float32 and tensor.layout is torch.strided
         if usual and tensor.is_cpu and not tensor.is_nested and tensor.numel() <= _SMALL:
             small.append(tensor)
         elif (values := real_values(tensor)) is None:
@@ -112,20 +115,13 @@ def squared_norms(tensors: Iterable[Tensor]) -> list[Tensor]:
             accelerated.append(values)
         elif values.numel() <= _SMALL:
             small.append(values)
-        elif values.dtype in HALF_DTYPES:
-            large += slicing.pieces(values)  # a CPU widens them first
         else:
             large.append(values)
-    joined = (private_tensors.flatten_all(small[start : start + _JOINED]) for start in range(0, len(small), _JOINED))
-    norms: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for group in itertools.chain(([values] for values in itertools.chain(joined, large)), fusable_groups(accelerated)):
-        found = private_tensors.norms(group)
-        norms.setdefault((found[0].device, found[0].dtype), []).extend(found)
-    return [vector.dot(vector) for vector in map(torch.stack, norms.values())]
+    return small, large, accelerated
 
 
 def largest_magnitudes(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Those of dense, real tensors on accelerators, as a vector or two for each device, in no particular order."""
+    """Return the peaks of dense, real tensors on accelerators: a vector or two for each device, in no order."""
     peaks: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for group in fusable_groups(tensors):
         device = group[0].device
@@ -136,7 +132,7 @@ def largest_magnitudes(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
-    """The lowest and the highest value; both NaN if any value is. Waits for the device."""
+    """Return the lowest and the highest value; both NaN if any value is. Waits for the device."""
     values = real_values(tensor)
     if values is None:
         return 0.0, 0.0
@@ -150,9 +146,18 @@ def _lowest_and_highest(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def peak(tensor: Tensor) -> float:
-    """The largest magnitude."""
+    """Return the largest magnitude."""
     low, high = extremes(tensor)
     return max(high, -low)
+
+
+def peak_below(tensor: Tensor, limit: float = math.inf) -> float:
+    """Return the largest magnitude below ``limit``: by default, the largest finite one."""
+    if (overall := peak(tensor)) < limit:
+        return overall
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    magnitudes = (piece.to(wide).abs() for piece in slicing.pieces(tensor.detach()))
+    return max(peak(piece.where(piece < limit, 0.0)) for piece in magnitudes)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -160,7 +165,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def non_finite_kinds(tensor: Tensor) -> frozenset[str]:
-    """Which of ``"NaN"``, ``"inf"`` and ``"-inf"`` occur in ``tensor``."""
+    """Return which of ``"NaN"``, ``"inf"`` and ``"-inf"`` occur in ``tensor``."""
     values = real_values(tensor)
     low, high = extremes(tensor)
     if values is None or not math.isnan(high):

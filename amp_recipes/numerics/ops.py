@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,15 +22,31 @@ _PRODUCTS = ("conv", "linear", "matmul")
 _MULTI_STEP = ("loss", "norm", "dist", "addc", "var", "std", "lerp", "sum", "mean", "pow", "prod", "attention", "div")
 
 
-def dense_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+def flatten(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield an op's arguments or results one by one, those inside lists and tuples too."""
     for value in values:
-        if isinstance(value, Tensor):
-            if value.is_sparse:
-                yield private_tensors.sparse_values(value)
-            elif finite.is_dense(value):
-                yield value
-        elif isinstance(value, list | tuple):
-            yield from dense_tensors(value)
+        if isinstance(value, list | tuple):
+            yield from flatten(value)
+        else:
+            yield value
+
+
+def map_arguments(function: Callable[[Any], Any], values: Any) -> Any:
+    """Return an op's arguments, positional or by name, with ``function`` applied to each, inside lists too."""
+    if isinstance(values, list | tuple):
+        return type(values)([map_arguments(function, value) for value in values])
+    if isinstance(values, dict):
+        return {name: map_arguments(function, value) for name, value in values.items()}
+    return function(values)
+
+
+def dense_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the dense tensors among ``values``, and the stored values of the sparse ones."""
+    for value in flatten(values):
+        if isinstance(value, Tensor) and value.is_sparse:
+            yield private_tensors.sparse_values(value)
+        elif isinstance(value, Tensor) and finite.is_dense(value):
+            yield value
 
 
 def written_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
@@ -39,7 +55,7 @@ def written_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def running_statistics(name: str, args: Any) -> list[Tensor]:
-    """Those that a batch norm in training updates without declaring it. Its result does not depend on them."""
+    """Return the statistics that a batch norm updates without declaring it. Its result does not depend on them."""
     updates = name.endswith("batch_norm") and len(args) > 5 and args[5] is True
     return list(dense_tensors(args[3:5])) if updates or name.startswith("batch_norm_gather_stats") else []
 
@@ -75,6 +91,10 @@ class Call:
     def name(self) -> str:
         return private_ops.op_name(self.op)
 
+    @property
+    def is_aten(self) -> bool:
+        return getattr(self.op, "namespace", None) == "aten"
+
     @functools.cached_property
     def named(self) -> dict[str, Any]:
         """The arguments by name, the positional ones first. Those left at their default may be missing."""
@@ -82,12 +102,12 @@ class Call:
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
     def index_of(self, result: Tensor) -> int | None:
-        """Its place among what :meth:`run` returns."""
+        """Return the place of ``result`` among what :meth:`run` returns."""
         results = _results(self.returned, self.op, self.args, self.kwargs)
         return next((index for index, found in enumerate(results) if found is result), None)
 
     def run(self, named: dict[str, Any]) -> list[Any]:
-        """Run the op on other arguments; what it returns, or else what it writes to."""
+        """Run the op on other arguments. Return its results, or the tensors that it writes to if it has none."""
         args = list(named.values())[: len(self.args)]
         kwargs = {name: named[name] for name in self.kwargs}
         for name in private_ops.out_arguments(self.op):
@@ -101,8 +121,8 @@ class Call:
         rates = {"dropout", "dropout_p"}.intersection(private_ops.argument_names(self.op))
         return not rates or any(self.named.get(rate) for rate in rates)
 
-    def without_chance(self) -> Call:
-        """A dropout as the product with the mask that it drew, and any other call as it is."""
+    def with_fixed_dropout(self) -> Call:
+        """Return a dropout as the product with the mask that it drew, and any other call as it is."""
         if self.name != "native_dropout" or self.args[2] is False or self.args[1] == 1:
             return self
         args = (self.args[0], self.returned[1], 1 / (1 - self.args[1]))
@@ -110,15 +130,7 @@ class Call:
 
 
 def _results(returned: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    return written_tensors(op, args, kwargs) if returned is None else list(_leaves(returned))
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
+    return written_tensors(op, args, kwargs) if returned is None else list(flatten([returned]))
 
 
 def may_overflow_inside(op: Any, largest_input: float, dtype: torch.dtype) -> bool:
@@ -132,10 +144,11 @@ def may_overflow_inside(op: Any, largest_input: float, dtype: torch.dtype) -> bo
 
 
 def reduced_precision_switch(name: str, dtype: torch.dtype) -> str | None:
-    """The setting that now lets this op keep partial sums in ``dtype``, if there is one."""
+    """Return the setting that now lets this op keep partial sums in ``dtype``, if there is one."""
     if name.rstrip("_") not in MATRIX_PRODUCTS or dtype not in finite.HALF_DTYPES:
         return None
     short = finite.dtype_name(dtype)
-    switches = (f"allow_{short}_accumulation", f"allow_{short}_reduced_precision_reduction")
-    allowed = (switch for switch in switches if getattr(torch.backends.cuda.matmul, switch, False))
-    return next((f"torch.backends.cuda.matmul.{switch}" for switch in allowed), None)
+    for switch in (f"allow_{short}_accumulation", f"allow_{short}_reduced_precision_reduction"):
+        if getattr(torch.backends.cuda.matmul, switch, False):
+            return f"torch.backends.cuda.matmul.{switch}"
+    return None

@@ -41,7 +41,8 @@ class Meter:
         self._overflowed: set[str] = set()
         self._mask_levels: set[float] = set()
         self._counts_underflow = underflow
-        self._lost = self._gradients = 0.0
+        self._lost = 0.0
+        self._gradients = 0.0
 
     def note(self, site: Site, output: Tensor, low: float, high: float, *, backward: bool) -> None:
         if output.is_complex():
@@ -66,32 +67,28 @@ class Meter:
             self._headroom[path] = min(self._headroom.get(path, math.inf), limit / peak)
 
     def count_underflow(self, call: Call, gradient: Tensor) -> None:
-        """A large gradient is judged by a sample."""
+        """Count the values of ``gradient`` that fp16 rounded to zero. A large one is judged by a sample."""
         if not self._counts_underflow or gradient.dtype != torch.float16 or call.name not in _ROUNDING:
             return
-        if gradient.numel() and (wider := Recomputation(call, gradient)).cheap and (shares := wider.nonzero_shares()):
+        wider = Recomputation(call, gradient)
+        if gradient.numel() and wider.cheap and (shares := wider.nonzero_shares()):
             kept, true = shares
             self._lost += max(true - kept, 0.0) * gradient.numel()
             self._gradients += max(true, kept) * gradient.numel()
 
     def report(self) -> AuditReport:
-        """A module that overflowed is left out: the audit judges it by its effect on the result."""
+        """Return the measurements, less the modules that overflowed: the audit judges those by their effect."""
         headroom = {path: room for path, room in self._headroom.items() if path not in self._overflowed}
         return AuditReport(headroom, self._lost / self._gradients if self._gradients else None)
 
     def _beside_masks(self, op: str, output: Tensor, peak: float) -> float:
-        """The peak without the large constants that the model's author chose, such as -5e4 for a hidden position."""
+        """Return the peak without the constants that the model's author chose, such as -5e4 for a hidden position."""
         if op in _WRITING or (op == "mul" and _is_zero_or(output, peak)):
             self._mask_levels.add(peak)
         for level in sorted(self._mask_levels, reverse=True):
             if abs(peak - level) <= _MASK_SPREAD * level:
-                peak = max(_peak_below(piece, (1 - _MASK_SPREAD) * level) for piece in slicing.pieces(output.detach()))
+                peak = finite.peak_below(output, (1 - _MASK_SPREAD) * level)
         return peak
-
-
-def _peak_below(values: Tensor, limit: float) -> float:
-    sizes = values.float().abs()
-    return finite.peak(sizes.where(sizes < limit, 0.0))
 
 
 def _is_zero_or(tensor: Tensor, size: float) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics.ops import Call
+from amp_recipes.numerics import finite
+from amp_recipes.numerics.ops import Call, map_arguments
 
 SUMMED = -1  # the result is the sum of the results for the parts along this axis
 
@@ -23,17 +25,62 @@ _REDUCING = frozenset({"sum", "mean", "prod", "var", "std", "norm", "linalg_vect
 _REDUCING |= {"max", "min", "amax", "amin", "argmax", "argmin"}
 
 
-def axes_of(call: Call, result: Tensor, index: int) -> Axes:
-    """The axes along which ``result``, the op's ``index``-th, can be cut. Empty for an op that is not known here."""
+class Cutter:
+    """Cuts the arguments of a call to fit a part of ``result``, the op's ``index``-th. An unknown op has no axes.
+
+    Attributes:
+        axes: Those of the op, less any along which an argument is broadcast.
+        sizes: The length of each axis.
+    """
+
+    def __init__(self, call: Call, result: Tensor, index: int = 0) -> None:
+        self.axes: Axes = {}
+        self.sizes = dict(enumerate(result.shape))
+        if not call.is_aten or not all(finite.is_dense(v) for v in call.named.values() if isinstance(v, Tensor)):
+            return
+        try:
+            rules = _axes_of(call, result, index)
+        except (KeyError, ValueError):  # an overload with other arguments than its namesakes
+            return
+        for name, axes in rules.items():
+            value = call.named.get(name)
+            if isinstance(value, list | tuple):
+                self.axes[name] = axes
+            elif value is not None:
+                shape = value.shape if isinstance(value, Tensor) else (value,)
+                sizes = [(dim, axis, shape[dim]) for dim, axis in axes.items() if dim < len(shape)]
+                self.axes[name] = {dim: axis for dim, axis, size in sizes if self.sizes.setdefault(axis, size) == size}
+
+    @property
+    def cuttable(self) -> set[int]:
+        return {axis for axes in self.axes.values() for axis in axes.values()}
+
+    def cut(self, named: Mapping[str, Any], spans: Mapping[int, slice]) -> dict[str, Any]:
+        """Return views of the arguments that cover ``spans``, which are given by axis."""
+        parts = dict(named)
+        for name, axes in self.axes.items():
+            if by_dim := {dim: spans[axis] for dim, axis in axes.items() if axis in spans}:
+                parts[name] = map_arguments(partial(_part, by_dim), named[name])
+        return parts
+
+
+def _part(spans: Mapping[int, slice], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value[tuple(spans.get(dim, slice(None)) for dim in range(value.dim()))]
+    return len(range(value)[spans[0]])
+
+
+def _axes_of(call: Call, result: Tensor, index: int) -> Axes:
     name = call.name.rstrip("_")
     tensors = {key: value for key, value in call.named.items() if isinstance(value, Tensor)}
     if name in _RULES:
         return _RULES[name](call.named, result, index)
     if name in _ELEMENTWISE or torch.Tag.pointwise in getattr(call.op, "tags", ()):
         return {key: _broadcast(tensor, result) for key, tensor in tensors.items()}
-    if name.lstrip("_") in _ALONG_ONE and result.dim():
-        others = {dim: dim for dim in range(result.dim()) if dim != call.named.get("dim", -1) % result.dim()}
-        return dict.fromkeys(tensors, others)
+    if name.lstrip("_") in _ALONG_ONE:
+        return dict.fromkeys(tensors, _all_but(call.named.get("dim", -1), result))
+    if call.name == "cat":
+        return {"tensors": _all_but(call.named.get("dim", 0), result)}
     if name in _REDUCING and call.named["self"].dim():
         return {"self": _reduction(call.named, adds_up=name == "sum")}
     if "batch_norm" in name and "input" in tensors:
@@ -41,12 +88,16 @@ def axes_of(call: Call, result: Tensor, index: int) -> Axes:
         return {key: {int(tensor.dim() > 1): channels} for key, tensor in tensors.items()}
     if "scaled_dot_product" in name and tensors["query"].dim() == tensors["key"].dim() == 4 and result.dim() > 2:
         apart = (0, 1) if tensors["query"].shape[1] == tensors["key"].shape[1] else (0,)
-        return {key: {dim: dim for dim in apart} for key, tensor in tensors.items() if tensor.dim() > 2} | {
-            key: {dim: axis for dim, axis in _broadcast(tensor, result).items() if axis in apart}
-            for key, tensor in tensors.items()
-            if key.startswith("attn_")
-        }
+        axes = {key: {dim: dim for dim in apart} for key, tensor in tensors.items() if tensor.dim() > 2}
+        for key, tensor in tensors.items():
+            if key.startswith("attn_"):
+                axes[key] = {dim: axis for dim, axis in _broadcast(tensor, result).items() if axis in apart}
+        return axes
     return {}
+
+
+def _all_but(whole: int, result: Tensor) -> dict[int, int]:
+    return {dim: dim for dim in range(result.dim()) if dim != whole % result.dim()}
 
 
 def _broadcast(tensor: Tensor, result: Tensor) -> dict[int, int]:

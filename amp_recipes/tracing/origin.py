@@ -1,4 +1,4 @@
-"""Where a non-finite value was born."""
+"""Where a non-finite value came from."""
 
 from __future__ import annotations
 
@@ -20,6 +20,10 @@ class Site:
     op: str | None = None
     source: str | None = None
     in_backward: bool = field(default=False, compare=False)
+
+    @property
+    def line(self) -> tuple[str, str | None]:
+        return self.module or "", self.source
 
 
 class OriginKind(Enum):
@@ -43,7 +47,7 @@ class Origin:
         order: Its place among the origins of one attempt.
         value: ``"NaN"``, ``"inf"`` or ``"-inf"``.
         name: The field of the batch, or the weight or buffer, that held it.
-        backward: Whether it was born in a backward pass.
+        backward: Whether it arose in a backward pass.
         true_peak: The largest magnitude of the op's result when computed in a wider dtype from the same inputs.
         miscomputed: That result fits ``dtype``, so the kernel is at fault.
         switch: The setting under which a sound kernel overflows on its way to a result that fits.
@@ -93,7 +97,7 @@ class Origin:
 
 
 def blame(origins: Iterable[Origin]) -> Origin | None:
-    """The one to name, of the origins that reached a result."""
+    """Return the origin to name, of those that reached a result."""
 
     def priority(origin: Origin) -> tuple[int, int]:
         # A batch may hold NaN by design, so an overflow beside it is the likelier culprit.

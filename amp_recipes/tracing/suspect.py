@@ -51,9 +51,9 @@ class Suspect:
 
     @property
     def line(self) -> Line:
-        return self.site.module or "", self.site.source
+        return self.site.line
 
     @property
     def is_local(self) -> bool:
-        """Not so for the residual of a regression, which near the optimum is mostly the network's rounding noise."""
+        """Whether the error arose in its module or left it. A regression's residual is mostly upstream noise."""
         return self.handed_on or self.site.module in self.sources.modules

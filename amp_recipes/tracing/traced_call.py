@@ -34,25 +34,26 @@ class TracedCall(ops.Call):
         """Keep what is needed of the inputs that the op is about to overwrite."""
         overwritten = self._inputs_among(written)
         for tensor in overwritten:
-            peak = finite.peak(tensor)
-            if math.isfinite(peak):
+            if math.isfinite(peak := finite.peak(tensor)):
                 self.held[id(tensor)] = frozenset(), peak
             else:
-                self.held[id(tensor)] = finite.non_finite_kinds(tensor), _finite_peak(tensor)
-        if (elements := sum(tensor.numel() for tensor in overwritten)) <= slicing.piece_size(elements):
+                self.held[id(tensor)] = finite.non_finite_kinds(tensor), finite.peak_below(tensor)
+        elements = sum(tensor.numel() for tensor in overwritten)
+        if elements <= slicing.piece_size(elements):
             self.before = {id(tensor): tensor.detach().clone() for tensor in overwritten}
         elif len(written) == 1 and (wider := Recomputation(self, written[0])).cheap:
             self.foreseen = wider.peak()
 
     def kinds_read(self, tensor: Tensor) -> frozenset[str]:
-        """The non-finite values that an input held when the op read it."""
+        """Return the non-finite values that an input held when the op read it."""
         return self.held[id(tensor)][0] if id(tensor) in self.held else finite.non_finite_kinds(tensor)
 
     def recomputed(self, origin: Origin, output: Tensor) -> Origin:
-        """``origin``, with what the op's result in a wider dtype says of it."""
+        """Return ``origin`` with what the op's result in a wider dtype says of it."""
         overwritten = self._inputs_among(ops.written_tensors(self.op, self.args, self.kwargs))
         wider = Recomputation(self, output) if all(id(tensor) in self.before for tensor in overwritten) else None
-        if (true_peak := wider.peak() if wider else self.foreseen) is None:
+        true_peak = wider.peak() if wider else self.foreseen
+        if true_peak is None:
             return origin
         limit = _MARGIN * torch.finfo(output.dtype).max
         if not true_peak < limit:
@@ -61,19 +62,12 @@ class TracedCall(ops.Call):
             largest_sum = wider.peak(of_magnitudes=True) if wider else None  # no partial sum is larger
             if largest_sum is None or largest_sum >= limit:
                 return replace(origin, true_peak=true_peak, switch=switch)
-        peaks = map(self._peak_read, self.inputs)
-        sound = ops.may_overflow_inside(self.op, max(peaks, default=0.0), output.dtype)
+        sound = ops.may_overflow_inside(self.op, max(map(self._peak_read, self.inputs), default=0.0), output.dtype)
         return replace(origin, true_peak=true_peak, miscomputed=not sound)
 
     def _peak_read(self, tensor: Tensor) -> float:
-        """The largest finite magnitude that an input held. A mask's -inf is no large value, and overflows nothing."""
-        return self.held[id(tensor)][1] if id(tensor) in self.held else _finite_peak(tensor)
+        """Return the largest finite magnitude that an input held. A mask's -inf overflows nothing."""
+        return self.held[id(tensor)][1] if id(tensor) in self.held else finite.peak_below(tensor)
 
     def _inputs_among(self, tensors: list[Tensor]) -> list[Tensor]:
         return [tensor for tensor in self.inputs if any(tensor is other for other in tensors)]
-
-
-def _finite_peak(tensor: Tensor) -> float:
-    if math.isfinite(peak := finite.peak(tensor)):
-        return peak
-    return max(finite.peak(piece.nan_to_num(0.0, 0.0, 0.0)) for piece in slicing.pieces(tensor.detach()))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from amp_recipes.numerics.cpu import blocks
 from amp_recipes.numerics.cpu.half_kernels import KERNELS, fast_half_kernels
+from amp_recipes.numerics.ops import map_arguments
 from amp_recipes.torch_hooks import private_ops
 from amp_recipes.torch_hooks.kernel_overrides import (
     SharedOverrides,
@@ -116,14 +117,11 @@ def _is_eligible(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_cpu and value.is_floating_point() and value.dtype != torch.float64
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, list | tuple):
-        return [_cast(item, dtype) for item in value]
-    return value.to(dtype) if _is_eligible(value) and value.dtype != dtype else value
-
-
 def _run_in(dtype: torch.dtype, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return op(*_cast(args, dtype), **kwargs)  # none of these ops has a keyword-only tensor
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if _is_eligible(value) and value.dtype != dtype else value
+
+    return op(*map_arguments(cast, args), **kwargs)  # none of these ops has a keyword-only tensor
 
 
 def _to_half(op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -179,7 +177,7 @@ def _autocast_kernels() -> dict[str, Callable[..., Any]]:
 
 
 def _kernel_for(name: str, rule: Callable[..., Any] | None) -> Callable[..., Any]:
-    """It follows ``rule``, or casts nothing, where the policy acts. Elsewhere it does what torch does."""
+    """Return a kernel that follows ``rule``, or casts nothing, where the policy acts, and is torch's elsewhere."""
     op = find_op(name)
     uncast = partial(private_ops.below_cpu_autocast, op)
     torchs_own = torch.library.get_kernel(op, "AutocastCPU").call_boxed if _cpu_casts(name) else uncast
