@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_recipes.audit.reference import Shadows
+from amp_recipes.audit.reference import Fp32Reference
 from amp_recipes.diagnosis.inspection import Inspection
 from amp_recipes.diagnosis.outcome import Trial
-from amp_recipes.diagnosis.replay import outcome_of
 from amp_recipes.engine.host import Work
 from amp_recipes.engine.options import Options
 from amp_recipes.engine.precision import Precision
@@ -96,8 +95,8 @@ class Audit:
         return due
 
     def tracer(self, how: Trial, fields: Mapping[str, Tensor]) -> Tracer:
-        shadows = Shadows(self._precision.originals(fields.values()), how.mending) if how.shadows else None
-        return Tracer(self._tree, fields, Meter(underflow=how.sample), shadows)
+        reference = Fp32Reference(self._precision.originals(fields.values()), how.mending) if how.reference else None
+        return Tracer(self._tree, fields, Meter(underflow=how.sample), reference)
 
     def sparing_backward(self, tracer: Tracer | None) -> AbstractContextManager[None]:
         """Only fp16's gradients have anything to show an audit, and under a tracer a few take another formula."""
@@ -109,7 +108,7 @@ class Audit:
 
     def needs_replays(self, inspection: Inspection) -> bool:
         """Whether an audited attempt has shown anything so far that must be looked into."""
-        seen = outcome_of(inspection)
+        seen = inspection.outcome()
         suspected = any(suspect.line not in self.reported for suspect in seen.suspects)
         return self._may_replay and (self.by_replay or bool(seen.overflows) or suspected)
 

@@ -20,7 +20,7 @@ _MOST_ROUNDS = 8
 
 
 def judge_audit(step: Replayable, seen: Outcome, scale: LossScale | None) -> Verdict:
-    """The verdict on an overflow that a later op turned back into finite numbers, or else on rounding errors."""
+    """Return the verdict on an overflow that a later op turned back into finite numbers, or else on rounding errors."""
     hidden = _judge_hidden_overflow(step, seen, scale)
     return hidden if hidden.cause else judge_rounding(step, seen, scale)
 
@@ -50,6 +50,5 @@ def _judge_hidden_overflow(step: Replayable, seen: Outcome, scale: LossScale | N
     pins = PinSearch(step, trial).prune(paths, agrees)
     origin = next((o for o in seen.overflows if o.site.module in pins), seen.overflows[0])
     remark = f"A later op hid it, but the result is wrong: {unpinned}."
-    return Verdict(
-        seen, Cause.KERNEL if origin.miscomputed else Cause.PRECISION, origin, (seen.rank,), pins, remark=remark
-    )
+    cause = Cause.KERNEL if origin.miscomputed else Cause.PRECISION
+    return Verdict(seen, cause, origin, (seen.rank,), pins, remark=remark)

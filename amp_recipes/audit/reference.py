@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from amp_recipes.audit import errors
 from amp_recipes.audit.pieces import in_fp32, piece_of
-from amp_recipes.audit.store import Original, Shadow, ShadowStore
+from amp_recipes.audit.store import CopyStore, Fp32Copy, Original
 from amp_recipes.numerics import ops
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.ops import Call
@@ -33,7 +33,7 @@ _ACTIVATION = 2**14
 _TABLE = 2**17
 _MOST = 2**24
 
-Inputs = list[tuple[Tensor, Shadow]]
+Inputs = list[tuple[Tensor, Fp32Copy]]
 
 
 class _Rerun(NamedTuple):
@@ -43,7 +43,7 @@ class _Rerun(NamedTuple):
     inputs: Inputs  # those whose fp32 copies went into it
 
 
-class Shadows:
+class Fp32Reference:
     """Keeps fp32 values beside the real ones, and finds where they part. The tracer shows it every forward op.
 
     Args:
@@ -58,7 +58,7 @@ class Shadows:
         self.errors: dict[Line, float] = {}
         self._weights: dict[int, int] = {}
         self._whole = sys.maxsize if mending else _ACTIVATION
-        self._store = ShadowStore(originals)
+        self._store = CopyStore(originals)
         self._mending = mending
         self._suspects: dict[Line, Suspect] = {}
         self._written: _Rerun | None = None
@@ -94,8 +94,8 @@ class Shadows:
     def end_pass(self, results: Iterable[Tensor]) -> None:
         """Note the errors that reached the forward pass's ``results``, and free the memory for the backward pass."""
         for result in ops.dense_tensors(results):
-            if (shadow := self._store.get(result)) is not None:
-                self._hand_on(shadow)
+            if (copy := self._store.get(result)) is not None:
+                self._hand_on(copy)
         self._store.clear()
 
     def _most_for(self, call: Call) -> int:
@@ -105,19 +105,19 @@ class Shadows:
     def _inputs(self, call: Call, site: Site) -> Inputs:
         found = []
         for tensor in ops.dense_tensors([*call.args, *call.kwargs.values()]):
-            if (shadow := self._store.get(tensor)) is None:
+            if (copy := self._store.get(tensor)) is None:
                 continue
-            arrives = shadow.maker not in (None, site.module) and not self._mending
-            if arrives and shadow.error > _HANDED_ON * error_limit(shadow.sources.dtype):
-                self._hand_on(shadow)
+            arrives = copy.maker not in (None, site.module) and not self._mending
+            if arrives and copy.error > _HANDED_ON * error_limit(copy.sources.dtype):
+                self._hand_on(copy)
                 self._store.drop(tensor)
             else:
-                found.append((tensor, shadow))
+                found.append((tensor, copy))
         return found
 
-    def _hand_on(self, shadow: Shadow) -> None:
-        if shadow.suspect is not None:
-            self._suspects[shadow.suspect] = replace(self._suspects[shadow.suspect], handed_on=True)
+    def _hand_on(self, copy: Fp32Copy) -> None:
+        if copy.suspect is not None:
+            self._suspects[copy.suspect] = replace(self._suspects[copy.suspect], handed_on=True)
 
     def _needs_rerun(self, call: Call, site: Site, inputs: Inputs, results: Sequence[Tensor]) -> bool:
         rounds = any(result.dtype in HALF_DTYPES for result in results)
@@ -128,25 +128,25 @@ class Shadows:
 
     def _run(self, call: Call, result: Tensor, index: int, inputs: Inputs, *, in_place: bool = False) -> _Rerun | None:
         """Compute ``result``, the call's ``index``-th, in fp32: all of it or a piece. Return None if that cannot be."""
-        shadows = {tensor.untyped_storage(): shadow for tensor, shadow in inputs}
+        copies = {tensor.untyped_storage(): copy for tensor, copy in inputs}
         used: Inputs = []
 
-        def has_shadow(tensor: Tensor) -> bool:
-            shadow = shadows.get(tensor.untyped_storage())
-            return shadow is not None and shadow.dtype == tensor.dtype and shadow.covers(tensor)
+        def has_copy(tensor: Tensor) -> bool:
+            copy = copies.get(tensor.untyped_storage())
+            return copy is not None and copy.dtype == tensor.dtype and copy.covers(tensor)
 
         def true_values(tensor: Tensor) -> Tensor:
             values = tensor.detach()
             storage = tensor.untyped_storage()
-            if has_shadow(tensor):
-                used.append((tensor, shadows[storage]))
-                values = shadows[storage].view(tensor)
+            if has_copy(tensor):
+                used.append((tensor, copies[storage]))
+                values = copies[storage].view(tensor)
             is_written = in_place and storage is result.untyped_storage()
             return values.to(torch.float32 if values.dtype in HALF_DTYPES else values.dtype, copy=is_written)
 
         if not result.numel() or result.is_complex():
             return None
-        piece = piece_of(call, result, self._most_for(call), has_shadow)
+        piece = piece_of(call, result, self._most_for(call), has_copy)
         true = piece and in_fp32(call, piece, index, true_values)
         return _Rerun(piece.result, true.result, true.named, used) if piece and true else None
 
@@ -172,42 +172,42 @@ class Shadows:
         rounds = result.dtype if result.dtype in HALF_DTYPES else None
         if true.shape != result.shape or not (inputs or rounds):
             return
-        shadow = Shadow.of(result, true, _merged(inputs, site, rounds))
-        if (error := shadow.error) == 0:
+        copy = Fp32Copy.of(result, true, _merged(inputs, site, rounds))
+        if (error := copy.error) == 0:
             return
-        shadow.maker = site.module
-        if error >= error_limit(shadow.sources.dtype):
-            shadow.suspect = next((each.suspect for _, each in inputs if each.suspect), None)
-            if shadow.suspect is None:
+        copy.maker = site.module
+        if error >= error_limit(copy.sources.dtype):
+            copy.suspect = next((each.suspect for _, each in inputs if each.suspect), None)
+            if copy.suspect is None:
                 if call.name in _SUMS:
                     return  # a mean of values that straddle zero is noise in any precision
                 # The op either magnifies what came before, or its own result does not fit.
-                own = rounds is not None and shadow.measure(result, rounded=True) < error / 2
-                sources = shadow.sources if own or not inputs else _merged(inputs, site, None)
+                own = rounds is not None and copy.measure(result, rounded=True) < error / 2
+                sources = copy.sources if own or not inputs else _merged(inputs, site, None)
                 if not self._suspect(Suspect(site, error, sources), [] if call.name.endswith("_") else inputs):
                     return
-                shadow.suspect = site.line
+                copy.suspect = site.line
             if self._mending:
-                shadow.real(result).copy_(shadow.values)
+                copy.real(result).copy_(copy.values)
         self._note(site, error)
-        self._store.put(result, shadow)
+        self._store.put(result, copy)
 
     def _judge_decision(self, site: Site, rerun: _Rerun, error: float) -> None:
         result, true, _, inputs = rerun
         self._note(site, error)
         if error < error_limit(torch.bfloat16):
             return
-        for _, shadow in inputs:
-            self._hand_on(shadow)
-        if not any(shadow.suspect for _, shadow in inputs):
+        for _, copy in inputs:
+            self._hand_on(copy)
+        if not any(copy.suspect for _, copy in inputs):
             self._suspect(Suspect(site, error, _merged(inputs, site, None), discrete=True, handed_on=True), inputs)
         if self._mending and true.shape == result.shape:
             result.copy_(true)
 
     def _suspect(self, suspect: Suspect, inputs: Inputs) -> bool:
         """Record ``suspect``. Return False if an input has changed unseen, as by a Triton kernel in place."""
-        for tensor, shadow in inputs:
-            if shadow.measure(tensor) > 2 * shadow.error + 1e-6:
+        for tensor, copy in inputs:
+            if copy.measure(tensor) > 2 * copy.error + 1e-6:
                 return False
         known = self._suspects.setdefault(suspect.line, suspect)
         if known.error < suspect.error:
@@ -220,7 +220,7 @@ class Shadows:
 
 def _merged(inputs: Inputs, site: Site, rounds_to: torch.dtype | None) -> Sources:
     """Return the sources of ``inputs``, after those of an op at ``site`` if it rounds its result."""
-    parts = [shadow.sources for _, shadow in sorted(inputs, key=lambda pair: -pair[1].error)]
+    parts = [copy.sources for _, copy in sorted(inputs, key=lambda pair: -pair[1].error)]
     if rounds_to is not None:
         parts.insert(0, Sources(rounds_to, (site,)))
     by_module: dict[str | None, Site] = {}

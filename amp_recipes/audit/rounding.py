@@ -29,7 +29,7 @@ class _Cure:
     fields: tuple[str, ...] = ()
 
     def trial(self, *, trace: bool = False) -> Trial:
-        return Trial(own_pins(self.modules), fields=self.fields, trace=trace, shadows=trace)
+        return Trial(own_pins(self.modules), fields=self.fields, trace=trace, reference=trace)
 
 
 def judge_rounding(step: Replayable, seen: Outcome, scale: LossScale | None) -> Verdict:
@@ -126,7 +126,7 @@ class _Inquiry:
         if not remaining or not (modules := tuple(p for p in remaining[0].sources.modules if p in cure.modules)):
             return None
         pinned = cure.trial()
-        trial, sound = measurable(self._step, replace(pinned, trace=True, shadows=True, mending=modules), self._scale)
+        trial, sound = measurable(self._step, replace(pinned, trace=True, reference=True, mending=modules), self._scale)
         if not sound.ok or sound.errors.get(self._worst.line, 0.0) < _CURED * self._worst.error:
             return None
         effect = Effect(replay(self._step, replace(trial, trace=False, mending=())), sound)

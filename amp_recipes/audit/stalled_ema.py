@@ -82,7 +82,8 @@ class StalledCopies:
                     copy.tensor.__class__ = _CountsWrites
         for copy in self._watched:
             stamp = private_tensors.write_count([copy.tensor])
-            copy.writes = copy.writes + (copy.stamp not in (0, stamp))
+            if copy.stamp not in (0, stamp):
+                copy.writes += 1
             copy.stamp = stamp
         if self._batches != self._end:
             return None

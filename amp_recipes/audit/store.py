@@ -14,12 +14,12 @@ from amp_recipes.audit.errors import relative_error
 from amp_recipes.numerics.slicing import extent, sample
 from amp_recipes.tracing.suspect import Line, Sources
 
-_SMALL = 2**12  # elements of a shadow that is never dropped to save memory
+_SMALL = 2**12  # elements of a copy that is never dropped to save memory
 _LONGEST_UNUSED = 64  # ops
 
 
 @dataclass
-class Shadow:
+class Fp32Copy:
     """What a stretch of one storage, from ``start`` on, would hold in fp32.
 
     Attributes:
@@ -38,14 +38,14 @@ class Shadow:
     used: int = 0
 
     @classmethod
-    def of(cls, tensor: Tensor, true: Tensor, sources: Sources) -> Shadow:
+    def of(cls, tensor: Tensor, true: Tensor, sources: Sources) -> Fp32Copy:
         """Copy the stretch that ``tensor`` lies in, with ``true`` in its place. The rest may hold scratch values."""
         start = int(tensor.storage_offset())
         stretch = tensor.detach().as_strided((extent(tensor),), (1,), start)
-        shadow = cls(stretch.to(true.dtype, copy=True), start, tensor.dtype, sources)
-        shadow.view(tensor).copy_(true)
-        shadow.error = shadow.measure(tensor)
-        return shadow
+        copy = cls(stretch.to(true.dtype, copy=True), start, tensor.dtype, sources)
+        copy.view(tensor).copy_(true)
+        copy.error = copy.measure(tensor)
+        return copy
 
     def covers(self, tensor: Tensor) -> bool:
         return 0 <= int(tensor.storage_offset()) - self.start <= len(self.values) - extent(tensor)
@@ -71,45 +71,45 @@ class Original(NamedTuple):
     sources: Sources
 
 
-class ShadowStore:
+class CopyStore:
     """Holds copies by storage, which views share. Large ones expire, since autograd keeps unread storages alive."""
 
     def __init__(self, originals: Iterable[Original]) -> None:
-        self._shadows: WeakKeyDictionary[Any, Shadow] = WeakKeyDictionary()
-        self._large: WeakKeyDictionary[Any, Shadow] = WeakKeyDictionary()
+        self._copies: WeakKeyDictionary[Any, Fp32Copy] = WeakKeyDictionary()
+        self._large: WeakKeyDictionary[Any, Fp32Copy] = WeakKeyDictionary()
         self._originals = WeakKeyDictionary({each.rounded.untyped_storage(): each for each in originals})
         self._clock = 0
 
-    def get(self, tensor: Tensor) -> Shadow | None:
+    def get(self, tensor: Tensor) -> Fp32Copy | None:
         storage = tensor.untyped_storage()
-        if storage not in self._shadows and (original := self._originals.get(storage)) is not None:
-            self.put(tensor, Shadow.of(original.rounded, original.exact(), original.sources))
-        shadow = self._shadows.get(storage)
-        if shadow is None or shadow.dtype != tensor.dtype:
+        if storage not in self._copies and (original := self._originals.get(storage)) is not None:
+            self.put(tensor, Fp32Copy.of(original.rounded, original.exact(), original.sources))
+        copy = self._copies.get(storage)
+        if copy is None or copy.dtype != tensor.dtype:
             return None
-        shadow.used = self._clock
-        return shadow
+        copy.used = self._clock
+        return copy
 
-    def put(self, tensor: Tensor, shadow: Shadow) -> None:
+    def put(self, tensor: Tensor, copy: Fp32Copy) -> None:
         storage = tensor.untyped_storage()
-        shadow.used = self._clock
-        self._shadows[storage] = shadow
+        copy.used = self._clock
+        self._copies[storage] = copy
         self._large.pop(storage, None)
-        if len(shadow.values) > _SMALL:
-            self._large[storage] = shadow
+        if len(copy.values) > _SMALL:
+            self._large[storage] = copy
 
     def drop(self, tensor: Tensor) -> None:
-        for held in (self._shadows, self._large, self._originals):
+        for held in (self._copies, self._large, self._originals):
             held.pop(tensor.untyped_storage(), None)
 
     def clear(self) -> None:
-        self._shadows.clear()
+        self._copies.clear()
         self._large.clear()
 
     def end_op(self, *, room: int) -> None:
-        """Drop the large shadows that were used longest ago, until the rest fit into so many elements."""
+        """Drop the large copies that were used longest ago, until the rest fit into so many elements."""
         self._clock += 1
-        for storage, shadow in sorted(self._large.items(), key=lambda item: -item[1].used):
-            room -= len(shadow.values)
-            if room < 0 or self._clock - shadow.used > _LONGEST_UNUSED:
-                del self._large[storage], self._shadows[storage]
+        for storage, copy in sorted(self._large.items(), key=lambda item: -item[1].used):
+            room -= len(copy.values)
+            if room < 0 or self._clock - copy.used > _LONGEST_UNUSED:
+                del self._large[storage], self._copies[storage]

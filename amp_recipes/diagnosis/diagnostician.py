@@ -27,6 +27,7 @@ from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
 _RECURRING = 3  # an overflow that vanishes this often in one place is no glitch
 _MOST_NAMED = 8  # modules in one sentence
+_MEMORY_WAS_SHORT = "Memory was short for the replays that locate it, so nothing was pinned. Try a smaller batch."
 _MAY_BE_GATHERED = (OriginKind.STATE, OriginKind.RECEIVED, OriginKind.UNSEEN, OriginKind.RAISED)
 
 
@@ -47,26 +48,22 @@ class Diagnostician:
         self._never_usable: set[Site] = set()
 
     def explain(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
-        """If the diagnosis itself raises, on any rank, all ranks take the verdict that needs no replay."""
+        """Return the verdict on ``failure``. If the diagnosis raises on any rank, all ranks fall back on a guess."""
         try:
-            verdict = self._explain_or_fail_together(step, failure, scale)
+            try:
+                verdict = self._explain(step, failure, scale)
+            except MemoryShort:
+                verdict = replace(guess(step, failure, scale, _MEMORY_WAS_SHORT), memory_was_short=True)
+            except Exception as error:
+                if is_lost(error):
+                    raise
+                step.fail_together(error)
             step.ranks.gather(None)  # another rank may have raised after the last replay
         except RankFailed as failed:
             for memory in (self._bad_data, self._bad_math, self._vanished_overflows):
                 memory.clear()  # some ranks may have come further than others
             return guess(step, failure, scale, f"The diagnosis itself failed: {failed.reason}.")
         return verdict
-
-    def _explain_or_fail_together(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
-        try:
-            return self._explain(step, failure, scale)
-        except MemoryShort:
-            remark = "Memory was short for the replays that locate it, so nothing was pinned. Try a smaller batch."
-            return replace(guess(step, failure, scale, remark), memory_was_short=True)
-        except Exception as error:
-            if is_lost(error):
-                raise
-            step.fail_together(error)
 
     def _explain(self, step: Replayable, failure: Outcome, scale: LossScale | None) -> Verdict:
         if failure.ok:
@@ -115,14 +112,14 @@ class Diagnostician:
             if again.ok:
                 return self._vanished(step, failure, traced)
             # Only compiled code fails, or a kernel that torch does not use under a dispatch mode.
-            traced = replace(again, peaks=traced.peaks, half_modules=traced.half_modules, sighting=traced.sighting)
+            traced = replace(again, peaks=traced.peaks, half_modules=traced.half_modules, first_seen=traced.first_seen)
         else:
             trial = replace(trial, eager=True)  # so that the search compiles nothing
         origin = traced.origin
         if origin is not None and origin.kind is OriginKind.RECEIVED and (step.skipping or step.tolerated):
             return Verdict(failure, ranks=traced.failed_ranks)
         # The tracer cannot follow a weight through its gather, so the shards themselves tell.
-        gathered = step.is_sharded and (origin is None or origin.innocent or origin.kind in _MAY_BE_GATHERED)
+        gathered = step.is_sharded and (origin is None or origin.by_design or origin.kind in _MAY_BE_GATHERED)
         if gathered and (verdict := _bad_weight(step, failure)) is not None:
             return verdict
         search = PinSearch(step, trial)
@@ -150,7 +147,7 @@ class Diagnostician:
         return Verdict(failure, Cause.KERNEL if origin.miscomputed else Cause.PRECISION, origin, (traced.rank,), pins)
 
     def _is_known_math(self, origin: Origin | None) -> bool:
-        """The same op may fail from rounding another time, so the verdict is checked again, ever more rarely."""
+        """Whether this op is known to fail in fp32 too. It may yet fail from rounding, so now and then say no."""
         if origin is None or origin.site not in self._bad_math or origin.true_result_is_finite:
             return False
         return self._bad_math[origin.site].bit_count() != 1
@@ -162,15 +159,14 @@ class Diagnostician:
             return Verdict(failure)
         if origin is None:
             return _unseen_by_tracer(step, failure, traced)
-        by_design = origin.innocent and origin.kind is OriginKind.LITERAL
+        is_mask = origin.by_design and origin.kind is OriginKind.LITERAL
         if not traced.bad_gradients and not traced.error:
-            if not traced.bad_result and not traced.decided and (by_design or not traced.corrupt):
+            if not traced.bad_result and not traced.decided and (is_mask or not traced.corrupt):
                 return Verdict(failure, harmless=(*traced.bad_outputs, *traced.corrupt))
-            if step.evaluating and by_design and traced.bad_result == "-inf" and math.isfinite(traced.loss):
+            if step.evaluating and is_mask and traced.bad_result == "-inf" and math.isfinite(traced.loss):
                 return Verdict(failure, harmless=(MASKED_RESULTS,))
-            padded = origin.kind is OriginKind.LITERAL and any(
-                word in (origin.site.op or "") for word in ("pad", "full")
-            )
+            op = origin.site.op or ""
+            padded = origin.kind is OriginKind.LITERAL and ("pad" in op or "full" in op)
             if step.evaluating and padded and math.isfinite(traced.loss) and not traced.corrupt:
                 return Verdict(failure, ranks=ranks)
         if traced.rank != failure.rank:
@@ -190,10 +186,10 @@ class Diagnostician:
         return Verdict(failure, Cause.MATH, origin, ranks)
 
     def _vanished(self, step: Replayable, failure: Outcome, traced: Outcome) -> Verdict:
-        """The verdict on a failure that an unchanged replay does not have."""
+        """Return the verdict on a failure that an unchanged replay does not have."""
         if failure.error and not failure.error_beside_nan:
             return Verdict(failure)
-        seen = traced.sighting
+        seen = traced.first_seen
         rank = traced.rank
         if (witnessed := failure.origin) is not None and witnessed.kind is OriginKind.COMPUTED:  # it struck in an audit
             seen = FirstSeen(witnessed.site, witnessed.value)
@@ -201,9 +197,8 @@ class Diagnostician:
             failure = replace(failure, failed_ranks=(rank,))
         if seen is None:
             module = failure.corrupt[0].rpartition(".")[0] if failure.corrupt else (None, *failure.bad_gradients)[-1]
-            origin = Origin(
-                OriginKind.COMPUTED, Site(module), value=failure.bad_result or "NaN", backward=failure.forward_ok
-            )
+            value = failure.bad_result or "NaN"
+            origin = Origin(OriginKind.COMPUTED, Site(module), value=value, backward=failure.forward_ok)
             return Verdict(failure, Cause.TRANSIENT, origin, (failure.rank,))
         backward = witnessed.backward if witnessed else failure.forward_ok
         origin = Origin(OriginKind.COMPUTED, seen.site, value=seen.value, backward=backward)
@@ -218,7 +213,7 @@ class Diagnostician:
 
 
 def guess(step: Replayable, failure: Outcome, scale: LossScale | None, remark: str) -> Verdict:
-    """The verdict that needs no replay."""
+    """Return the verdict that needs no replay."""
     if failure.ok or failure.error:
         return Verdict(failure)
     if failure.forward_ok and scale is not None and (lower := [v for v in scale.lower_values() if v >= 1]):
@@ -226,13 +221,12 @@ def guess(step: Replayable, failure: Outcome, scale: LossScale | None, remark: s
     if failure.bad_fields:
         origin = Origin(OriginKind.DATA, Site(), name=next(iter(failure.bad_fields)))
         return Verdict(failure, Cause.DATA, origin, failure.failed_ranks, remark=remark)
-    return replace(
-        _bad_weight(step, failure) or Verdict(failure, Cause.UNKNOWN, None, failure.failed_ranks), remark=remark
-    )
+    verdict = _bad_weight(step, failure) or Verdict(failure, Cause.UNKNOWN, None, failure.failed_ranks)
+    return replace(verdict, remark=remark)
 
 
 def _bad_weight(step: Replayable, failure: Outcome) -> Verdict | None:
-    """The verdict on the first weight that is not finite, with the ranks that hold the bad values."""
+    """Return the verdict on the first weight that is not finite, with the ranks that hold the bad values."""
     weights = (found for found in step.state.tree.named_state() if isinstance(found[2], nn.Parameter))
     kinds = ((path, name, finite.non_finite_kinds(weight) - {"-inf"}) for path, name, weight in weights)
     by_rank = step.ranks.gather(next((found for found in kinds if found[2]), None))
@@ -244,15 +238,12 @@ def _bad_weight(step: Replayable, failure: Outcome) -> Verdict | None:
 
 
 def _unseen_by_tracer(step: Replayable, failure: Outcome, traced: Outcome) -> Verdict:
-    """The verdict on a failure that repeats, and of which the tracer found no origin."""
-    seen = traced.sighting
+    """Return the verdict on a failure that repeats, and of which the tracer found no origin."""
+    seen = traced.first_seen
     ranks = (traced.rank,)
     if seen is None or step.state.tree.compiled or (peak := traced.peaks.get(seen.site.module or "")) is None:
         return Verdict(failure, Cause.UNKNOWN, None, ranks, remark="It repeats, but the tracer cannot see it.")
-    origin = Origin(
-        OriginKind.COMPUTED, seen.site, value=seen.value, dtype="a result", true_peak=peak, inputs=("unknown",)
-    )
-    origin = replace(origin, backward=failure.forward_ok, device=str(step.state.device))
+    origin = _unseen_kernel(step, failure, seen, peak)
     remark = "Under the tracer torch takes other kernels, which are sound, so this is only where it was first seen."
     return Verdict(failure, Cause.KERNEL, origin, ranks, remark=f"{remark} {_doubts(failure, seen)}".strip())
 
@@ -260,7 +251,7 @@ def _unseen_by_tracer(step: Replayable, failure: Outcome, traced: Outcome) -> Ve
 def _cured_unseen(
     step: Replayable, failure: Outcome, traced: Outcome, trial: Trial, pins: Mapping[str, Scope]
 ) -> Verdict:
-    """The verdict on a failure that ``pins`` cure, and of which the tracer found no origin.
+    """Return the verdict on a failure that ``pins`` cure, and of which the tracer found no origin.
 
     Under a dispatch mode torch takes other kernels for a few ops. If those are sound in the same precision, and
     neither compiled code nor a value near the limit explains the difference, the usual kernel is at fault.
@@ -270,14 +261,18 @@ def _cured_unseen(
     borderline = peak is None or FP16_MAX / 2 < peak <= FP16_MAX
     if trial.eager or borderline or replay(step, replace(trial, eager=True)).ok:
         return Verdict(failure, Cause.PRECISION, origin, (traced.rank,), pins)
-    origin = replace(origin, value=failure.bad_result or "NaN", dtype="a result", true_peak=peak, inputs=("unknown",))
-    origin = replace(origin, backward=failure.forward_ok, device=str(step.state.device))
+    origin = _unseen_kernel(step, failure, FirstSeen(origin.site, failure.bad_result or "NaN"), peak)
     remark = "Under the tracer torch takes other kernels, which are sound in the same precision."
     return Verdict(failure, Cause.KERNEL, origin, (traced.rank,), pins, remark=remark)
 
 
+def _unseen_kernel(step: Replayable, failure: Outcome, seen: FirstSeen, peak: float | None) -> Origin:
+    origin = Origin(OriginKind.COMPUTED, seen.site, value=seen.value, backward=failure.forward_ok, true_peak=peak)
+    return replace(origin, dtype="a result", inputs=("unknown",), device=str(step.state.device))
+
+
 def _doubts(failure: Outcome, seen: FirstSeen) -> str:
-    """What is known of a fault that does not repeat, and what cannot be."""
+    """Say what is known of a fault that does not repeat, and what cannot be."""
     sentences = [f"It struck {seen.extent}."] if seen.extent else []
     if seen.others:
         places = ", ".join(repr(path) if path else "the model's own code" for path in seen.others[:_MOST_NAMED])
@@ -292,7 +287,7 @@ def _doubts(failure: Outcome, seen: FirstSeen) -> str:
 
 
 def _more_telling(traced: Outcome, reference: Outcome) -> Outcome:
-    """Of a failure in half precision and one in fp32, the one to report."""
+    """Choose which to report: the failure in half precision, or the one in fp32."""
     if reference.error:  # an exception in fp32 alone proves nothing
         return traced
     ours = traced.origin

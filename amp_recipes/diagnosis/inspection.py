@@ -31,7 +31,6 @@ from amp_recipes.tracing.tracer import Tracer
 
 MASKED_RESULTS = "-inf in the results"  # exempt once they are known to hold a mask
 _NOTHING = Outcome()
-_UNTRACED = nullcontext()
 _OUTPUT_PLANS: WeakKeyDictionary[ModelState, OutputPlan] = WeakKeyDictionary()  # they outlive the steps
 
 
@@ -82,8 +81,8 @@ class Inspection:
         self._output_origins: list[Origin] = []
 
     def unobserved(self) -> AbstractContextManager[Any]:
-        """For work that is not the model's."""
-        return _UNTRACED if self.tracer is None else self.tracer.paused()
+        """Return a context in which the tracer ignores the ops, for work that is not the model's."""
+        return nullcontext() if self.tracer is None else self.tracer.paused()
 
     @contextmanager
     def watching_outputs(self) -> Iterator[None]:
@@ -95,12 +94,11 @@ class Inspection:
 
         state = self._state
         traced = self.tracer is not None
-        outputs = self._outputs = self._outputs or OutputPeaks()
+        outputs = self._outputs or OutputPeaks()
+        self._outputs = outputs
         # A CPU has no launches to save, and compiled code writes where no study sees it.
         one_by_one = traced or self._snapshot.was_restored or state.device.type == "cpu" or state.tree.compiled
-        if state not in _OUTPUT_PLANS:
-            _OUTPUT_PLANS[state] = OutputPlan()
-        plan = _OUTPUT_PLANS[state]
+        plan = _OUTPUT_PLANS.setdefault(state, OutputPlan())
         see = see_traced if traced else outputs.add
         with (
             nullcontext() if one_by_one else plan.batch(outputs),
@@ -110,7 +108,7 @@ class Inspection:
             yield
 
     def finite_probes(self, results: Sequence[Tensor]) -> list[Tensor]:
-        """The cheap check of what :meth:`forward` looks at."""
+        """Return scalars on the device, of which one is not finite if :meth:`forward` would find anything."""
         checked = [*self._without_masks(results), *self._snapshot.checked(metrics=self._evaluating)]
         found = finite.finite_probes(checked) if checked else []
         return found if self._outputs is None else found + self._outputs.finite_probes()
@@ -131,7 +129,7 @@ class Inspection:
                 loss=self.found.loss + sum(finite.extremes(r)[1] for r in results if r.numel() == 1),
             )
             if self.found.forward_ok:
-                self._find_sighting(results)
+                self._find_first_seen(results)
                 return
             if self._earlier is None:
                 self.suspects = graph_search.find_suspects(results)
@@ -160,14 +158,14 @@ class Inspection:
             raise error
         if not self.found.ok and not is_out_of_memory(error):
             return  # what went wrong before explains it
+        first_line = str(error).strip().partition("\n")[0]
+        functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
         self.found = replace(
             self.found,
-            error=f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}",
+            error=f"{type(error).__name__}: {first_line}",
             out_of_memory=is_out_of_memory(error),
             error_beside_nan=self._earlier is None and _traceback_holds_nan(error),
-            error_in_backward=any(
-                f.f_code.co_name == BACKWARD_ENTRY for f, _ in traceback.walk_tb(error.__traceback__)
-            ),
+            error_in_backward=BACKWARD_ENTRY in functions,
             origin=self._origin_of_error(error),
         )
 
@@ -178,10 +176,10 @@ class Inspection:
             frames.release_variables(error)
 
     def overflows(self) -> tuple[Origin, ...]:
-        """The forward ops whose true result was finite, but not their half-precision one."""
+        """Return the forward ops whose true result was finite, but not their half-precision one."""
         return tuple(
             origin
-            for origin in (self.tracer.taints.born if self.tracer else ())
+            for origin in (self.tracer.taints.origins if self.tracer else ())
             if origin.kind is OriginKind.COMPUTED and origin.in_half and origin.overflowed and not origin.backward
         )
 
@@ -198,8 +196,12 @@ class Inspection:
         if self.tracer is None:
             return self.found
         meter = self.tracer.meter
+        reference = self.tracer.reference
         return replace(
             self.found,
+            origin=self.found.origin or blame(self.tracer.taints.sent),
+            suspects=reference.suspects if reference else (),
+            errors=reference.errors if reference else {},
             overflows=self.overflows(),
             peaks=meter.peaks,
             half_modules=frozenset(meter.half_modules),
@@ -227,36 +229,33 @@ class Inspection:
     def _origin_of_error(self, error: BaseException) -> Origin | None:
         if self.tracer is None:
             return None
-        here = Origin(OriginKind.RAISED, self.tracer.sites.of_error(error))
         suspects = self.tracer.taints.behind(error)
         by_torch = True
         if suspects is None:  # the model's own check: it has most likely just looked at the value it objects to
             suspects = self.tracer.taints.last_seen
             by_torch = _raised_in_torch(error)
         # Whoever checks the batch in their own code means the run to end.
-        return (
-            blame(o for o in suspects if o.pinnable or (by_torch and o.kind is OriginKind.DATA and not o.innocent))
-            or here
-        )
+        culprits = (o for o in suspects if o.pinnable or (by_torch and o.kind is OriginKind.DATA and not o.by_design))
+        return blame(culprits) or Origin(OriginKind.RAISED, self.tracer.sites.of_error(error))
 
-    def _find_sighting(self, results: Sequence[Tensor]) -> None:
-        if self.tracer is None or self._earlier is None or not self.locates or self.found.sighting is not None:
+    def _find_first_seen(self, results: Sequence[Tensor]) -> None:
+        if self.tracer is None or self._earlier is None or not self.locates or self.found.first_seen is not None:
             return
         earlier = self._earlier
-        sighting = None
+        first_seen = None
         if located := graph_search.locate(earlier.suspects, earlier.bad_weights, results):
             suspect, nodes = located
             first, *rest = map(self.tracer.sites.of_node, nodes)
             others = tuple(dict.fromkeys(other.module or "" for other in rest if other.module != first.module))
-            sighting = FirstSeen(first, suspect.value, suspect.extent, suspect.position, others)
+            first_seen = FirstSeen(first, suspect.value, suspect.extent, suspect.position, others)
         elif earlier.found.bad_outputs and (site := self.tracer.sites.last.get(earlier.found.bad_outputs[0])):
             position, _, top = next(earlier._bad_outputs())
-            sighting = FirstSeen(site, "NaN" if top.isnan() else "inf", position=position)
-        self.found = replace(self.found, sighting=sighting)
+            first_seen = FirstSeen(site, "NaN" if top.isnan() else "inf", position=position)
+        self.found = replace(self.found, first_seen=first_seen)
 
 
 def _raised_in_torch(error: BaseException) -> bool:
-    """As by the checks of ``torch.distributions``."""
+    """Whether torch's own Python code raised ``error``, as the checks of ``torch.distributions`` do."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return modules[-1].startswith("torch.")
 

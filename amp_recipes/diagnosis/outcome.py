@@ -30,7 +30,7 @@ class Trial:
         eager: Whether compiled code runs as plain Python. It always does under the tracer.
         clean_batch: Whether the batch's non-finite values are replaced by ordinary ones.
         sample: Whether to measure the gradients and the results.
-        shadows: Whether the tracer measures rounding errors; ``mending`` is as for :class:`Shadows`.
+        reference: Whether the tracer measures rounding errors; ``mending`` is as for :class:`Fp32Reference`.
     """
 
     pins: Mapping[str, Scope] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Trial:
     clean_batch: bool = False
     sample: bool = False
     fields: tuple[str, ...] = ()
-    shadows: bool = False
+    reference: bool = False
     mending: tuple[str, ...] = ()
 
 
@@ -100,7 +100,7 @@ class Outcome:
     audited: bool = False
     suspects: tuple[Suspect, ...] = ()
     errors: Mapping[Line, float] = field(default_factory=dict)
-    sighting: FirstSeen | None = None
+    first_seen: FirstSeen | None = None
     peaks: Mapping[str, float] = field(default_factory=dict)
     half_modules: frozenset[str] = frozenset()
     rerun_in_fp32: frozenset[str] = frozenset()
@@ -124,12 +124,13 @@ class Outcome:
 
 
 def agree(outcomes: Sequence[Outcome]) -> Outcome:
-    """One outcome for all ranks: that of the rank whose trouble comes first, with everyone's measurements."""
+    """Return the outcome of the rank whose trouble comes first, with every rank's measurements."""
 
     def urgency(outcome: Outcome) -> tuple[object, ...]:
         received = outcome.origin is None or outcome.origin.kind is OriginKind.RECEIVED
         # DDP spreads bad gradients to every rank, so a value seen in a forward pass, which has an extent, comes first.
-        seen_at = (not outcome.sighting.extent, outcome.sighting.position) if outcome.sighting else (True, float("inf"))
+        seen = outcome.first_seen
+        seen_at = (not seen.extent, seen.position) if seen else (True, float("inf"))
         unremarkable = not outcome.overflows, not outcome.suspects
         return not outcome.error, outcome.forward_ok, outcome.ok, received, *unremarkable, seen_at
 

@@ -42,7 +42,7 @@ class PinSearch:
         return None
 
     def narrow_down(self, failure: Outcome, reference: Outcome) -> dict[str, Scope]:
-        """From ``reference``, a sound run in fp32. It finds rounding upstream of the failing op, and long chains."""
+        """Find the pins from ``reference``, a sound run in fp32. That finds upstream rounding, and long chains."""
         too_large = [p for p, peak in reference.peaks.items() if peak > FP16_MAX and p in failure.half_modules]
         for paths in (too_large, list(dict.fromkeys([*reference.peaks, *failure.peaks]))):
             if paths and self._heals(paths):
@@ -50,7 +50,7 @@ class PinSearch:
         return self.widen(failure) or dict(WHOLE_MODEL)
 
     def widen(self, failure: Outcome) -> dict[str, Scope] | None:
-        """The culprit with its children, or the first of its ancestors that cures the step, short of the root."""
+        """Pin the culprit with its children, or the first of its ancestors that cures the step, short of the root."""
         culprit = (failure.origin.site.module if failure.origin else None) or ""
         for path in (culprit, *ancestors(culprit)):
             if path and self._run({path: "all"}).ok:

@@ -23,7 +23,6 @@ from amp_recipes.snapshot.gradients import Gradients
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.snapshot.snapshot import Snapshot
 from amp_recipes.torch_hooks.process_settings import without_compiling, without_warnings
-from amp_recipes.tracing.origin import blame
 from amp_recipes.tracing.tracer import tracing
 
 
@@ -48,7 +47,7 @@ class Replayable(Protocol):
     replays_exactly: bool
 
     def begin_trial(self, trial: Trial) -> Inspection:
-        """Roll back, and return what will look at the next run."""
+        """Restore the snapshot, and return what will look at the next run."""
 
     def run_trial(self) -> None:
         """Run the step so that it does not count."""
@@ -57,13 +56,13 @@ class Replayable(Protocol):
         """Raise :class:`RankFailed` on all ranks, wherever the others are in their diagnosis."""
 
     def gradient_factor(self) -> float:
-        """The factor that the gradients carry."""
+        """Return the factor that the gradients carry."""
 
     def fields(self) -> dict[str, Tensor]:
-        """The tensors of the batch, by name."""
+        """Return the tensors of the batch, by name."""
 
     def results(self) -> dict[str, Tensor]:
-        """What the latest trial gave beside its loss and its gradients, by name."""
+        """Return what the latest trial gave beside its loss and its gradients, by name."""
 
 
 class MemoryShort(Exception):
@@ -73,7 +72,13 @@ class MemoryShort(Exception):
 def replay(step: Replayable, trial: Trial) -> Outcome:
     """Run ``trial`` on every rank, and give them all the same outcome."""
     try:
-        outcome = _replay_and_agree(step, trial)
+        try:
+            own = replay_alone(step, trial)
+        except Exception as error:  # the pins' wider weights take memory too
+            if not is_out_of_memory(error):
+                raise
+            step.fail_together(error, out_of_memory=True)
+        outcome = agreed(step, own)
     except RankFailed as failure:
         if not failure.out_of_memory:
             raise
@@ -83,21 +88,10 @@ def replay(step: Replayable, trial: Trial) -> Outcome:
     return outcome
 
 
-def _replay_and_agree(step: Replayable, trial: Trial) -> Outcome:
-    try:
-        outcome = replay_alone(step, trial)
-    except Exception as error:  # the pins' wider weights take memory too
-        if not is_out_of_memory(error):
-            raise
-        step.fail_together(error, out_of_memory=True)
-    return agreed(step, outcome)
-
-
 def replay_alone(step: Replayable, trial: Trial) -> Outcome:
     with _pinned(step, trial.pins):
         inspection = step.begin_trial(trial)
-        with ExitStack() as stack:
-            stack.enter_context(without_warnings())  # the first attempt has given them
+        with without_warnings(), ExitStack() as stack:  # the first attempt has given the warnings
             if trial.eager or trial.trace:
                 stack.enter_context(without_compiling())
             if trial.clean_batch:
@@ -112,22 +106,12 @@ def replay_alone(step: Replayable, trial: Trial) -> Outcome:
             except (Exception, SystemExit) as error:  # a trial may well not work, which is a result like any other
                 with inspection.unobserved():
                     inspection.error(error)
-        outcome = outcome_of(inspection)
+        outcome = inspection.outcome()
         return _measured(step, outcome) if trial.sample and outcome.ok else outcome
 
 
-def outcome_of(inspection: Inspection) -> Outcome:
-    outcome = inspection.outcome()
-    tracer = inspection.tracer
-    if tracer is not None and tracer.taints.sent and outcome.origin is None:
-        outcome = replace(outcome, origin=blame(tracer.taints.sent))
-    if tracer is not None and tracer.shadows is not None:
-        outcome = replace(outcome, suspects=tracer.shadows.suspects, errors=tracer.shadows.errors)
-    return outcome
-
-
 def agreed(step: Replayable, outcome: Outcome) -> Outcome:
-    """One outcome for all ranks, from this rank's."""
+    """Exchange this rank's ``outcome`` with the others, and return the one that all go by."""
     outcome = Outcome(out_of_memory=outcome.out_of_memory) if step.ranks.rank in step.skipping else outcome
     outcomes = step.ranks.gather(replace(outcome, rank=step.ranks.rank))
     if step.is_sharded:  # a bad value lands in one rank's shard, whichever rank made it
@@ -137,7 +121,7 @@ def agreed(step: Replayable, outcome: Outcome) -> Outcome:
 
 
 def bad_fields(step: Replayable) -> dict[str, tuple[int, ...]]:
-    """The batch's non-finite fields, each with the samples in which it is. Roll back first."""
+    """Return the batch's non-finite fields, each with the samples in which it is. Restore the step first."""
     found = {}
     for name, field in step.fields().items():
         if not finite.is_finite(field):
@@ -149,7 +133,7 @@ def bad_fields(step: Replayable) -> dict[str, tuple[int, ...]]:
 
 @contextmanager
 def _pinned(step: Replayable, pins: Mapping[str, Scope]) -> Iterator[None]:
-    """A run may replace a buffer, so the model gets its own back before the pins retype anything."""
+    """Try ``pins``. A run may replace a buffer, so the model gets its own back before they retype anything."""
     if not pins:
         yield
         return

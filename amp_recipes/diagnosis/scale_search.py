@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ _MOST_OF_THE_MODEL = 0.5
 
 
 def fitting_scale(step: Replayable, values: Sequence[float]) -> float | None:
-    """The first of the falling ``values`` at which the gradients are finite."""
+    """Return the first of the falling ``values`` at which the gradients are finite."""
 
     def fits(index: int) -> bool:
         return replay(step, Trial(scale=values[index], backward=True)).ok
@@ -26,14 +27,9 @@ def fitting_scale(step: Replayable, values: Sequence[float]) -> float | None:
         return None
     if fits(0):  # the usual case, when the scale has just grown
         return values[0]
-    too_high = 0
-    low_enough = len(values) - 1
-    if low_enough == 0 or not fits(low_enough):
+    if len(values) == 1 or not fits(-1):
         return None
-    while low_enough - too_high > 1:
-        middle = (too_high + low_enough) // 2
-        too_high, low_enough = (too_high, middle) if fits(middle) else (middle, low_enough)
-    return values[low_enough]
+    return values[bisect.bisect_left(range(len(values) - 1), True, lo=1, key=fits)]
 
 
 def weigh_scale_below_one(step: Replayable, verdict: Verdict, trial: Trial, scale: LossScale) -> Verdict:

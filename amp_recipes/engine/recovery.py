@@ -13,7 +13,7 @@ from amp_recipes.audit.audit import Audit
 from amp_recipes.diagnosis.diagnostician import Diagnostician, guess
 from amp_recipes.diagnosis.outcome import Outcome, Trial
 from amp_recipes.diagnosis.pin_search import WHOLE_MODEL
-from amp_recipes.diagnosis.replay import MemoryShort, agreed, bad_fields, outcome_of, replay, replay_alone
+from amp_recipes.diagnosis.replay import MemoryShort, agreed, bad_fields, replay, replay_alone
 from amp_recipes.diagnosis.verdict import Verdict
 from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.distributed.ranks import CollectiveReached, OutOfStep
@@ -135,7 +135,7 @@ class Recovery:
         if attempt.error is not None:
             step.announce_error()
         step.failure = attempt.inspection
-        outcome = outcome_of(attempt.inspection)
+        outcome = attempt.inspection.outcome()
         if step.shares_buffers and step.ranks.size > 1:  # DDP did so after the snapshot, and replays go round DDP
             step.shares_buffers = False
             self._parallel.share_buffers(step.snapshot.memento)
@@ -147,7 +147,7 @@ class Recovery:
         step = self._step
         if self._audit.by_replay and not outcome.out_of_memory:
             try:
-                traced = replay(step, Trial(backward=True, trace=True, sample=True, shadows=True))
+                traced = replay(step, Trial(backward=True, trace=True, sample=True, reference=True))
                 outcome = replace(outcome, overflows=traced.overflows, suspects=traced.suspects)
             except MemoryShort:
                 outcome = Outcome(out_of_memory=True)

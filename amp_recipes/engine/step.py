@@ -115,7 +115,7 @@ class Step:
         if self.recovering:
             self.restore()
         traces = self.auditing and not self._audit.by_replay
-        inspection = self._inspect(Trial(trace=traces, sample=True, shadows=self._policy.replay))
+        inspection = self._inspect(Trial(trace=traces, sample=True, reference=self._policy.replay))
         attempt = self.current = Attempt(inspection)
         self._parallel.begin_run(trains=not self.evaluating)
         try:
@@ -302,8 +302,8 @@ class Step:
     ) -> None:
         attempt = self.current
         inspection = self.current.inspection
-        if inspection.tracer is not None and inspection.tracer.shadows is not None:
-            inspection.tracer.shadows.end_pass([*results, *self.snapshot.checked(metrics=True)])
+        if inspection.tracer is not None and inspection.tracer.reference is not None:
+            inspection.tracer.reference.end_pass([*results, *self.snapshot.checked(metrics=True)])
         if attempt.trial is not None:
             self._keep_in_step()
             if attempt.trial.only_loss and losses:

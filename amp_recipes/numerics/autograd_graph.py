@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def nodes_behind(roots: Iterable[Tensor]) -> Iterator[Any]:
-    """Each node that a backward pass from ``roots`` would reach, once."""
+    """Yield each node that a backward pass from ``roots`` would reach, once."""
     pending: list[Any] = [root.grad_fn for root in roots]
     seen: set[Any] = {None}
     while pending:
@@ -20,5 +20,5 @@ def nodes_behind(roots: Iterable[Tensor]) -> Iterator[Any]:
 
 
 def leaf_of(node: Any) -> Tensor | None:
-    """The weight or input into whose ``.grad`` the node accumulates, if it is such a node."""
+    """Return the weight or input into whose ``.grad`` the node accumulates, if it is such a node."""
     return getattr(node, "variable", None)

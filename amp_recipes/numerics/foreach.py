@@ -46,13 +46,13 @@ def batches(tensors: Sequence[Tensor], *, takes: int, frees: int, spare: int = 0
         elements += size
         if end == len(sizes) or (elements + sizes[end] > _CPU_BATCH if on_cpu else elements >= room / takes):
             yield list(tensors[start:end])
-            room = room + frees * elements
+            room += frees * elements
             start = end
             elements = 0
 
 
 def copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None = None) -> list[Tensor]:
-    """A copy of each tensor, in its own dtype unless ``dtypes`` are given."""
+    """Return a copy of each tensor, in its own dtype unless ``dtypes`` are given."""
     made = []
     targets = []
     sources = []
@@ -63,7 +63,7 @@ def copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None = Non
             sources.append(tensor)
         else:
             made.append(tensor.clone() if dtype is tensor.dtype else tensor.to(dtype=dtype))
-    for group in _grouped(targets, sources) if targets else ():
+    for group in _grouped(targets, sources):
         private_tensors.copy_all(*group)
     return made
 
@@ -82,7 +82,7 @@ def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def multiply(tensors: Sequence[Tensor], factor: float) -> None:
-    """In place."""
+    """Multiply each of ``tensors`` by ``factor``, in place."""
     together = []
     for tensor in tensors:
         if can_fuse(tensor) and not tensor.requires_grad:
@@ -94,7 +94,7 @@ def multiply(tensors: Sequence[Tensor], factor: float) -> None:
 
 
 def sums(wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> list[Tensor]:
-    """``a + b`` for each pair, in the dtype of ``a``. An older torch does not fuse an addition of two dtypes."""
+    """Return the sum of each pair, in the wide dtype. An older torch does not fuse an addition of two dtypes."""
     together = [index for index, pair in enumerate(zip(wide, narrow, strict=True)) if _match(*pair)]
     widened = copies([narrow[index] for index in together], [wide[index].dtype for index in together])
     for group in _grouped(widened, [wide[index] for index in together]):
@@ -111,7 +111,7 @@ def _match(first: Tensor, second: Tensor) -> bool:
 
 
 def _grouped(*lists: Sequence[Tensor]) -> Iterator[Iterator[Sequence[Tensor]]]:
-    """``lists``, cut up by device and dtypes."""
+    """Cut ``lists`` up by device and dtypes."""
     groups: dict[Any, list[tuple[Tensor, ...]]] = {}
     for row in zip(*lists, strict=True):
         groups.setdefault((row[0].device, row[0].dtype, row[-1].dtype), []).append(row)

@@ -39,14 +39,14 @@ def is_within(path: str, ancestor: str) -> bool:
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """From the parent of ``path`` up to ``""``."""
+    """Yield the paths from the parent of ``path`` up to ``""``."""
     while path:
         path = path.rpartition(".")[0]
         yield path
 
 
 def without_fabric(model: nn.Module) -> nn.Module:
-    """What was given to ``fabric.setup``, if ``model`` is what it returned."""
+    """Return what was given to ``fabric.setup``, if ``model`` is what it returned."""
     return model.module if hasattr(type(model), "mark_forward_method") else model  # type: ignore[return-value]
 
 
@@ -89,11 +89,11 @@ class ModuleTree:
         return self._paths.get(id(module))
 
     def subtree(self, path: str) -> list[str]:
-        """``path`` and all below it."""
+        """Return ``path`` and all the paths below it."""
         return [found for module in self.modules[path].modules() if (found := self.path_of(module)) is not None]
 
     def named_state(self) -> Iterator[tuple[str, str, Tensor]]:
-        """The module's path, the full name and the value of each parameter, buffer and tensor attribute."""
+        """Yield the module's path, the full name and the value of each parameter, buffer and tensor attribute."""
         for path, module in self.modules.items():
             held = {**private_tensors.own_parameters(module), **private_tensors.own_buffers(module), **vars(module)}
             for key, value in held.items():
@@ -103,13 +103,14 @@ class ModuleTree:
     def locate(
         self, frames: Iterable[tuple[FrameType, int]], beyond: str | None = None
     ) -> tuple[str | None, str | None]:
-        """The innermost module and the innermost line of the model's code in a stack, given from the inside out.
+        """Return the innermost module and the innermost line of the model's code in a stack, given from the inside out.
 
         A module is known by the ``self`` of its frames. Unlike hooks, that sees methods other than ``forward``.
         The search ends where a backward pass began: the frames beyond did not make the running op.
         The module at the path ``beyond`` is passed over.
         """
-        path = source = None
+        path = None
+        source = None
         for frame, line in frames:
             code = frame.f_code
             if code.co_name == private_autograd.BACKWARD_ENTRY:
@@ -146,7 +147,7 @@ class ModuleTree:
 
 
 def as_scopes(chosen: ModuleChoice) -> dict[str, Scope]:
-    """A list of paths as a mapping with scope ``"all"``, or a mapping, checked."""
+    """Check the user's choice of modules, and return it as a mapping. A list of paths has scope ``"all"``."""
     if isinstance(chosen, str):
         chosen = [chosen]
     if not isinstance(chosen, Iterable):

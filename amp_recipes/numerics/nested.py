@@ -31,7 +31,7 @@ def slot_names(kind: type) -> tuple[str, ...]:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """The attributes of an object that holds data; empty for modules, data sets, classes and functions."""
+    """Return the attributes of an object that holds data; empty for modules, data sets, classes and functions."""
     if isinstance(value, OPAQUE):
         return {}
     kind: type = type(value)
@@ -50,7 +50,7 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in ``value``, with the expression that reaches it. A float array comes as a tensor on its memory."""
+    """Yield each tensor in ``value`` with the expression that reaches it, and each float array as a tensor."""
     visited: set[int] = set()
 
     def visit(node: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
@@ -72,13 +72,13 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def floats_in(value: Any) -> list[float]:
-    """``value`` itself if it is a number, or the numbers that it holds directly."""
+    """Return ``value`` itself if it is a number, or the numbers that it holds directly."""
     parts = [value, *(part for _, part in _parts(value))]
     return [float(part) for part in parts if isinstance(part, float | np.floating)]
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """A copy of ``value`` with ``function`` applied to each tensor in its containers and dataclasses."""
+    """Return a copy of ``value`` with ``function`` applied to each tensor in its containers and dataclasses."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list | tuple):

@@ -25,15 +25,15 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def units_of(model: nn.Module) -> list[Any]:
-    """The modules on which ``fully_shard`` was called, the outermost first."""
+    """Return the modules on which ``fully_shard`` was called, the outermost first."""
     return [module for module in model.modules() if private_fsdp.is_unit(module)]
 
 
 def gathered_dtypes(tree: ModuleTree) -> dict[str, torch.dtype]:
-    """The modules whose weights a ``MixedPrecisionPolicy`` gathers in half precision."""
+    """Return the modules whose weights a ``MixedPrecisionPolicy`` gathers in half precision."""
     policies = {path: private_fsdp.policy_of(m) for path, m in tree.modules.items() if private_fsdp.is_unit(m)}
     found = {}
-    for path in tree.modules if policies else ():
+    for path in tree.modules:
         policy = next((policies[holder] for holder in (path, *ancestors(path)) if holder in policies), None)
         if policy is not None and policy.param_dtype in HALF_DTYPES:
             found[path] = policy.param_dtype
@@ -43,7 +43,7 @@ def gathered_dtypes(tree: ModuleTree) -> dict[str, torch.dtype]:
 def call_with_wide_weights(
     module: nn.Module, whole: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Gathered weights exist only during a call, so a pin widens them each time; with ``whole``, its children's too."""
+    """Call ``method`` with the module's gathered weights in fp32; with ``whole``, its children's too."""
     holders = map(private_tensors.own_parameters, module.modules() if whole else [module])
     narrow = [(holder, *item) for holder in holders for item in holder.items() if _is_narrow(item[1])]
     swapped = [(holder, name, weight, weight.float()) for holder, name, weight in narrow]
@@ -59,7 +59,7 @@ def call_with_wide_weights(
 
 
 def unsupported_sharding(model: nn.Module) -> str | None:
-    """What of ``model`` is sharded in another way than by ``fully_shard`` over all the ranks, in words."""
+    """Say what of ``model`` is sharded in another way than by ``fully_shard`` over all the ranks."""
     in_units = {id(module) for unit in units_of(model) for module in unit.modules()}
     for path, module in model.named_modules():
         place = f"module {path!r}" if path else "the model"

@@ -13,23 +13,23 @@ _PIECES = 32  # a share, unlike a fixed size, also bounds the number of kernel l
 
 
 def piece_size(elements: int) -> int:
-    """How many of so many elements may be worked on at once."""
+    """Return how many of so many elements may be worked on at once."""
     return max(_SMALL, elements // _PIECES)
 
 
 def sample(values: Tensor, most: int = 4096) -> Tensor:
-    """Evenly spread values, on the CPU. An odd step does not keep meeting the same channel."""
+    """Return evenly spread values, on the CPU. An odd step does not keep meeting the same channel."""
     flat = values.reshape(-1)
     return (flat if len(flat) <= most else flat[:: len(flat) // most | 1]).cpu()
 
 
 def extent(tensor: Tensor) -> int:
-    """The elements of its storage from its first to its last, gaps included."""
+    """Count the elements of the storage from the tensor's first to its last, gaps included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def blocks(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    """The indices of the blocks with these ``lengths`` that make up ``shape``."""
+    """Yield the indices of the blocks with these ``lengths`` that make up ``shape``."""
     spans = (
         [slice(start, min(start + length, size)) for start in range(0, size, length or 1)]
         for size, length in zip(shape, lengths, strict=True)
@@ -38,7 +38,7 @@ def blocks(shape: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[slice
 
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Views that hold each value of ``tensor`` once."""
+    """Yield views that hold each value of ``tensor`` once."""
     if tensor.numel() <= _SMALL:
         return iter([tensor])
     lengths = list(tensor.shape)

@@ -15,7 +15,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class CompiledOutputs:
-    """It outlives the batches, or each would be compiled anew.
+    """Keeps the highest value of compiled modules' outputs. It outlives the batches, or each would compile anew.
 
     The hook knows nothing of the module that it is on, so repeated blocks still share their compiled code. A replay,
     which runs eagerly, names the module.

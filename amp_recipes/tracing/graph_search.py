@@ -33,7 +33,7 @@ class BadNode:
 
 
 def _nodes(results: Iterable[Tensor]) -> dict[Node, NodeKey]:
-    """The graph behind ``results``, in the order of the forward pass."""
+    """Return the graph behind ``results``, in the order of the forward pass."""
     found = (node for node in nodes_behind(results) if leaf_of(node) is None)
     counts: Counter[str] = Counter()
     keys = {}
@@ -67,7 +67,7 @@ def _saved(nodes: Iterable[Node]) -> Iterator[tuple[Node, Tensor]]:
 
 
 def find_suspects(results: Sequence[Tensor]) -> tuple[BadNode, ...]:
-    """The earliest nodes with a non-finite result. Some may be innocent: a healthy replay has those too."""
+    """Return the earliest nodes with a non-finite result. Some may be harmless: a healthy replay has those too."""
     keys = _nodes(results)
     found: dict[Node, BadNode] = {}
     for reader, tensor in (*[(r.grad_fn, r) for r in results if r.grad_fn is not None], *_saved(keys)):
@@ -84,20 +84,10 @@ def find_suspects(results: Sequence[Tensor]) -> tuple[BadNode, ...]:
     return tuple(found[node] for node in keys if node in found)
 
 
-def _first_cleared(suspects: Sequence[BadNode], results: Sequence[Tensor]) -> tuple[BadNode, Node] | None:
-    """The first of ``suspects`` that is finite in a healthy replay with these ``results``, and its node there."""
-    innocent = {(suspect.key, suspect.value, suspect.extent) for suspect in find_suspects(results)}
-    nodes = {key: node for node, key in _nodes(results).items()}
-    for suspect in suspects:
-        if (suspect.key, suspect.value, suspect.extent) not in innocent and suspect.key in nodes:
-            return suspect, nodes[suspect.key]
-    return None
-
-
 def locate(
     suspects: Sequence[BadNode], bad_weights: Collection[int], results: Sequence[Tensor]
 ) -> tuple[BadNode, list[Node]] | None:
-    """What a failed attempt showed, and the nodes of a healthy replay that could have done it, the likeliest first.
+    """Return what a failed attempt showed, and the replay's nodes that could have done it, the likeliest first.
 
     Args:
         bad_weights: The ``id`` of each weight whose gradient the failed attempt corrupted.
@@ -105,32 +95,30 @@ def locate(
     """
     keys = _nodes(results)
     if suspects:
-        cleared = _first_cleared(suspects, results)
-        return cleared and (cleared[0], _back_to_kept_results(cleared[1], keys))
-    if bad_weights and (nodes := _leading_to(bad_weights, keys)):
+        harmless = {(each.key, each.value, each.extent) for each in find_suspects(results)}
+        by_key = {key: node for node, key in keys.items()}
+        for suspect in suspects:
+            if (suspect.key, suspect.value, suspect.extent) not in harmless and suspect.key in by_key:
+                return suspect, _back_to_kept_results(by_key[suspect.key], keys)
+    elif bad_weights and (nodes := _leading_to(bad_weights, keys)):
         return BadNode(keys[nodes[0]], "NaN", "", list(keys).index(nodes[0])), nodes
     return None
 
 
 def _back_to_kept_results(node: Node, keys: Collection[Node]) -> list[Node]:
-    """``node``, and those before it whose result autograd does not keep, so that nobody can vouch for it."""
+    """Return ``node``, and those before it whose result autograd does not keep, so that nobody can vouch for it."""
     visited = {_maker(tensor.grad_fn) for _, tensor in _saved(keys) if tensor.grad_fn is not None}
     found = [node]
     for reader in found:
-        for parent, _ in reader.next_functions:
-            if (
-                parent is not None
-                and parent in keys
-                and (maker := _maker(parent)) not in visited
-                and not _only_rearranges(maker)
-            ):
+        for maker in (_maker(parent) for parent, _ in reader.next_functions if parent is not None and parent in keys):
+            if maker not in visited and not _only_rearranges(maker):
                 visited.add(maker)
                 found.append(maker)
     return found
 
 
 def _leading_to(weights: Collection[int], keys: Iterable[Node]) -> list[Node]:
-    """The nodes with a gradient that flows into all of ``weights``, and into as few others as can be."""
+    """Return the nodes with a gradient that flows into all of ``weights``, and into as few others as can be."""
     bits = {weight: 1 << position for position, weight in enumerate(weights)}  # a set of weights is an integer
     wanted = sum(bits.values())
     reached: dict[Node | None, int] = {}

@@ -81,7 +81,7 @@ class Origin:
         return self.value != "NaN" if self.true_peak is None else self.true_result_is_finite
 
     @property
-    def innocent(self) -> bool:
+    def by_design(self) -> bool:
         """Whether models hold such values by design."""
         if self.kind is OriginKind.LITERAL:
             return self.value != "NaN"
@@ -90,7 +90,7 @@ class Origin:
     @property
     def pinnable(self) -> bool:
         """Whether fp32 in its module is worth a try."""
-        made_here = self.in_half and self.kind in _MADE_BY_CODE and not self.innocent
+        made_here = self.in_half and self.kind in _MADE_BY_CODE and not self.by_design
         # A kernel for half-precision inputs may have fp32 results, as a norm's backward pass does.
         half_kernel = self.miscomputed and any(shape.startswith(("fp16", "bf16")) for shape in self.inputs)
         return made_here or half_kernel or self.kind is OriginKind.RAISED
@@ -102,12 +102,12 @@ def blame(origins: Iterable[Origin]) -> Origin | None:
     def priority(origin: Origin) -> tuple[int, int]:
         # A batch may hold NaN by design, so an overflow beside it is the likelier culprit.
         reasons = (
-            origin.kind is OriginKind.STATE and not origin.innocent,
+            origin.kind is OriginKind.STATE and not origin.by_design,
             origin.pinnable and origin.kind is not OriginKind.UNSEEN,
-            origin.kind is OriginKind.DATA and not origin.innocent,
+            origin.kind is OriginKind.DATA and not origin.by_design,
             # An unseen kernel may only have passed on what another origin gave it.
-            origin.kind not in (OriginKind.RECEIVED, OriginKind.UNSEEN) and not origin.innocent,
-            origin.kind is not OriginKind.RECEIVED and not origin.innocent,
+            origin.kind not in (OriginKind.RECEIVED, OriginKind.UNSEEN) and not origin.by_design,
+            origin.kind is not OriginKind.RECEIVED and not origin.by_design,
             origin.kind is not OriginKind.RECEIVED,
             True,
         )

@@ -30,7 +30,7 @@ _KEEPING_NAN_AND_INF = frozenset({"add_", "relu_", "leaky_relu_", "silu_", "hard
 
 
 class OutputPlan:
-    """Outlives the batches.
+    """Knows, from one batch to the next, which outputs may wait and when the next study is due.
 
     Attributes:
         may_wait: For each module that a study has seen, whether its outputs may be reduced later.
@@ -48,7 +48,7 @@ class OutputPlan:
 
     @contextmanager
     def batch(self, peaks: OutputPeaks) -> Iterator[None]:
-        """Around a first attempt, whose outputs go to ``peaks``."""
+        """Go around a first attempt, whose outputs go to ``peaks``."""
         if self._until_study:
             peaks.may_wait = self.may_wait
             yield
@@ -63,7 +63,7 @@ class OutputPlan:
 
 
 class OutputPeaks:
-    """Those of one attempt. The highest value passes NaN on, and leaves out -inf, of which masks are made.
+    """The highest value of each output of one attempt. That passes NaN on, and leaves out a mask's -inf.
 
     Attributes:
         paths: The module of each output, in the order of the calls.
@@ -98,7 +98,7 @@ class OutputPeaks:
         self._peaks[position] = values.amax()
 
     def peaks(self) -> list[Tensor]:
-        """One scalar for each of :attr:`paths`, still on its device. A negative one may have become 0."""
+        """Return one scalar for each of :attr:`paths`, still on its device. A negative one may have become 0."""
         self._reduce_held()
         return [self._peaks[position] for position in range(len(self.paths))]
 
@@ -133,7 +133,7 @@ class _Study(private_ops.OpObserver):
         self._last = set().union(*self._alive.values())
 
     def exposed(self) -> set[str]:
-        """What outlives the last module belongs to the step's own code, which may be another in the next batch."""
+        """Return the modules whose outputs are written to, or reach the step's own code, which may vary."""
         return self._written | self._added_to | self._last
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

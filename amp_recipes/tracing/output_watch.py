@@ -54,7 +54,7 @@ def watching_outputs(
 
 
 def _hookable(tree: ModuleTree, exempt: Collection[str]) -> dict[str, nn.Module]:
-    """A hook anywhere in a transformer's layer would turn its fast path off. A metric's states are checked apart."""
+    """Return the modules to hook: no metric, nor any in a transformer's layer, whose fast path a hook turns off."""
     fused = [path for path, module in tree.modules.items() if isinstance(module, nn.TransformerEncoderLayer)]
     return {
         path: module

@@ -6,8 +6,6 @@ import bisect
 import functools
 import sys
 import traceback
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from torch.autograd.function import BackwardCFunction
@@ -17,12 +15,6 @@ from amp_recipes.numerics.autograd_graph import leaf_of
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.torch_hooks import private_autograd
 from amp_recipes.tracing.origin import Site
-
-
-def _stack(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-    while frame is not None:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
 
 
 class Sites:
@@ -35,11 +27,12 @@ class Sites:
         self._sites: list[Site] = []
 
     def here(self, op: str) -> Site:
-        """The site of the op that is being dispatched. Call it for every op."""
-        module, source = self._tree.locate(_stack(sys._getframe(1)))
+        """Return the site of the op that is being dispatched. Call it for every op."""
+        module, source = self._tree.locate(traceback.walk_stack(sys._getframe(1)))
         node = private_autograd.running_node()
         if node is None:
-            site = self.last[module or ""] = Site(module or "", op, source)
+            site = Site(module or "", op, source)
+            self.last[module or ""] = site
         elif module is None and source is None:  # one of torch's own formulas
             site = self.of_node(node)
         else:  # a custom backward, a hook, or a checkpointed forward pass that is run again
@@ -53,8 +46,8 @@ class Sites:
         return site
 
     def caller_of(self, path: str) -> Site:
-        """The site of the code that is calling the module at ``path``."""
-        module, source = self._tree.locate(_stack(sys._getframe(1)), beyond=path)
+        """Return the site of the code that is calling the module at ``path``."""
+        module, source = self._tree.locate(traceback.walk_stack(sys._getframe(1)), beyond=path)
         return Site(module or "", None, source)
 
     @functools.cached_property

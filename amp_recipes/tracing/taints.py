@@ -17,28 +17,28 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import is_distributed
 from amp_recipes.torch_hooks import private_autograd, private_fsdp
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
+from amp_recipes.tracing.recomputation import TracedCall
 from amp_recipes.tracing.sites import Sites
-from amp_recipes.tracing.traced_call import TracedCall
 
 Taint = tuple[Origin, ...]
 _MOST_RECOMPUTED = 64  # each costs its op a second time
 
 
 class Taints:
-    """The tracer tells it what each op reads and writes. A taint counts only if its tensor proves non-finite.
+    """Follows non-finite values through the ops that the tracer shows it. A finite tensor's taint means nothing.
 
     Args:
         fields: The tensors of the batch, by name.
 
     Attributes:
-        born: Every origin so far, harmful or not.
+        origins: Every origin so far, harmful or not.
         decided: Origins of values that an op such as ``argmax`` turned into something finite.
         sent: The origins of the non-finite gradients that went into a collective.
         last_seen: The taint that an op most recently read or wrote.
     """
 
     def __init__(self, tree: ModuleTree, fields: Mapping[str, Tensor], sites: Sites) -> None:
-        self.born: list[Origin] = []
+        self.origins: list[Origin] = []
         self.decided: set[Origin] = set()
         self.last_seen: Taint = ()
         self.sent: Taint = ()
@@ -46,19 +46,18 @@ class Taints:
         self._tree = tree
         self._sites = sites
         self._knows_batch = bool(fields)
-        self._bad_fields = {name: tensor for name, tensor in fields.items() if not finite.is_finite(tensor)}
-        self._bad_copies: list[tuple[str, Tensor]] = []
+        self._bad_fields = [(name, tensor) for name, tensor in fields.items() if not finite.is_finite(tensor)]
         self._taints: WeakKeyDictionary[Any, Taint] = WeakKeyDictionary()  # by storage, which views share
         # The op that made each storage; None once it has been handed on, still finite, to or by a module.
         self._makers: WeakKeyDictionary[Any, Site | None] = WeakKeyDictionary()
-        self._given: dict[str | None, tuple[Taint, int]] = {}  # each running module's input taint, and len(born) then
+        self._given: dict[str | None, tuple[Taint, int]] = {}  # a running module's input taint, and len(origins) then
         self._raised: tuple[tuple[int, str], Taint] | None = None  # the exception itself would hold the step's tensors
         self._recomputations = 0
 
     def origins_of(self, tensor: Tensor, site: Site | None = None) -> Taint:
-        """The taint of a tensor that is known to be non-finite; ``site`` is the op that reads it."""
+        """Return the taint of a tensor that is known to be non-finite; ``site`` is the op that reads it."""
         if is_distributed(tensor):  # a shard's gradient is a sum of what the ranks have sent
-            return self.sent or (Origin(OriginKind.RECEIVED, site or Site(), len(self.born)),)
+            return self.sent or (Origin(OriginKind.RECEIVED, site or Site(), len(self.origins)),)
         values = next(ops.dense_tensors([tensor]), None)
         if values is None:
             return ()
@@ -68,7 +67,7 @@ class Taints:
         return self._taints[storage]
 
     def behind(self, error: BaseException) -> Taint | None:
-        """What led to an exception; None unless an op raised it."""
+        """Return what led to an exception, or None unless an op raised it."""
         return self._raised[1] if self._raised and self._raised[0] == (id(error), str(error)) else None
 
     # What the ops do
@@ -82,35 +81,34 @@ class Taints:
 
     def note_non_finite(self, call: TracedCall, output: Tensor) -> None:
         storage = output.untyped_storage()
-        (taint, kinds_read) = self._inherited(call)
+        taint, kinds_read = self._inherited(call)
         if call.name == "lift_fresh" and output.dim() == 0 and finite.non_finite_kinds(output) == self._item[0]:
             taint = self._item[1]  # as in torch.tensor(loss.item())
         elif (origin := self._made_by(call, output, taint, kinds_read)) is not None:
             taint += (origin,)
         kept = () if _fills_storage(output) else self._taints.get(storage, ())
-        self._taints[storage] = self.last_seen = _merge(taint, kept)
+        self.last_seen = _merge(taint, kept)
+        self._taints[storage] = self.last_seen
 
     def note_unmeasured(self, call: TracedCall, output: Tensor) -> None:
-        """For a result that there was no memory to look at."""
+        """Taint a result that there was no memory to look at, in case it proves non-finite."""
         taint: Taint = ()
         for tensor in call.inputs:
             taint = _merge(taint, self._taints.get(tensor.untyped_storage(), ()))
-        if all(origin.innocent for origin in taint):
+        if all(origin.by_design for origin in taint):
             dtype = finite.dtype_name(output.dtype)
             backward = private_autograd.running_node() is not None
-            taint += (Origin(OriginKind.COMPUTED, call.site, len(self.born), dtype=dtype, backward=backward),)
+            taint += (Origin(OriginKind.COMPUTED, call.site, len(self.origins), dtype=dtype, backward=backward),)
         self._taints[output.untyped_storage()] = taint
 
     def note_error(self, call: TracedCall, error: Exception) -> None:
-        self._raised = (
-            (id(error), str(error)),
-            self._inherited(call)[0] or (self._add_origin(OriginKind.RAISED, call.site),),
-        )
+        taint = self._inherited(call)[0] or (self._add_origin(OriginKind.RAISED, call.site),)
+        self._raised = (id(error), str(error)), taint
 
     def note_reading(self, call: TracedCall) -> None:
-        for tensor in call.inputs if self._taints else ():
+        for tensor in call.inputs:
             taint = self._taints.get(tensor.untyped_storage(), ())
-            if any(not origin.innocent and origin.kind is not OriginKind.RECEIVED for origin in taint):
+            if any(not origin.by_design and origin.kind is not OriginKind.RECEIVED for origin in taint):
                 self.last_seen = taint
                 if isinstance(call.returned, float) and not math.isfinite(call.returned):
                     self._item = {_kind_of(call.returned)}, taint
@@ -119,14 +117,14 @@ class Taints:
 
     def note_collective(self, tensors: list[Tensor], site: Site) -> None:
         # The result may still be on its way, so every tensor of the call is suspect.
-        taint: Taint = (Origin(OriginKind.RECEIVED, site, len(self.born)),)
+        taint: Taint = (Origin(OriginKind.RECEIVED, site, len(self.origins)),)
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
         for tensor in floats:
             if not finite.is_finite(tensor):
                 # A tensor that is to receive the result holds whatever was in its memory.
                 found = self.origins_of(tensor, site)
                 if found[0].site.op not in ops.UNINITIALISED:
-                    taint = _merge(taint, tuple(origin for origin in found if not origin.innocent))
+                    taint = _merge(taint, tuple(origin for origin in found if not origin.by_design))
         for tensor in floats:
             self._taints[tensor.untyped_storage()] = taint
         # FSDP reduces its first unit's gradients after the last node.
@@ -134,7 +132,7 @@ class Taints:
             self.sent = _merge(self.sent, taint[1:])
 
     def note_border(self, path: str, tensors: list[Tensor], returning: bool) -> None:
-        """The module at ``path`` takes ``tensors``, or is ``returning`` them."""
+        """Look at the ``tensors`` that the module at ``path`` takes, or is ``returning``."""
         taint: Taint = () if tensors else self.last_seen  # a hook is not shown keyword arguments
         for tensor in tensors:
             storage = tensor.untyped_storage()
@@ -152,10 +150,10 @@ class Taints:
         if returning:
             self._given.pop(path, None)
         else:
-            self._given[path] = taint, len(self.born)
+            self._given[path] = taint, len(self.origins)
 
     def delivers(self, copied: list[Tensor]) -> bool:
-        """gloo ends a reduce-scatter with a copy from a buffer of its own, which must leave the taint as it is."""
+        """Whether this is the copy with which gloo ends a reduce-scatter, which must leave the taint as it is."""
         if len(copied) != 2 or not (taint := self._taints.get(copied[0].untyped_storage())):
             return False
         source = copied[1].untyped_storage()
@@ -163,7 +161,7 @@ class Taints:
         return taint[0].kind is OriginKind.RECEIVED and not known
 
     def copies_bad_field(self, call: TracedCall, made: list[Tensor]) -> bool:
-        """A loop, or FSDP, may cast or move the batch first. Bad data is still blamed on the module that reads it."""
+        """Whether a loop or FSDP casts or moves bad data here. That is blamed on the module that reads it."""
         if call.site.module and not private_fsdp.is_unit(self._tree.modules.get(call.site.module)):
             return False
         for source, copy in zip(call.inputs, made, strict=False):
@@ -171,7 +169,7 @@ class Taints:
             if name is None or source.untyped_storage() in self._taints:
                 continue
             if finite.non_finite_kinds(source) == finite.non_finite_kinds(copy):
-                self._bad_copies.append((name, copy))
+                self._bad_fields.append((name, copy))
                 return True
         return False
 
@@ -189,82 +187,72 @@ class Taints:
         return taint, kinds
 
     def _made_by(self, call: TracedCall, output: Tensor, taint: Taint, read: set[str]) -> Origin | None:
-        """A new origin, if the op made a non-finite value of its own and did not merely pass one on."""
+        """Return a new origin, if the op made a non-finite value of its own and did not merely pass one on."""
         kinds = finite.non_finite_kinds(output)
         if call.name == "lift_fresh" and (holder := self._holder(output, call.site, kinds)) is not None:
             return holder
         literals = [a for a in (*call.args, *call.kwargs.values()) if isinstance(a, float) and not math.isfinite(a)]
         if call.name == "lift_fresh" or (literals and not (kinds - read - set(map(_kind_of, literals)))):
             new = kinds - read
-            return self._add_origin(OriginKind.LITERAL, call.site, output, finite.worst(new)) if new else None
+            return self._add_origin(OriginKind.LITERAL, call.site, output, value=finite.worst(new)) if new else None
         if taint:
             weighs_masks = "softmax" in call.name or "attention" in call.name
-            from_mask = all(o.innocent and (o.kind is OriginKind.LITERAL or weighs_masks) for o in taint)
+            from_mask = all(o.by_design and (o.kind is OriginKind.LITERAL or weighs_masks) for o in taint)
             kinds -= read
             if not kinds or not (from_mask or read == {"NaN"}):  # NaN never becomes inf, so an inf is the op's own
                 return None
-        origin = self._add_origin(OriginKind.COMPUTED, call.site, output, finite.worst(kinds))
-        origin = replace(origin, inputs=tuple(f"{finite.dtype_name(t.dtype)}{list(t.shape)}" for t in call.inputs))
+        inputs = tuple(f"{finite.dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in call.inputs)
+        origin = self._add_origin(OriginKind.COMPUTED, call.site, output, value=finite.worst(kinds), inputs=inputs)
         if self._recomputations < _MOST_RECOMPUTED and output.dtype != torch.float64 and not output.is_complex():
             self._recomputations += 1
-            origin = call.recomputed(origin, output)
-        self.born[-1] = origin
-        return origin
+            self.origins[-1] = call.recomputed(origin, output)
+        return self.origins[-1]
 
-    def _add_origin(self, kind: OriginKind, site: Site, tensor: Tensor | None = None, value: str = "NaN") -> Origin:
-        origin = Origin(kind, site, len(self.born), value, backward=private_autograd.running_node() is not None)
+    def _add_origin(self, kind: OriginKind, site: Site, tensor: Tensor | None = None, **known: Any) -> Origin:
+        origin = Origin(kind, site, len(self.origins), backward=private_autograd.running_node() is not None, **known)
         if tensor is not None:
             origin = replace(origin, dtype=finite.dtype_name(tensor.dtype), device=str(tensor.device))
-        self.born.append(origin)
+        self.origins.append(origin)
         return origin
 
     def _from_outside(self, tensor: Tensor, site: Site, kinds: frozenset[str]) -> Taint:
-        """The taint of a non-finite tensor that no traced op made so; ``site`` is where it was found."""
+        """Return the taint of a non-finite tensor that no traced op made so; ``site`` is where it was found."""
         storage = tensor.untyped_storage()
         value = finite.worst(kinds or {"NaN"})
         if storage not in self._makers:
             if (holder := self._holder(tensor, site, kinds)) is not None:
                 return (holder,)
             if not self._knows_batch:
-                return (self._add_origin(OriginKind.DATA, site, tensor, value),)
+                return (self._add_origin(OriginKind.DATA, site, tensor, value=value),)
         site = self._makers.get(storage) or replace(site, op=None)
-        return (self._add_origin(OriginKind.UNSEEN, site, tensor, value), *self._within_reach(site))
+        return (self._add_origin(OriginKind.UNSEEN, site, tensor, value=value), *self._within_reach(site))
 
     def _holder(self, tensor: Tensor, site: Site, kinds: frozenset[str]) -> Origin | None:
-        """A new origin, if a non-finite tensor is part of the batch or of the model's state."""
-        kind = OriginKind.DATA
-        name = self._bad_field_of(tensor)
-        if name is None:
-            for path, held_name, held in self._tree.named_state():
-                if _overlap(held, tensor):
-                    kind = OriginKind.STATE
-                    name = held_name
-                    site = replace(site, module=path)
-                    break
-            else:
-                return None
-        origin = replace(self._add_origin(kind, site, tensor, finite.worst(kinds or {"NaN"})), name=name)
-        self.born[-1] = origin
-        return origin
+        """Return a new origin, if a non-finite tensor is part of the batch or of the model's state."""
+        value = finite.worst(kinds or {"NaN"})
+        if (name := self._bad_field_of(tensor)) is not None:
+            return self._add_origin(OriginKind.DATA, site, tensor, value=value, name=name)
+        for path, name, held in self._tree.named_state():
+            if _overlap(held, tensor):
+                return self._add_origin(OriginKind.STATE, replace(site, module=path), tensor, value=value, name=name)
+        return None
 
     def _within_reach(self, site: Site) -> Taint:
-        """The origins that an unseen kernel at ``site`` may have read, and merely passed on."""
+        """Return the origins that an unseen kernel at ``site`` may have read, and merely passed on."""
         held = [tensor for path, _, tensor in self._tree.named_state() if path == site.module]
         if site.module in self._given:
             given, first = self._given[site.module]
-            found = [*given, *self.born[first:]]
+            found = [*given, *self.origins[first:]]
         else:
             found = list(self.last_seen)
-            held = [*held, *self._bad_fields.values()]
+            held += [tensor for _, tensor in self._bad_fields]
         for tensor in ops.dense_tensors(held):
             if kinds := finite.non_finite_kinds(tensor):
                 found += self._taints.get(tensor.untyped_storage()) or filter(None, [self._holder(tensor, site, kinds)])
-        return tuple(origin for origin in found if not origin.innocent and origin.kind is not OriginKind.RAISED)
+        return tuple(origin for origin in found if not origin.by_design and origin.kind is not OriginKind.RAISED)
 
     def _bad_field_of(self, tensor: Tensor) -> str | None:
-        return next(
-            (name for name, bad in (*self._bad_fields.items(), *self._bad_copies) if _overlap(bad, tensor)), None
-        )
+        return next((name for name, bad in self._bad_fields if _overlap(bad, tensor)), None)
 
 
 def _fills_storage(tensor: Tensor) -> bool:

@@ -25,7 +25,7 @@ class TestedValues(TorchFunctionMode):
         self._last_tested: Tensor | None = None
 
     def non_finite(self) -> list[Tensor]:
-        """Of larger tensors only the last counts, and not its -inf: a model may test its own, and mask them."""
+        """Return the last non-finite scalar, or else the last tested tensor, unless it holds only a mask's -inf."""
         found = [scalar for scalar in self._scalars if not finite.is_finite(scalar)]
         if not found and self._last_tested is not None and finite.non_finite_kinds(self._last_tested) - {"-inf"}:
             return [self._last_tested]

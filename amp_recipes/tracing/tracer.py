@@ -18,10 +18,10 @@ from amp_recipes.torch_hooks import private_autograd, private_fsdp, private_ops
 from amp_recipes.tracing.meter import Meter
 from amp_recipes.tracing.origin import Site
 from amp_recipes.tracing.output_watch import watching_calls
+from amp_recipes.tracing.recomputation import TracedCall
 from amp_recipes.tracing.sites import Sites
 from amp_recipes.tracing.suspect import Line, Suspect
 from amp_recipes.tracing.taints import Taints
-from amp_recipes.tracing.traced_call import TracedCall
 
 _LOGSUMEXP = ("logsumexp", "softmax_lse", "lse")  # attention kernels pad it with inf
 _CASTS = ("_to_copy", "to")
@@ -43,7 +43,7 @@ class Reference(Protocol):
 
 
 class Tracer(private_ops.OpObserver):
-    """A dispatch mode that shows each op to the ``taints``, the ``meter`` and the ``shadows``. It changes no value.
+    """A dispatch mode that shows each op to the ``taints``, the ``meter`` and the ``reference``. It changes no value.
 
     Its own tensors are small beside the op's. What it has no memory for is left unmeasured.
 
@@ -52,12 +52,12 @@ class Tracer(private_ops.OpObserver):
     """
 
     def __init__(
-        self, tree: ModuleTree, fields: Mapping[str, Tensor], meter: Meter, shadows: Reference | None = None
+        self, tree: ModuleTree, fields: Mapping[str, Tensor], meter: Meter, reference: Reference | None = None
     ) -> None:
         super().__init__()
         self.sites = Sites(tree)
         self.meter = meter
-        self.shadows = shadows
+        self.reference = reference
         self.taints = Taints(tree, fields, self.sites)
         self._tree = tree
         self._paused = False
@@ -120,12 +120,12 @@ class Tracer(private_ops.OpObserver):
                 self.taints.note_unmeasured(call, output)
 
     def _run_call(self, call: TracedCall, arguments: list[Tensor], written: list[Tensor]) -> list[Tensor]:
-        """Return the new tensors that it has made."""
-        shadows = self.shadows if private_autograd.running_node() is None else None
+        """Run ``call``, and return the new tensors that it has made."""
+        reference = self.reference if private_autograd.running_node() is None else None
         if written:
             _memory_permitting(call.before_writing, written)
-            if shadows is not None:
-                _shadow(shadows.before_writing, call, call.site, written)
+            if reference is not None:
+                _unobserved(reference.before_writing, call, call.site, written)
         try:
             call.returned = self.run(call.op, call.args, call.kwargs)
         except Exception as error:
@@ -134,8 +134,8 @@ class Tracer(private_ops.OpObserver):
         _memory_permitting(self.taints.note_reading, call)
         read = {id(tensor.untyped_storage()) for tensor in arguments}
         made = [t for t in ops.dense_tensors([call.returned]) if id(t.untyped_storage()) not in read]
-        if shadows is not None:
-            _shadow(shadows.follow, call, call.site, made, written)
+        if reference is not None:
+            _unobserved(reference.follow, call, call.site, made, written)
         return made
 
     def _look_at(self, output: Tensor, position: int, call: TracedCall) -> None:
@@ -154,7 +154,7 @@ class Tracer(private_ops.OpObserver):
                 _memory_permitting(self.taints.note_border, path, list(ops.dense_tensors(tensors)), returning)
 
 
-def _shadow(work: Callable[..., None], *args: Any) -> None:
+def _unobserved(work: Callable[..., None], *args: Any) -> None:
     with private_ops.without_modes():
         _memory_permitting(work, *args)
 

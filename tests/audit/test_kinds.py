@@ -153,7 +153,7 @@ def test_diagnose_finds_the_same(backward):
 
 
 @pytest.mark.parametrize("layer", [models.Waves, models.Variance, models.NearestCode])
-def test_tensors_too_large_to_shadow_whole_are_judged_by_their_last_rows(layer):
+def test_tensors_too_large_to_copy_whole_are_judged_by_their_last_rows(layer):
     x = torch.randn(20_000, 4, generator=torch.Generator().manual_seed(0))
     guarded = PlainLoop(mlp(layer()), precision="bf16-mixed").train([[x, x[:, :2]]])
     assert guarded.incidents == [(0, "rounding", "1", "pinned")]

@@ -234,7 +234,7 @@ def self_attention(x):
 def test_the_padding_of_attention_is_no_origin():
     with tracer_of(nn.Identity()) as tracer:
         self_attention(torch.randn(1, 1, 33, 8).half().to(DEVICE).requires_grad_()).sum().backward()
-    assert tracer.taints.born == []
+    assert tracer.taints.origins == []
 
 
 @pytest.mark.simulated
@@ -265,7 +265,7 @@ def test_fp32_is_computed_again_without_float64_on_the_device():
         with tracer_of(nn.Identity()) as tracer:
             torch.full((2,), 1e30, device=DEVICE).square()
     assert guard.incidents == []
-    assert tracer.taints.born[0].true_peak == pytest.approx(1e60)
+    assert tracer.taints.origins[0].true_peak == pytest.approx(1e60)
 
 
 @pytest.mark.simulated

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
 
 from amp_recipes.numerics.cpu import blocks
 from amp_recipes.numerics.cpu.half_kernels import KERNELS, fast_half_kernels
@@ -167,11 +167,11 @@ def _autocast_kernels() -> dict[str, Callable[..., Any]]:
     # The lists change a little between torch's releases, so the installed one has the last word.
     kernels: dict[str, Callable[..., Any]] = {}
     for name in LEFT_ALONE:
-        if _cpu_casts(name) and not _cuda_casts(name):
+        if _casts(name, DispatchKey.AutocastCPU) and not _casts(name, DispatchKey.AutocastCUDA):
             kernels[name] = _kernel_for(name, None)
     for names, rule in rules.items():
         for name in names:
-            if name in RECURRENT or _cuda_casts(name):
+            if name in RECURRENT or _casts(name, DispatchKey.AutocastCUDA):
                 kernels[name] = _kernel_for(name, rule)
     return kernels
 
@@ -180,7 +180,8 @@ def _kernel_for(name: str, rule: Callable[..., Any] | None) -> Callable[..., Any
     """Return a kernel that follows ``rule``, or casts nothing, where the policy acts, and is torch's elsewhere."""
     op = find_op(name)
     uncast = partial(private_ops.below_cpu_autocast, op)
-    torchs_own = torch.library.get_kernel(op, "AutocastCPU").call_boxed if _cpu_casts(name) else uncast
+    has_rule = _casts(name, DispatchKey.AutocastCPU)
+    torchs_own = torch.library.get_kernel(op, "AutocastCPU").call_boxed if has_rule else uncast
 
     def kernel(keyset: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
         if not _POLICY.act_here():
@@ -192,14 +193,9 @@ def _kernel_for(name: str, rule: Callable[..., Any] | None) -> Callable[..., Any
     return kernel
 
 
-def _cpu_casts(name: str) -> bool:
+def _casts(name: str, autocast: DispatchKey) -> bool:
     op = find_op(name)
-    return op is not None and op.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCPU)
-
-
-def _cuda_casts(name: str) -> bool:
-    op = find_op(name)
-    return op is not None and op.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCUDA)
+    return op is not None and op.has_kernel_for_dispatch_key(autocast)
 
 
 @contextmanager
