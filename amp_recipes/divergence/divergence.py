@@ -27,7 +27,6 @@ from amp_recipes.engine.precision import Precision
 from amp_recipes.incident import Action, Cause, Position
 from amp_recipes.numerics import finite
 from amp_recipes.reporting.messages.incidents import write_incident
-from amp_recipes.reporting.metrics import gradient_norm
 from amp_recipes.snapshot.model_state import ModelState
 
 if TYPE_CHECKING:
@@ -169,8 +168,8 @@ class Divergence:
         if course.rise is not None and course.rise.length >= _GRADIENTS_FOLLOWED:
             return
         if course.rise is not None or course.is_high(loss):  # so this read is no healthy step's
-            norm = gradient_norm(step.gradients.present())
-            squares = step.ranks.gather(0.0 if norm is None else (float(norm) / step.gradient_factor()) ** 2)
+            squared = sum(map(float, finite.squared_norms(step.gradients.present())))
+            squares = step.ranks.gather(squared / step.gradient_factor() ** 2)
             update.gradient = (fmean(squares) * self._parallel.shards) ** 0.5 or None
         elif is_first and self.rollbacks is not None and self._host.optimizers and self.rollbacks.wants_point(loss):
             check_weights()  # they have just given an ordinary loss, but the optimizer's state has not

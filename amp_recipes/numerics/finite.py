@@ -151,6 +151,12 @@ def peak(tensor: Tensor) -> float:
     return max(high, -low)
 
 
+def peak_on_device(values: Tensor) -> Tensor:
+    """Return the largest magnitude of dense, real ``values``, with no read. Autocast would widen a norm."""
+    low, high = _lowest_and_highest(values)
+    return torch.maximum(-low, high)
+
+
 def peak_below(tensor: Tensor, limit: float = math.inf) -> float:
     """Return the largest magnitude below ``limit``: by default, the largest finite one."""
     if (overall := peak(tensor)) < limit:

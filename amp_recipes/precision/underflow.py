@@ -58,7 +58,7 @@ class UnderflowWatch:
         narrowest = min((v.dtype for v in values), key=lambda dtype: dtype.itemsize, default=None)
         fused = [v for v in values if not v.is_cpu and v.dtype is narrowest]  # each dtype would cost a launch
         nonzero = [torch.linalg.vector_norm(peaks, 0) for peaks in finite.largest_magnitudes(fused)]
-        on_cpu = [_peak_of(v) != 0 for v in values if v.is_cpu]
+        on_cpu = [finite.peak_on_device(v) != 0 for v in values if v.is_cpu]
         return ([*nonzero, *on_cpu, -float(len(fused) + len(on_cpu))],)  # in sum, minus the number that are all zeros
 
     def judge(self, total: float, zeros: float = 0, vanished: float = 0, empty: float = 0, weights: float = 0) -> bool:
@@ -124,9 +124,4 @@ class _Probe:
 
 def _peak(gradient: Tensor | None) -> Tensor | None:
     values = None if gradient is None else finite.real_values(gradient)
-    return None if values is None else _peak_of(values)
-
-
-def _peak_of(values: Tensor) -> Tensor:
-    low, high = torch.aminmax(values)  # a manual backward pass runs under autocast, which would widen a norm
-    return torch.maximum(-low, high)
+    return None if values is None else finite.peak_on_device(values)

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.torch_hooks import private_tensors
 from amp_recipes.torch_hooks.private_fsdp import local_shard
 from amp_recipes.tracing.output_watch import watching_outputs
 
@@ -22,12 +21,6 @@ _SAMPLED_WEIGHTS = 8
 _SAMPLED_VALUES = 1024
 _MEASURED = (*finite.HALF_DTYPES, torch.float32, torch.float64)
 _MASK = 0.99  # of a dtype's largest number; a value beyond it was put there on purpose
-
-
-def gradient_norm(gradients: Sequence[Tensor]) -> Tensor | None:
-    groups = finite.fusable_groups(values for values in map(finite.real_values, gradients) if values is not None)
-    norms = [torch.stack(list(private_tensors.norms(group))).float().norm() for group in groups]
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else None
 
 
 def matrix_norms(model: nn.Module) -> dict[str, float]:
@@ -53,8 +46,8 @@ class Gauges:
         return pending
 
     def gradients(self, gradients: Sequence[Tensor], scale: float) -> None:
-        if (norm := gradient_norm(gradients)) is not None:
-            self._pending[GRADIENT_NORM] = (norm / scale).square()
+        if squares := finite.squared_norms(gradients):
+            self._pending[GRADIENT_NORM] = torch.stack([part.to(squares[0]) for part in squares]).sum() / scale**2
 
     @contextmanager
     def activations(self, tree: ModuleTree) -> Iterator[None]:
