@@ -5,9 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from amp_recipes import _stored
 from amp_recipes.incident import Action, Cause, Incident, NumericsError, UsageError
-from amp_recipes.precision.pins.pins import keep_in_fp32
+from amp_recipes.precision.pins.lasting import keep_in_fp32
 
 if TYPE_CHECKING:
     from amp_recipes.integrations.attach import attach
@@ -45,8 +44,6 @@ _MODULES = {
     "diagnose": "loop.diagnose",
     "CpuFp16": "integrations.lightning.cpu_fp16",
 }
-
-_stored.register_old_modules()
 
 
 def __getattr__(name: str) -> Any:

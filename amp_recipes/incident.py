@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
+from amp_recipes import _stored
+
 Phase = Literal["forward", "backward", "update"]
 
 
@@ -17,7 +19,12 @@ class Position(NamedTuple):
     batch_index: int | None = None
 
 
-class Cause(StrEnum):
+class _StoredEnum(StrEnum):
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _stored.call_of(type(self), self.value)
+
+
+class Cause(_StoredEnum):
     """Why a step failed."""
 
     PRECISION = "precision"
@@ -33,7 +40,7 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"  # replays are off or impossible, or the diagnosis itself failed
 
 
-class Action(StrEnum):
+class Action(_StoredEnum):
     """What the guard did about it."""
 
     PINNED = "pinned"
@@ -45,7 +52,7 @@ class Action(StrEnum):
 
 
 @dataclass(frozen=True)
-class Incident:
+class Incident(_stored.Stored):
     """One failed step: where it failed, why, and what was done.
 
     Attributes:
@@ -79,11 +86,8 @@ class Incident:
     batch_index: int | None = None
     pins: Mapping[str, str] = field(default_factory=dict, hash=False)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"pins": {}, **state})  # format 1 has none
-
     def to_dict(self) -> dict[str, Any]:
-        """The fields as built-in types, fit for JSON and for ``torch.load(weights_only=True)``."""
+        """Return the fields as built-in types, fit for JSON and for ``torch.load(weights_only=True)``."""
         return {**asdict(self), "cause": self.cause.value, "action": self.action.value}
 
     @classmethod
@@ -95,11 +99,14 @@ class NumericsError(RuntimeError):
     """The run cannot go on; ``incident`` says why."""
 
     def __init__(self, incident: Incident) -> None:
-        super().__init__(incident)  # as the only argument it survives pickling
+        super().__init__(incident)
         self.incident = incident
 
     def __str__(self) -> str:
         return self.incident.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *_stored.call_of(type(self), *self.args), vars(self)
 
 
 class UsageError(RuntimeError):
@@ -107,7 +114,7 @@ class UsageError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Status:
+class Status(_stored.Stored):
     """The guard's totals since the run began, resumes included."""
 
     loss_scale: float | None = None  # None where the precision needs no scale

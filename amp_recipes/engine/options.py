@@ -16,34 +16,28 @@ from amp_recipes.numerics.module_tree import Scope, as_scopes
 from amp_recipes.precision.loss_scale import ScaleSettings
 from amp_recipes.precision.pins.pins import merge_pins
 
+# An option's type, the test of its value, and both in words. Not by pydantic, which a guard must run without.
 _Rule = tuple[Any, Callable[[Any], bool], str]
-_FLAG: _Rule = (bool, lambda _: True, "True or False")
 _COUNT: _Rule = (Integral, lambda n: n >= 0, "a whole number, 0 or more")
 _POSITIVE_COUNT: _Rule = (Integral, lambda n: n >= 1, "a whole number, 1 or more")
 _SCALE: _Rule = (Real, lambda x: 2.0**-126 <= x <= 2.0**126, "a positive number within fp32's range")
 _RULES: dict[str, _Rule] = {
-    "patience": _POSITIVE_COUNT,
-    "stop_on_incident": _FLAG,
-    "replay": _FLAG,
-    "save_batches": _COUNT,
-    "audit_every": _COUNT,
+    **dict.fromkeys(("stop_on_incident", "replay", "master_weights"), (bool, lambda _: True, "True or False")),
+    **dict.fromkeys(("save_batches", "audit_every", "max_rollbacks"), _COUNT),
+    **dict.fromkeys(("patience", "growth_interval"), _POSITIVE_COUNT),
+    **dict.fromkeys(("init_scale", "max_scale", "min_scale"), _SCALE),
     "max_fp32_share": (Real, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
-    "master_weights": _FLAG,
     "on_divergence": (str, lambda x: x in ("warn", "stop", "roll_back"), "'warn', 'stop' or 'roll_back'"),
-    "max_rollbacks": _COUNT,
     "restore_point_dir": (str | os.PathLike, lambda x: "://" not in os.fspath(x), "a directory on this machine"),
-    "init_scale": _SCALE,
     "growth_factor": (Real, lambda x: 1 < x < math.inf, "a number above 1"),
     "backoff_factor": (Real, lambda x: 0 < x < 1, "a number between 0 and 1"),
-    "growth_interval": _POSITIVE_COUNT,
-    "max_scale": _SCALE,
-    "min_scale": _SCALE,
 }
+_USER_OPTIONS = (*_RULES, "fp32_modules")
 
 
 @dataclass(frozen=True)
 class Options(Policy, ScaleSettings):
-    """What the user asks for. ``may_pin`` and the last two come with a guard's class."""
+    """What the user asks for, and what comes with the guard's class."""
 
     save_batches: int = 0
     audit_every: int | None = None
@@ -70,30 +64,40 @@ class Options(Policy, ScaleSettings):
 
 
 def checked(callback: str, given: Mapping[str, Any], unknown: Iterable[str]) -> dict[str, Any]:
-    """The options of one callback that differ from the defaults; raises if one is wrong."""
+    """Return the options of one callback that differ from the defaults, or raise if one is wrong."""
     for name in unknown:
-        nearest = difflib.get_close_matches(name, given, n=3)
-        hint = f"Did you mean {' or '.join(nearest)}?" if nearest else f"It takes {', '.join(given) or 'none'}."
-        if name in _RULES or name == "fp32_modules":
-            hint = f"AmpGuard has it. {callback} takes {', '.join(given) or 'none'}."
-        raise TypeError(f"{callback} has no option {name!r}. {hint}")
+        raise TypeError(f"{callback} has no option {name!r}. {_hint(callback, name, list(given))}")
     defaults = Options()
     chosen = {}
     for name, value in given.items():
+        default = getattr(defaults, name)
         if name == "fp32_modules":
             value = as_scopes(() if value is None else value)
-        elif value is not None or getattr(defaults, name) is not None:
-            kind, allowed, description = _RULES[name]
-            problem = f"{callback}({name}=...) must be {description}; got {value!r}."
-            if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-                raise TypeError(problem)
-            if not allowed(value):
-                raise ValueError(problem)
-            value = {bool: bool, Integral: int, Real: float}.get(kind, os.fspath)(value)
-        if value != getattr(defaults, name):
+        elif value is not None or default is not None:
+            value = _valid(callback, name, value)
+        if value != default:
             chosen[name] = value
     Options(**chosen)
     return chosen
+
+
+def _valid(callback: str, name: str, value: Any) -> Any:
+    """Return an option's value as a built-in type."""
+    kind, allowed, description = _RULES[name]
+    problem = f"{callback}({name}=...) must be {description}; got {value!r}."
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise TypeError(problem)
+    if not allowed(value):
+        raise ValueError(problem)
+    return {bool: bool, Integral: int, Real: float}.get(kind, os.fspath)(value)
+
+
+def _hint(callback: str, name: str, known: list[str]) -> str:
+    listed = ", ".join(known) or "none"
+    if name in _USER_OPTIONS:
+        return f"AmpGuard has it. {callback} takes {listed}."
+    nearest = difflib.get_close_matches(name, known, n=3)
+    return f"Did you mean {' or '.join(nearest)}?" if nearest else f"It takes {listed}."
 
 
 def merged(choices: Iterable[Mapping[str, Any]]) -> Options:
@@ -109,9 +113,8 @@ def merged(choices: Iterable[Mapping[str, Any]]) -> Options:
 
 
 def with_every_ability(guard: str, keywords: Mapping[str, Any]) -> Options:
-    """The options of a guard that does all that ``AmpGuard`` does."""
+    """Return the options of a guard that does all that ``AmpGuard`` does."""
     usual = Options(master_weights=True)
-    given = {name: keywords.get(name, getattr(usual, name)) for name in (*_RULES, "fp32_modules")}
-    return Options(
-        **checked(guard, given, keywords.keys() - given), audits=True, may_pin=True, scales_half_weights=True
-    )
+    given = {name: keywords.get(name, getattr(usual, name)) for name in _USER_OPTIONS}
+    chosen = checked(guard, given, keywords.keys() - given)
+    return Options(**chosen, audits=True, may_pin=True, scales_half_weights=True)

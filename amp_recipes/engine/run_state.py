@@ -11,24 +11,29 @@ from typing import Any
 
 from torch import nn
 
+from amp_recipes import _stored
 from amp_recipes.diagnosis.gradient_history import GradientHistory
 from amp_recipes.divergence.loss_history import LossHistory, Spike
 from amp_recipes.divergence.lr_cap import LrCap
 from amp_recipes.divergence.rollback_rule import RollbackRule
-from amp_recipes.engine.state_format import FORMAT_VERSION
 from amp_recipes.incident import Action, Cause, Incident, Status
-from amp_recipes.numerics.module_tree import Scope, as_scopes
+from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.precision.loss_scale import LossScale
 from amp_recipes.precision.masters.masters import Masters
 from amp_recipes.precision.pins.serving import pins_within
 
 _MOST_SCALE_CHANGES = 10_000
 _MOST_STORED_INCIDENTS = 1000  # incidents.jsonl has them all
+PLAIN_FIELDS = (  # stored as they are
+    *("fp32_modules", "fp32_fields", "loss_scale", "scale_history", "until_audit"),
+    *("batches", "skipped_batches", "retried_steps", "skipped_in_a_row", "rollbacks"),
+)
+HISTORIES = {"course": LossHistory, "rule": RollbackRule, "rate_limit": LrCap, "gradients": GradientHistory}
 
 
 @dataclass
-class RunState:
-    """Only its own methods change its counters.
+class RunState(_stored.Stored):
+    """A model's pins, incidents and totals. Only its own methods change its counters.
 
     Attributes:
         fp32_fields: The fields of the batch that the host must not cast.
@@ -36,7 +41,7 @@ class RunState:
         skipped_in_a_row: By rank; a rank's count goes back to zero when a batch of its own counts.
         loss_scale: The scale's state, as of the last change, save or load.
         until_audit: The training batches before the next audit.
-        restore_point: One from the midst of a rise, between two runs.
+        restore_point: One from the midst of a spike, between two runs.
         ruined_by: Set when the optimizer has corrupted the weights, until the next run begins.
         replaying: Whether the step that is running has run before.
     """
@@ -75,7 +80,7 @@ class RunState:
         self.retried_steps += 1
 
     def count_skip(self, rank: int | None) -> None:
-        """Without a rank, the batch was lost to the loss scale or as an outlier, which tries nobody's patience."""
+        """Count a skipped batch. One without a rank, lost to the loss scale or as an outlier, costs no patience."""
         self.skipped_batches += 1
         if rank is not None:
             self.skipped_in_a_row[rank] = self.skipped_in_a_row.get(rank, 0) + 1
@@ -99,7 +104,7 @@ class RunState:
         self.until_audit = batches
 
     def note_scale(self, step: int, scale: LossScale) -> bool:
-        """Return whether it has changed."""
+        """Record the loss scale, and return whether it has changed."""
         if self.scale_history and self.scale_history[-1][1] == scale.value:
             return False
         self.loss_scale = scale.state_dict()
@@ -130,56 +135,38 @@ class RunState:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Built-in types and tensors alone, so that it loads with ``weights_only=True`` and without this package."""
-        return {
-            "format_version": FORMAT_VERSION,
-            "fp32_modules": dict(self.fp32_modules),
-            "fp32_fields": list(self.fp32_fields),
-            "batches": self.batches,
+        """Return built-in types and tensors alone, which load with ``weights_only=True`` and without this package."""
+        state = {
+            "format_version": _stored.FORMAT_VERSION,
+            **{name: copy.copy(getattr(self, name)) for name in PLAIN_FIELDS},
+            **{name: asdict(getattr(self, name)) for name in HISTORIES},
             "incidents": [incident.to_dict() for incident in self.incidents[-_MOST_STORED_INCIDENTS:]],
             "causes": {cause.value: count for cause, count in self.causes.items()},
-            "skipped_batches": self.skipped_batches,
-            "retried_steps": self.retried_steps,
-            "skipped_in_a_row": dict(self.skipped_in_a_row),
-            "loss_scale": self.loss_scale and dict(self.loss_scale),
-            "scale_history": list(self.scale_history),
-            "until_audit": self.until_audit,
-            "course": asdict(self.course),
-            "rule": asdict(self.rule),
-            "rate_limit": asdict(self.rate_limit),
-            "gradients": asdict(self.gradients),
-            "rollbacks": self.rollbacks,
-            **({} if self.restore_point is None else {"restore_point": self.restore_point}),
         }
+        if self.restore_point is not None:
+            state["restore_point"] = self.restore_point
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.fp32_modules = as_scopes(state["fp32_modules"])
-        self.fp32_fields = list(state["fp32_fields"])
-        self.batches = state["batches"]
+        for name in PLAIN_FIELDS:
+            setattr(self, name, copy.copy(state[name]))
+        for name, kind in HISTORIES.items():
+            setattr(self, name, kind(**copy.deepcopy(state[name])))
+        if state["course"]["rise"] is not None:
+            self.course.rise = Spike(**copy.deepcopy(state["course"]["rise"]))
         self.incidents[:] = [Incident.from_dict(fields) for fields in state["incidents"]]
         self.causes = Counter({Cause(name): count for name, count in state["causes"].items()})
-        self.skipped_batches = state["skipped_batches"]
-        self.retried_steps = state["retried_steps"]
-        self.skipped_in_a_row = dict(state["skipped_in_a_row"])
-        self.loss_scale = state["loss_scale"] and dict(state["loss_scale"])
-        self.scale_history = list(state["scale_history"])
-        self.until_audit = state["until_audit"]
-        course, rule, rate_limit = (copy.deepcopy(state[name]) for name in ("course", "rule", "rate_limit"))
-        self.course = LossHistory(**course | {"rise": course["rise"] and Spike(**course["rise"])})
-        self.rule = RollbackRule(**rule)
-        self.rate_limit = LrCap(**rate_limit)
-        self.gradients = GradientHistory(**copy.deepcopy(state["gradients"]))
-        self.rollbacks = state["rollbacks"]
         self.restore_point = state.get("restore_point")
 
     def __getstate__(self) -> dict[str, Any]:
-        of_this_process = {"masters": None, "model": None, "restore_point": None}
-        return vars(self) | of_this_process
+        """A copy has every incident, but not the masters and the restore point, which belong to one model."""
+        incidents = [incident.to_dict() for incident in self.incidents]
+        further = {"fp32_share": self.fp32_share, "ruined_by": self.ruined_by}
+        return self.state_dict() | further | {"incidents": incidents, "restore_point": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (trend := state.pop("trend", None)) is not None:  # format 1
-            state["course"] = LossHistory([] if trend.first is None else [trend.first], trend.latest)
-        vars(self).update(vars(RunState()) | state, masters=Masters())
+        vars(self).update(vars(RunState(fp32_share=state["fp32_share"], ruined_by=state["ruined_by"])))
+        self.load_state_dict(_stored.upgraded(state))
 
 
 class ShowsRecord:
@@ -198,7 +185,7 @@ class ShowsRecord:
         return dict(self._record.fp32_modules)
 
     def fp32_modules_in(self, module: nn.Module) -> dict[str, Scope]:
-        """The pins as paths in ``module``: a part of the model, a copy of it, or a merged PEFT model."""
+        """Return the pins as paths in ``module``: a part of the model, a copy of it, or a merged PEFT model."""
         model = self._record.model
         return pins_within(module, None if model is None else model(), self._record.fp32_modules)
 
@@ -209,7 +196,7 @@ class ShowsRecord:
 
     @property
     def loss_is_high(self) -> bool:
-        """Whether the loss has left its course. A loop that deletes old checkpoints should keep them meanwhile."""
+        """Whether the loss is far above its usual level. Keep old checkpoints meanwhile."""
         return self._record.course.rise is not None
 
     def objective_changed(self) -> None:

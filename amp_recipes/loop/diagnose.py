@@ -26,7 +26,7 @@ from amp_recipes.loop.diagnosed_step import DiagnosedStep
 from amp_recipes.numerics.finite import is_finite, non_finite_kinds
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import refuse_sharded
-from amp_recipes.precision.pins.pins import NORMS
+from amp_recipes.precision.pins.weights import NORMS
 from amp_recipes.reporting.messages.incidents import write_incident
 from amp_recipes.reporting.reporter import Reporter
 from amp_recipes.snapshot.gradients import attach_gradient

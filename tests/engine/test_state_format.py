@@ -68,7 +68,7 @@ def test_the_model_is_untouched_by_a_refused_checkpoint(tmp_path):
     path = tmp_path / "run.ckpt"
     fit(Toy(mlp(), regression(2)), AmpGuard()).save_checkpoint(path)
     torch.save(replaced(torch.load(path), ("amp_recipes", "loss_scale", "scale"), math.nan), path)
-    with pytest.raises(ValueError, match=r"loss_scale\.scale must be a finite number, 0 or more; got nan"):
+    with pytest.raises(ValueError, match=r"loss_scale\.scale must be a finite number; got nan"):
         trainer(AmpGuard(), max_epochs=2).fit(model := Toy(mlp(), regression(2)), ckpt_path=path)
     assert_same_state(model.net, mlp())
 

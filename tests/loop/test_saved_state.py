@@ -136,13 +136,13 @@ def test_the_state_of_another_model_warns_of_the_pins_that_do_not_fit():
 @pytest.mark.parametrize(
     ("holder", "damage", "message"),
     [
-        ("guard", lambda state: None, "it must be a dict"),
+        ("guard", lambda state: None, "it must be a valid dictionary"),
         ("guard", lambda state: {}, "format_version is missing"),
         ("guard", lambda state: {**state, "format_version": 99}, "Upgrade amp-recipes"),
-        ("guard", lambda state: {**state, "step": -1}, "step must be a whole number"),
-        ("guard", lambda state: {**state, "masters": {"0.weight": [1.0]}}, r"masters\['0.weight'\] must be a tensor"),
-        ("guard", lambda state: {**state, "optimizer_state": 1}, "optimizer_state must be a dict"),
-        ("scaler", lambda state: None, "it must be a dict"),
+        ("guard", lambda state: {**state, "step": -1}, "step must be greater than or equal to 0; got -1"),
+        ("guard", lambda state: {**state, "masters": {"0.weight": [1.0]}}, r"masters\['0.weight'\] must be .* Tensor"),
+        ("guard", lambda state: {**state, "optimizer_state": 1}, "optimizer_state must be a valid dictionary"),
+        ("scaler", lambda state: None, "it must be a valid dictionary"),
         ("scaler", lambda state: {"scale": 2.0}, "growth_factor is missing"),
         ("scaler", lambda state: {**state, "scale": float("nan")}, "scale must be a finite number"),
         ("scaler", lambda state: {**state, "amp_recipes": {}}, "format_version is missing"),

@@ -219,7 +219,7 @@ def test_torchscript_is_refused_by_name():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_pin_of_a_part_that_is_torchscript_already_warns():
-    with pytest.warns(UserWarning, match="0 is TorchScript"):
+    with pytest.warns(UserWarning, match="'0' is TorchScript"):
         keep_in_fp32(nn.Sequential(torch.jit.script(mlp())), ["0"])
 
 

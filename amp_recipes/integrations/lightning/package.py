@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import logging
 import sys
+import warnings
 from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
@@ -12,13 +12,20 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core import rank_zero
 
+from amp_recipes._stored import Stored
+
 
 def _import_both() -> list[ModuleType]:
-    """Both log through whichever was imported last, so give the log back to the one that the script may have tuned."""
-    own = "pytorch_lightning" if "pytorch_lightning" in sys.modules else "lightning.pytorch"
-    packages = [import_module(name) for name in ("lightning.pytorch", "pytorch_lightning")]
+    """Import both, since each checks for its own base classes and the script may import either one later.
+
+    Each takes over three settings of the process as it loads. A script that has Lightning already keeps its own.
+    """
+    has_lightning = "lightning" in sys.modules or "pytorch_lightning" in sys.modules
+    settings = (rank_zero.log, rank_zero.rank_zero_deprecation_category, warnings.formatwarning)
     import_module("pytorch_lightning.loops.fetchers")
-    rank_zero.log = logging.getLogger(f"{own}.utilities.rank_zero")
+    packages = [import_module("lightning.pytorch"), import_module("pytorch_lightning")]
+    if has_lightning:
+        rank_zero.log, rank_zero.rank_zero_deprecation_category, warnings.formatwarning = settings
     return packages
 
 
@@ -27,12 +34,12 @@ _PACKAGES = _import_both()
 
 @functools.cache
 def classes(*paths: str) -> tuple[Any, ...]:
-    """Each of the classes named like ``"strategies.DDPStrategy"``, from both packages."""
+    """Return each of the classes named like ``"strategies.DDPStrategy"``, from both packages."""
     return tuple(attrgetter(path)(package) for path in paths for package in _PACKAGES)
 
 
 def class_of(value: object, *paths: str) -> Any:
-    """The one of those classes of which ``value`` is an instance, or None."""
+    """Return the class among ``classes(*paths)`` of which ``value`` is an instance, or None."""
     return next((kind for kind in classes(*paths) if isinstance(value, kind)), None)
 
 
@@ -41,10 +48,10 @@ if TYPE_CHECKING:
     from lightning.pytorch.plugins import MixedPrecision as EitherMixedPrecision
 else:
 
-    class EitherCallback(*classes("Callback")):
+    class EitherCallback(Stored, *classes("Callback")):
         pass
 
-    class EitherMixedPrecision(*classes("plugins.MixedPrecision")):
+    class EitherMixedPrecision(Stored, *classes("plugins.MixedPrecision")):
         def _clip_gradients(self, *args, **kwargs):
             """Each package's does nothing, and says nothing, for a LightningModule of the other."""
             for kind in classes("plugins.MixedPrecision"):

@@ -2,8 +2,8 @@
 
 Hooks are ignored by code that is already compiled, and a closure on the instance makes a ``deepcopy`` run the
 original's weights. A subclass survives both, and changes no ``state_dict`` key. Only a method that the instance holds
-itself, as with accelerate's hooks, is wrapped there. A wrapper looks up the module's role at each call, since a hook
-may keep it after the role has changed.
+itself, as with accelerate's hooks, is wrapped there. A wrapper looks up the module's mode at each call, since a hook
+may keep it after the mode has changed.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from amp_recipes import _stored
 from amp_recipes.numerics import sharding
 from amp_recipes.precision.pins import regions
 from amp_recipes.torch_hooks import private_fsdp
@@ -34,28 +35,37 @@ _NOTES = {"all": "  # pinned to fp32", "own": "  # own code pinned to fp32"}
 
 
 class PinMode(NamedTuple):
-    kind: Literal["own", "all", "norm", "half", "bf16", "holder"]  # a holder only has a pin somewhere below it
-    weights: torch.dtype | None = None  # of the module and its children, if they are held in half precision
-    lasting: bool = False  # given by `keep_in_fp32`, so that it outlives a guard and follows a cast of the model
+    """The precision in which a module computes.
+
+    Attributes:
+        kind: ``"own"`` and ``"all"`` are pins. ``"half"`` resumes autocast, ``"norm"`` computes in fp32 and answers in
+            the input's dtype, ``"bf16"`` is a recurrent layer's, and a ``"holder"`` only has a pin somewhere below it.
+        weights: The dtype of the module and its children, if they are held in half precision.
+        on_cast: Called in place of ``half`` and ``to``, with the module and its own ``_apply``. Lasting pins have it.
+    """
+
+    kind: Literal["own", "all", "norm", "half", "bf16", "holder"]
+    weights: torch.dtype | None = None
+    on_cast: Callable[..., Any] | None = None
 
 
-def role_of(module: nn.Module) -> PinMode | None:
-    return getattr(type(module), "_precision_role", None)
+def mode_of(module: nn.Module) -> PinMode | None:
+    return getattr(type(module), "_pin_mode", None)
 
 
-def set_role(module: nn.Module, role: PinMode | None) -> None:
+def set_mode(module: nn.Module, mode: PinMode | None) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         return
     plain = _without_ours(type(module))
-    wanted = _parametrized_with(role, plain) if _is_parametrized(module, plain) else _class_with(role, plain)
+    wanted = _parametrized_with(mode, plain) if _is_parametrized(module, plain) else _class_with(mode, plain)
     held = vars(module)
     if wanted is not type(module):
         object.__setattr__(module, "__class__", wanted)
         # Compiled code may skip its check of a module's type while the module's dict is untouched, as in torch 2.11.
-        held["_precision_role"] = role
-        del held["_precision_role"]
+        held["_pin_mode"] = mode
+        del held["_pin_mode"]
     for name in replaced_methods(module):
-        if role is None:
+        if mode is None:
             held[name] = _unwrapped(held[name])
         elif _unwrapped(held[name]) is held[name]:
             _reach_inside_autocast(module, held[name], getattr(plain, name))
@@ -67,13 +77,13 @@ def _without_ours(kind: type) -> type:
     return vars(kind).get("_plain_class", kind)
 
 
-def _class_with(role: PinMode | None, plain: type) -> type:
-    return plain if role == getattr(plain, "_precision_role", None) else _wrapped_class(plain, role)
+def _class_with(mode: PinMode | None, plain: type) -> type:
+    return plain if mode == getattr(plain, "_pin_mode", None) else wrapped_class(plain, mode)
 
 
-def _parametrized_with(role: PinMode | None, parametrized: type) -> type:
+def _parametrized_with(mode: PinMode | None, parametrized: type) -> type:
     """``remove_parametrizations`` edits the module's class and then takes its base, so ours must lie below it."""
-    base = _class_with(role, _without_ours(parametrized.__bases__[0]))
+    base = _class_with(mode, _without_ours(parametrized.__bases__[0]))
     first = vars(parametrized).get("_first_class", parametrized)
     for known in (parametrized, first):
         if known.__bases__[0] is base and _properties(known) == _properties(parametrized):
@@ -90,7 +100,7 @@ def _is_parametrized(module: nn.Module, kind: type) -> bool:
 
 
 def replaced_methods(module: nn.Module) -> list[str]:
-    """The computing methods that are attributes of the instance, and so hide those of any class."""
+    """Return the computing methods that are attributes of the instance, and so hide those of any class."""
     held = vars(module)
     plain: type = getattr(type(module), "_plain_class", type(module))
     return [name for name in _computing_methods(plain) if callable(held.get(name))]
@@ -98,7 +108,7 @@ def replaced_methods(module: nn.Module) -> list[str]:
 
 @functools.cache
 def _computing_methods(plain: type) -> frozenset[str]:
-    """``forward``, Lightning's steps, and the public methods that the author added, such as ``encode``."""
+    """Return ``forward``, Lightning's steps, and the public methods that the author added, such as ``encode``."""
     inherited = {name for base in plain.__mro__ if base.__module__.startswith(_FRAMEWORKS) for name in vars(base)}
     members = {name: member for base in reversed(plain.__mro__) for name, member in vars(base).items()}
     return frozenset(
@@ -109,27 +119,28 @@ def _computing_methods(plain: type) -> frozenset[str]:
     )
 
 
-def _call(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call ``method`` in the precision that ``module`` has now. Pickled models may name this function."""
-    role = role_of(module)
-    if role is None or role.kind == "holder":
+@_stored.pickled_by_name
+def call_in_mode(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``method`` in the precision that ``module`` has now."""
+    mode = mode_of(module)
+    if mode is None or mode.kind == "holder":
         return method(*args, **kwargs)
-    kind = role.kind
-    weights = role.weights
-    if kind == "half" and weights == torch.float16 and isinstance(module, nn.LSTM):
-        # With fp32 inputs, a CPU's autocast picks a kernel that most CPUs lack in fp16.
-        args, kwargs = regions.cast((args, dict(kwargs)), (torch.float32,), torch.float16)
+    kind = mode.kind
+    weights = mode.weights
     if kind == "half":
+        if weights == torch.float16 and isinstance(module, nn.LSTM):
+            # With fp32 inputs, a CPU's autocast picks a kernel that most CPUs lack in fp16.
+            args, kwargs = regions.cast((args, dict(kwargs)), (torch.float32,), torch.float16)
         return regions.call_in_half(weights, method, args, kwargs)
-    if kind != "bf16" and private_fsdp.is_under_fsdp(module):
+    if kind == "bf16":
+        if next(module.parameters()).is_cpu:  # where autocast keeps to its own dtype
+            return regions.call_in_half(torch.bfloat16, method, args, kwargs)
+        return regions.call_in_half(None, functools.partial(regions.call_in_bf16, method), (args, kwargs), {})
+    if private_fsdp.is_under_fsdp(module):
         whole = kind != "own" or isinstance(module, nn.MultiheadAttention)
         method = functools.partial(sharding.call_with_wide_weights, module, whole, method)
     if kind == "norm":
         return regions.call_norm(method, args, kwargs)
-    if kind == "bf16" and next(module.parameters()).is_cpu:  # where autocast keeps to its own dtype
-        return regions.call_in_half(torch.bfloat16, method, args, kwargs)
-    if kind == "bf16":
-        return regions.call_in_half(None, functools.partial(regions.call_in_bf16, method), (args, kwargs), {})
     if kind == "own" and weights is not None:  # its children need an autocast to go back to
         with nullcontext() if torch.compiler.is_compiling() else _explaining_mixed_dtypes(module):
             in_fp32 = functools.partial(regions.call_in_fp32, kind, method)
@@ -153,26 +164,27 @@ def _explaining_mixed_dtypes(module: nn.Module) -> Iterator[None]:
 def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, functools.partial(function, self), *args, **kwargs)
+        return call_in_mode(self, functools.partial(function, self), *args, **kwargs)
 
     return wrapper
 
 
-_WRAPPER_CODE = _wrap(_call).__code__
+_WRAPPER_CODE = _wrap(call_in_mode).__code__
 
 
 def _wrap_for(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
-    """In a form that ``deepcopy`` binds to the copy. A bound method stays one, since accelerate treats those apart."""
+    """Wrap ``method`` so that ``deepcopy`` binds it to the copy. A bound method stays one, for accelerate's sake."""
     if isinstance(method, MethodType) and method.__self__ is module:
         return MethodType(_wrap(method.__func__), module)
-    return functools.update_wrapper(functools.partial(_call, module, method), method, updated=())
+    return functools.update_wrapper(functools.partial(call_in_mode, module, method), method, updated=())
 
 
 def _unwrapped(method: Any) -> Any:
-    """``method`` without our wrapper, if that is its outermost."""
-    if isinstance(method, MethodType) and (function := _unwrapped(method.__func__)) is not method.__func__:
-        return MethodType(function, method.__self__)
-    if isinstance(method, functools.partial) and method.func is _call:
+    """Return ``method`` without our wrapper, if that is its outermost."""
+    if isinstance(method, MethodType):
+        function = _unwrapped(method.__func__)
+        return method if function is method.__func__ else MethodType(function, method.__self__)
+    if isinstance(method, functools.partial) and method.func is call_in_mode:
         return method.args[1]
     is_ours = isinstance(method, FunctionType) and method.__code__ is _WRAPPER_CODE
     return vars(method)["__wrapped__"] if is_ours else method
@@ -181,47 +193,48 @@ def _unwrapped(method: Any) -> Any:
 def _reach_inside_autocast(module: nn.Module, method: Any, of_class: Any) -> None:
     """accelerate's ``prepare`` decorates ``forward`` with autocast, which would undo a pin that lies around it.
 
-    So the decorator is made to call a wrapper. That stays, and does nothing while the module has no role.
+    So the decorator is made to call a wrapper. That stays, and does nothing while the module has no mode.
     """
     bound = False
     while method is not None and method is not of_class and _unwrapped(method) is method:
         if isinstance(method, MethodType):
-            method, bound = method.__func__, method.__self__ is module
+            bound = method.__self__ is module
+            method = method.__func__
             continue
-        inner = getattr(method, "__wrapped__", None)
+        inner: Any = getattr(method, "__wrapped__", None)
         cells = {}
         for cell in getattr(method, "__closure__", None) or ():
             with suppress(ValueError):  # an empty cell
                 cells[id(cell.cell_contents)] = cell
         if id(inner) in cells and any(isinstance(cell.cell_contents, torch.autocast) for cell in cells.values()):
-            assert inner is not None
             cells[id(inner)].cell_contents = _wrap(inner) if bound else _wrap_for(module, inner)
         method = inner
 
 
 @functools.cache
-def _wrapped_class(plain: Any, role: PinMode | None) -> type:
-    computes = role is None or role.kind != "holder"
+def wrapped_class(plain: Any, mode: PinMode | None) -> type:
+    """Return the subclass of ``plain`` whose instances have ``mode``."""
+    kind, weights, on_cast = mode or (None, None, None)
+    computes = kind != "holder"
     methods = {name: getattr(plain, name) for name in _computing_methods(plain) if computes}
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _rebuild, (plain, role), self.__getstate__()
+        return *_stored.call_of("blank_module", plain, kind, weights, on_cast is not None), self.__getstate__()
 
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         plain.__setattr__(self, name, value)
         if name in methods:
-            set_role(self, role_of(self))
+            set_mode(self, mode_of(self))
 
     def describe(self: nn.Module) -> str:
-        now = role_of(self)
-        (head, newline, rest) = plain.__repr__(self).partition("\n")
+        now = mode_of(self)
+        head, newline, rest = plain.__repr__(self).partition("\n")
         note = _NOTES.get(now.kind, "") if now else ""
         return f"{head.removesuffix(note)}{note}{newline}{rest}"
 
     def convert(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        from amp_recipes.precision.pins.casting import convert_pinned  # which needs this module
-
-        return convert_pinned(self, functools.partial(plain._apply, self), *args, **kwargs)
+        assert on_cast is not None
+        return on_cast(self, functools.partial(plain._apply, self), *args, **kwargs)
 
     # Lightning asks which steps are overridden, so its own stay as they are.
     namespace: dict[str, Any] = {
@@ -234,9 +247,9 @@ def _wrapped_class(plain: Any, role: PinMode | None) -> type:
     if computes or plain.__reduce__ is object.__reduce__:  # a traced graph can be pickled only in its own way
         namespace["__reduce_ex__"] = reduce
     namespace |= {"__repr__": describe, "__prepare_scriptable__": _refuse_torchscript}
-    if role is not None and role.lasting:
+    if on_cast is not None:
         namespace["_apply"] = convert  # the one method that a parent's `half` or `to` calls on its children
-    namespace |= {"_plain_class": plain, "_precision_role": role}
+    namespace |= {"_plain_class": plain, "_pin_mode": mode}
     metaclass: Any = type(plain)
     return metaclass(plain.__name__, (plain,), namespace)
 
@@ -246,8 +259,3 @@ def _refuse_torchscript(module: nn.Module) -> None:
         f"TorchScript cannot compile this {type(module).__name__}: keep_in_fp32, or a guard that is still open, "
         "switches autocast around its methods. Use torch.export or torch.compile, which keep the pins."
     )
-
-
-def _rebuild(plain: type, role: PinMode) -> Any:
-    """Pickled models name this function, so it must keep its name and place."""
-    return object.__new__(_wrapped_class(plain, role))

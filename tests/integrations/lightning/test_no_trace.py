@@ -42,7 +42,7 @@ def patched_objects(trainer):
             inside = isinstance(value, list | nn.Module) or type(value).__module__.startswith(
                 ("lightning", "torch.optim", "torch.amp", "amp_recipes.integrations.lightning.cpu_fp16")
             )
-            if is_ours(value) or (isinstance(value, nn.Module) and "_precision_role" in vars(type(value))):
+            if is_ours(value) or (isinstance(value, nn.Module) and "_pin_mode" in vars(type(value))):
                 found.append(f"{path}.{name}")
             elif inside and id(value) not in seen and (isinstance(value, list) or hasattr(value, "__dict__")):
                 seen.add(id(value))

@@ -1,0 +1,114 @@
+"""Pins that are the model's own: they outlive a guard, and follow the model through a cast or a pickle."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
+from amp_recipes.numerics.module_tree import ModuleChoice, ModuleTree, Scope, is_within, without_fabric
+from amp_recipes.precision.masters.masters import Masters, slots_in
+from amp_recipes.precision.pins.pins import Pins, first_quantized, merge_pins
+from amp_recipes.precision.pins.weights import NORMS, left_by_guards
+from amp_recipes.precision.pins.wrapped_classes import PinMode, mode_of, set_mode, wrapped_class
+from amp_recipes.snapshot.gradients import match_gradient_dtypes
+
+Model = TypeVar("Model", bound=nn.Module)
+Conversion = Callable[[Tensor], Tensor]
+
+
+def keep_in_fp32(model: Model, modules: ModuleChoice) -> Model:
+    """Make some modules of ``model`` compute in fp32, under autocast or among half-precision weights.
+
+    The model is changed in place and returned. Its ``state_dict`` keys stay the same, and it can still be copied,
+    pickled and compiled. Half-precision weights of those modules become fp32, as do norm layers'. It may come before
+    or after ``model.half()``; before, those weights are never rounded. ``docs/serving.md`` is its guide.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+        >>> _ = keep_in_fp32(model, ["1"])
+        >>> with torch.autocast("cpu", dtype=torch.float16):
+        ...     model(torch.ones(4)).dtype
+        torch.float32
+
+    Args:
+        model: Any module.
+        modules: Paths and globs over ``model.named_modules()``, or a mapping such as a guard's ``fp32_modules``, from
+            path to scope. Scope ``"own"`` covers the module's own code and leaves its children in half precision;
+            ``"all"``, which a list implies, covers the children too.
+
+    Raises:
+        ValueError: A path matches no module, or a quantized one. The model is then unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"keep_in_fp32 takes a torch.nn.Module as its first argument; got a {type(model).__name__}.")
+    tree = ModuleTree(without_fabric(model))
+    pins = _with_whole_adapted_layers(tree, tree.resolve(modules))
+    for path, scope in pins.items():
+        if found := first_quantized(tree.modules[path].named_parameters(path, recurse=scope == "all")):
+            raise ValueError(
+                f"keep_in_fp32 cannot pin bitsandbytes' 8-bit and 4-bit layers: {found}, which cannot move to fp32. "
+                "Pin other modules, or load this one in half precision."
+            )
+        if isinstance(tree.modules[path], torch.jit.ScriptModule):
+            name = repr(path) if path else "The model"
+            warnings.warn(
+                f"{name} is TorchScript, whose autocast cannot be switched, so its pin may do nothing. "
+                "Pin a module around it.",
+                stacklevel=2,
+            )
+    exact = Masters()
+    for (module, name), tensor in slots_in(tree.root):
+        if name in left_by_guards.get(module, ()):
+            exact.offer(tensor, left_by_guards[module][name], (module, name))
+    Pins(tree, masters=exact if pins else None, on_cast=_cast_pinned).apply(pins)
+    return model
+
+
+def blank_module(plain: type, kind: Any, weights: torch.dtype | None, lasting: bool) -> nn.Module:
+    """Return a pinned module without attributes, for pickle to fill."""
+    mode = PinMode(kind, weights, _cast_pinned if lasting else None) if kind else None
+    return object.__new__(wrapped_class(plain, mode))
+
+
+def _with_whole_adapted_layers(tree: ModuleTree, pins: Mapping[str, Scope]) -> dict[str, Scope]:
+    """PEFT's merge needs an adapter's weights in one dtype, and keeps only the base layer, with that one's pin."""
+    layers = [path.removesuffix(".base_layer") for path in tree.modules if path.endswith(".base_layer")]
+    outside_base = [pin for pin in pins if "base_layer" not in pin.split(".")]
+    return merge_pins(pins, {layer: "all" for layer in layers if any(is_within(pin, layer) for pin in outside_base)})
+
+
+def _cast_pinned(model: nn.Module, apply: Callable[..., Any], fn: Conversion, *args: Any, **kwargs: Any) -> Any:
+    """Have ``apply`` run ``fn`` on the model's tensors. A cast takes the pins off, and then applies them anew."""
+    if mode_of(model) is None or not _sets_dtype(fn):
+        return apply(fn, *args, **kwargs)
+    modes = [(module, mode) for module in model.modules() if (mode := mode_of(module))]
+    pinned = {id(module) for module, mode in modes if mode.kind in ("own", "all")}
+    before = {
+        (module, name): tensor.detach()
+        for (module, name), tensor in slots_in(model)
+        if is_dense(tensor) and (id(module) in pinned or isinstance(module, NORMS))
+    }
+    for module, _ in modes:
+        set_mode(module, None)
+    try:
+        return apply(fn, *args, **kwargs)
+    finally:
+        for module, mode in modes:
+            set_mode(module, PinMode(mode.kind if mode.kind in ("own", "all", "holder") else "half"))
+        exact = Masters()
+        for slot, tensor in slots_in(model):
+            if slot in before and tensor.dtype in HALF_DTYPES and not tensor.is_meta:
+                exact.offer(tensor, before[slot], slot)
+        Pins(ModuleTree(model), masters=exact, on_cast=_cast_pinned).apply({})
+        match_gradient_dtypes(model.parameters())
+
+
+def _sets_dtype(fn: Conversion) -> bool:
+    """Tell a conversion such as that of ``half`` from one such as that of ``cuda``."""
+    wide, narrow = (fn(torch.empty(0, dtype=dtype, device="cpu")) for dtype in (torch.float32, torch.float16))
+    return wide.dtype == narrow.dtype

@@ -1,0 +1,116 @@
+"""The weights and buffers of pinned modules: which can move to fp32, and moving them there and back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from amp_recipes.numerics import sharding
+from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
+from amp_recipes.numerics.module_tree import ModuleTree, ancestors
+from amp_recipes.precision.masters.masters import Masters, Slot
+from amp_recipes.precision.pins.wrapped_classes import mode_of
+from amp_recipes.torch_hooks import private_fsdp, private_tensors
+
+UPCASTING_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+NORMS = (*UPCASTING_NORMS, *_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+
+left_by_guards = WeakIdKeyDictionary()  # by module and name, the fp32 values that the end of a run has rounded
+
+
+class WidenedWeights:
+    """Holds some half-precision modules' tensors in fp32. ``masters`` keeps their exact values at other times."""
+
+    def __init__(self, tree: ModuleTree, masters: Masters | None) -> None:
+        self.retyped = 0
+        self._tree = tree
+        self._masters = masters
+        self._half_dtypes: dict[tuple[str, str], torch.dtype] = {}  # by the module's path and the tensor's name
+
+    def widen_only(self, paths: Iterable[str]) -> None:
+        """Put the tensors of these modules in fp32, and give all others their own dtype back."""
+        modules = self._tree.modules
+        wanted = {(path, name): tensor for path in paths for name, tensor in _widenable(modules[path]).items()}
+        changed = set()
+        # Tensors made under inference_mode could not be trained afterwards.
+        with torch.inference_mode(False), torch.no_grad():
+            for (path, name), tensor in self.tensors().items():
+                if (path, name) not in wanted:
+                    self._retype((modules[path], name), tensor, self._half_dtypes[path, name])
+                    changed.add(modules[path])
+            self._half_dtypes = {key: dtype for key, dtype in self._half_dtypes.items() if key in wanted}
+            for (path, name), tensor in wanted.items():
+                if tensor.dtype in HALF_DTYPES:
+                    self._half_dtypes[path, name] = tensor.dtype
+                    self._retype((modules[path], name), tensor, torch.float32)
+                    changed.add(modules[path])
+            for module in changed:
+                if isinstance(module, nn.RNNBase):
+                    module.flatten_parameters()  # cuDNN wants the weights in one block
+
+    def keep_wide(self, paths: Collection[str]) -> None:
+        """Never narrow these modules' tensors again."""
+        self._half_dtypes = {key: dtype for key, dtype in self._half_dtypes.items() if key[0] not in paths}
+
+    def tensors(self) -> dict[tuple[str, str], Tensor]:
+        """Return the widened tensors that the model still has, by path and name."""
+        paths = {path for path, _ in self._half_dtypes if path in self._tree.modules}
+        held = {path: _widenable(self._tree.modules[path]) for path in paths}
+        return {(path, name): held[path][name] for path, name in self._half_dtypes if name in held.get(path, ())}
+
+    def _retype(self, slot: Slot, tensor: Tensor, dtype: torch.dtype) -> None:
+        if self._masters is None:
+            tensor.data = tensor.data.to(dtype)
+        elif dtype == torch.float32:
+            tensor.data = self._masters.take(tensor, slot)
+        else:
+            self._masters.offer(tensor, tensor.data, slot)
+            tensor.data = tensor.data.to(dtype)
+        if isinstance(tensor, nn.Parameter):
+            self.retyped += 1
+
+
+def can_pin(weight: Tensor) -> bool:
+    return _can_retype(weight) or sharding.is_distributed(weight)
+
+
+def own_weights(module: nn.Module) -> list[Tensor]:
+    """Return the weights that a pin can hold in fp32, without those of the module's children."""
+    return [p for p in private_tensors.own_parameters(module).values() if p is not None and can_pin(p)]
+
+
+def half_modules(tree: ModuleTree, gathered: Mapping[str, torch.dtype]) -> dict[str, torch.dtype]:
+    """Return the modules whose weights, their children's included, are all of one half-precision dtype."""
+    dtypes: dict[str, set[torch.dtype]] = {}
+    for path, module in tree.modules.items():
+        is_norm = isinstance(module, NORMS)
+        with_buffers = is_norm and not private_fsdp.is_under_fsdp(module)
+        tensors = _widenable(module).values() if with_buffers else own_weights(module)
+        found = {gathered.get(path, tensor.dtype) for tensor in tensors if tensor.is_floating_point()}
+        mode = mode_of(module)
+        if mode and mode.weights:  # an earlier pin may have widened them
+            found = {mode.weights if dtype == torch.float32 else dtype for dtype in found}
+        holders = [path] if is_norm or not found else [path, *ancestors(path)]
+        for holder in holders:
+            dtypes.setdefault(holder, set()).update(found)
+    return {path: dtype for path, held in dtypes.items() if (dtype := sole_half_dtype(held))}
+
+
+def sole_half_dtype(dtypes: set[torch.dtype]) -> torch.dtype | None:
+    return next((dtype for dtype in HALF_DTYPES if dtypes == {dtype}), None)
+
+
+def _can_retype(tensor: Tensor) -> bool:
+    """An offloaded weight leaves a meta tensor in its place, in whose dtype accelerate loads it for each call."""
+    return is_dense(tensor) or (tensor.is_meta and type(tensor) in (Tensor, nn.Parameter))
+
+
+def _widenable(module: nn.Module) -> dict[str, Tensor]:
+    """Return what a pin widens for as long as it lasts. Sharded weights are widened at each call instead."""
+    weights = {} if private_fsdp.is_under_fsdp(module) else private_tensors.own_parameters(module)
+    held = {**weights, **private_tensors.own_buffers(module)}
+    return {name: tensor for name, tensor in held.items() if tensor is not None and _can_retype(tensor)}
