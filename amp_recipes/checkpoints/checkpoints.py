@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from amp_recipes.checkpoints import files as files
-from amp_recipes.distributed.ranks import Ranks
+from amp_recipes.checkpoints import files
+from amp_recipes.distributed.ranks import is_rank_zero
 from amp_recipes.reporting.metrics import matrix_norms
 
 _FOLDER = "before-divergence"
@@ -57,7 +56,7 @@ class _Saved:
         return self.kept is not None and files.exists(self.kept)
 
     def has_outgrown(self, earlier: _Saved) -> bool:
-        """The only sign of a ruinous update, until a loss follows it."""
+        """Return whether a weight matrix has grown suspiciously: the only sign of a bad update until a loss follows."""
         pairs = ((norm, earlier.norms.get(name)) for name, norm in self.norms.items())
         return any(before and norm > _SUSPICIOUS_GROWTH * before for norm, before in pairs)
 
@@ -84,7 +83,7 @@ class Checkpoints:
         return bool(self._saved) and self._saved[self.latest].step == step
 
     def resumed_from(self, path: Any, model: nn.Module, *, step: int, high: bool, folder: str | None = None) -> None:
-        """``model`` has just loaded ``path``. It would be kept in ``folder``, or else beside it."""
+        """Note that ``model`` has just loaded ``path``, which would be kept in ``folder``, or else beside it."""
         if isinstance(path, str | os.PathLike):
             path = os.path.realpath(path) if os.path.islink(path) else path
             self._add(_describe(path, model, step=step, high=high, folder=folder))
@@ -109,9 +108,9 @@ class Checkpoints:
             yield path
             return
         new = _describe(path, model, step=step, high=high, folder=folder)
-        replaces = one_file and _is_rank_zero() and files.can_replace(new.path)
+        replaces = one_file and is_rank_zero() and files.can_replace(new.path)
         old = None
-        if _is_rank_zero():
+        if is_rank_zero():
             with surviving("a copy of the last good checkpoint"):
                 old = self._protect(new, in_place=not replaces)
         before = files.stamps(new.path) if os.path.isdir(new.path) else {}
@@ -131,7 +130,7 @@ class Checkpoints:
         self._add(new)
 
     def judge(self, number: int, *, ordinary: bool) -> None:
-        """The weights of checkpoint ``number`` have given a loss. Only the first one counts."""
+        """Note whether the weights of checkpoint ``number`` gave an ordinary loss. Only their first one counts."""
         if number <= self._judged:
             return
         self._judged = number
@@ -145,13 +144,13 @@ class Checkpoints:
                 _release(self._saved.pop(older))
 
     def distrust_unjudged(self) -> None:
-        """The weights go back to earlier ones, so the next loss says nothing of the latest checkpoint."""
+        """Mark the latest checkpoint as bad unless it was judged: after a rollback, the next loss says nothing of it."""
         self.judge(self.latest, ordinary=False)
 
     def keep_for_good(self) -> str | None:
         """Return a path of the last good checkpoint that the rest of the run will leave alone."""
         saved = self._last_good()
-        if saved is None or not _is_rank_zero():
+        if saved is None or not is_rank_zero():
             return None
         if saved.is_in_place and self.stays(saved.path):
             return saved.path
@@ -188,7 +187,7 @@ class Checkpoints:
                 saved.overwritten = True
 
     def _last_good(self) -> _Saved | None:
-        """They are all from one step. It takes the first, since a host saves the one that it overwrites last."""
+        """Return a good checkpoint. All are from one step; take the first, as a host saves the one it overwrites last."""
         good = sorted((saved for saved in self._saved.values() if saved.good), key=lambda saved: saved.kept is None)
         return next((saved for saved in good if saved.is_kept or saved.is_in_place), None)
 
@@ -254,7 +253,7 @@ def _keep(saved: _Saved, *, pending: bool) -> None:
 def _release(saved: _Saved) -> None:
     if saved.kept is not None and not saved.permanent:
         kept = saved.kept
-        saved.kept = None
+        saved.kept = None  # first, since a removal that fails may leave half of it
         files.remove(kept)
         _tidy(saved)
 
@@ -265,7 +264,7 @@ def _tidy(saved: _Saved) -> None:
 
 
 def _put_back(saved: _Saved | None, *, failed: bool) -> None:
-    """Return the files that the host has not written again; all of them, if its write has ``failed``."""
+    """Put back the files that the host has not written again; all of them, if its write has ``failed``."""
     if saved is None or saved.kept is None:
         return
     root = files.local(saved.path)
@@ -277,7 +276,3 @@ def _put_back(saved: _Saved | None, *, failed: bool) -> None:
             if not files.link(kept, str(file)):
                 files.copy(kept, str(file))
     saved.overwritten = not failed
-
-
-def _is_rank_zero() -> bool:
-    return Ranks(torch.device("cpu")).rank == 0

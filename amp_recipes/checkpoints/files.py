@@ -15,7 +15,7 @@ _HEADROOM = 1.1  # the next checkpoint may be a little larger
 
 
 def local(path: str) -> Path | None:
-    """Return None for a remote path."""
+    """Return the path on this machine, or None for a remote one."""
     filesystem, location = url_to_fs(path)
     return Path(location) if isinstance(filesystem, LocalFileSystem) else None
 
@@ -74,7 +74,7 @@ def link(source: str, target: str) -> bool:
 
 
 def copy(source: str, target: str) -> None:
-    """Leave no half of a copy."""
+    """Copy a checkpoint, and leave no half of a copy if that fails."""
     filesystem, old = url_to_fs(source)
     new = url_to_fs(target)[1]
     try:

@@ -33,7 +33,8 @@ def _bypass_in_place(wrapper: DistributedDataParallel) -> ExitStack:
             (args,), (kwargs,) = wrapper.to_kwargs(args, kwargs, wrapper.device_ids[0])
         return wrapper.module(*args, **kwargs)
 
-    patch(stack := ExitStack(), wrapper, "forward", forward)
+    stack = ExitStack()
+    patch(stack, wrapper, "forward", forward)
     return stack
 
 
@@ -52,6 +53,7 @@ class Ddp(Parallel):
     """By default the wrapper is changed in place, since the user holds it. A host that owns it can swap it instead.
 
     Args:
+        retyped: What ``pins.retyped`` was when the wrapper was made.
         bypass: While it lasts, calls of the model do not go through the wrapper's reducer.
         renew: Returns the wrapper, or its successor, with a new reducer.
     """
@@ -68,14 +70,14 @@ class Ddp(Parallel):
         bypass: Callable[[DistributedDataParallel], AbstractContextManager[Any]] = _bypass_in_place,
         renew: Callable[[DistributedDataParallel], DistributedDataParallel] = private_ddp.renew_reducer,
     ) -> None:
-        """``retyped`` is what ``pins.retyped`` was when the wrapper was made."""
         super().__init__(device, together=True)
         self.wrapper = wrapper
         self._pins = pins
         self._retyped = retyped
         self._bypass = bypass
         self._renew = renew
-        self._retired = self._bypassed = False
+        self._retired = False
+        self._bypassed = False
         self._watch = wrapper.register_forward_pre_hook(_note_call)
         self._hook_states: list[HookState] = []
 
@@ -95,8 +97,8 @@ class Ddp(Parallel):
         return self._retired or self._retyped != self._pins.retyped
 
     @override
-    def share_buffers(self, memento: SavedObjects) -> None:
-        copies = [memento.value_of(buffer) for buffer in self.wrapper.modules_buffers]
+    def share_buffers(self, saved: SavedObjects) -> None:
+        copies = [saved.value_of(buffer) for buffer in self.wrapper.modules_buffers]
         held = self.ranks.gather([copy is not None for copy in copies])  # the ranks may have seen other writes
         self.ranks.broadcast(copy for copy, *by_rank in zip(copies, *held, strict=True) if all(by_rank))
 
@@ -154,7 +156,7 @@ class Ddp(Parallel):
             private_ddp.communicate_as_before_forward(self.wrapper, **name)
 
     def _find_hooks(self) -> None:
-        """One may be registered at any time, and none is ever taken away."""
+        """Pick up new communication hooks. One may be registered at any time, and none is ever taken away."""
         for hook, state in private_ddp.communication_hooks(self.wrapper)[len(self._hook_states) :]:
             self._hook_states.append(HookState(hook, state, self.wrapper))
 
@@ -166,10 +168,11 @@ class Ddp(Parallel):
             hook_state.restart()
         with torch.inference_mode(False), torch.enable_grad():
             hooks = private_ddp.communication_hooks(self.wrapper)
-            self.wrapper = wrapper = self._renew(self.wrapper)
-            for hook, state in [] if private_ddp.communication_hooks(wrapper) else hooks:
-                wrapper.register_comm_hook(state, hook)
-        self._watch = wrapper.register_forward_pre_hook(_note_call)
+            self.wrapper = self._renew(self.wrapper)
+            if not private_ddp.communication_hooks(self.wrapper):
+                for hook, state in hooks:
+                    self.wrapper.register_comm_hook(state, hook)
+        self._watch = self.wrapper.register_forward_pre_hook(_note_call)
         self._retired = False
         self._retyped = self._pins.retyped
 

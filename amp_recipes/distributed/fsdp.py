@@ -22,6 +22,8 @@ from amp_recipes.torch_hooks import private_autograd, private_fsdp
 
 
 class Fsdp(Parallel):
+    is_sharded = True
+
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__(device, together=True)
         self._units = units_of(model)
@@ -31,11 +33,6 @@ class Fsdp(Parallel):
         self.constants = {name for module in model.modules() for name in private_fsdp.state_attributes(module)}
         self._hooks = ExitStack()
         private_fsdp.watch_gathers(self._hooks, self._units, _note_gather)
-
-    @property
-    @override
-    def is_sharded(self) -> bool:
-        return True
 
     @override
     def any_trial_raised(self, *, here: bool) -> bool:

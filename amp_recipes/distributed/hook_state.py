@@ -39,18 +39,18 @@ class HookState:
         self._latest = self._copy(self._reached)
 
     def keep(self) -> None:
-        """Before a step."""
+        """Copy the state before a step."""
         self._latest = self._copy(self._reached)
 
     def restore(self) -> None:
-        """Forget the step."""
+        """Undo what the step did to the state."""
         self._latest.restore()
         if (state := self._power_sgd) is not None:
             for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
                 by_bucket.clear()
 
     def restart(self) -> None:
-        """For a new reducer, whose buckets are at first those with which the run began."""
+        """Reset the state for a new reducer, whose buckets are at first those with which the run began."""
         self._latest = self._first
         self.restore()
         if (state := self._power_sgd) is not None:
@@ -59,20 +59,20 @@ class HookState:
     def _copy(self, reached: list[Any]) -> SavedObjects:
         if self._state is None and not reached:
             return SavedObjects()
-        memento = SavedObjects(spared=self._model.parameters())
-        memento.keep(self._state)
+        saved = SavedObjects(spared=self._model.parameters())
+        saved.keep(self._state)
         for value in reached:
             if isinstance(value, FunctionType):
-                memento.keep_holder(value, _VARIABLES)
-                memento.keep(tuple(_VARIABLES.parts(value)), library_objects=False)
+                saved.keep_holder(value, _VARIABLES)
+                saved.keep(tuple(_VARIABLES.parts(value)), library_objects=False)
             else:
-                memento.keep(value, library_objects=False)
-        memento.seal()
-        return memento
+                saved.keep(value, library_objects=False)
+        saved.seal()
+        return saved
 
 
 def _reached_by(hook: Any) -> list[Any]:
-    """The objects and functions of which a hook is made. torch's own functions keep no state."""
+    """Return the objects and functions of which a hook is made. torch's own functions keep no state."""
     if isinstance(hook, partial):
         return [*hook.args, *hook.keywords.values(), *_reached_by(hook.func)]
     if inspect.ismethod(hook):

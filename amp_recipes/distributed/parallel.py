@@ -20,22 +20,19 @@ class Parallel:
     Attributes:
         ranks: All the processes; ``alone`` is this one by itself.
         wraps: Whether a wrapper holds on to the weights, whose dtypes must then stay as they are.
+        is_sharded: Whether every run of the model is a collective, and one rank's gradients reach all the others.
         shards: Into how many parts each weight is cut.
         constants: Attributes in which the wrapper keeps its own state on modules.
     """
 
     wraps = False
+    is_sharded = False
     shards = 1
     constants: Collection[str] = ()
 
     def __init__(self, device: torch.device, *, together: bool = False) -> None:
         self.ranks = Ranks(device, together=together)
         self.alone = Ranks(device)
-
-    @property
-    def is_sharded(self) -> bool:
-        """Whether every run of the model is a collective, and one rank's gradients reach all the others."""
-        return False
 
     @property
     def compresses(self) -> bool:
@@ -51,11 +48,11 @@ class Parallel:
     def needs_rebuild(self) -> bool:
         return False
 
-    def share_buffers(self, memento: SavedObjects) -> None:
-        """Do the same to the copies in ``memento``."""
+    def share_buffers(self, saved: SavedObjects) -> None:
+        """Give the saved copies of the buffers rank zero's values, as the wrapper does to the buffers."""
 
     def begin_run(self, *, trains: bool) -> None:
-        """An attempt or a trial begins; one that ``trains`` may count. ``end_run`` follows the step."""
+        """Begin an attempt or a trial; one that ``trains`` may count. ``end_run`` follows the step."""
         if self.ranks.size > 1:
             roll_call().begin_step()
 
@@ -72,31 +69,31 @@ class Parallel:
         return roll_call().all_arrive(check, self._join)
 
     def leave(self) -> None:
-        """This rank is about to raise. It is no collective."""
+        """Let the other ranks know that this one is about to raise. It is no collective."""
         if self.ranks.size > 1:
             roll_call().leave()
 
     def any_trial_raised(self, *, here: bool) -> bool:
-        """At each check of a trial, and after its exception. Ranks that need each other to run it must all end it."""
+        """Return whether the trial raised, ``here`` or on a rank that it needs. Call it at each check of a trial."""
         return here
 
     def reshard(self) -> None:
         """Free whatever weights are gathered, so that the modules hold their shards."""
 
     def whole_gradients(self) -> Sequence[tuple[Tensor, Tensor]]:
-        """Those that the wrapper holds outside ``.grad`` while it accumulates, each after its weight."""
+        """Return the gradients that the wrapper holds outside ``.grad`` while it accumulates, each after its weight."""
         return ()
 
     def reduce_whole_gradients(self) -> None:
-        """Move them to ``.grad``, if the backward pass that was left out would have. A collective."""
+        """Move the held gradients to ``.grad``, if the backward pass that was left out would have. A collective."""
 
     def in_graph(self, weights: frozenset[int]) -> frozenset[int]:
-        """By ``id``, the leaves of the graph that stand for ``weights``, of which each rank may name some."""
+        """Return the ``id`` of the graph's leaves that stand for ``weights``, of which each rank may name some."""
         return weights
 
     def keep_whole_gradients(self) -> Callable[[float], None]:
-        """Return what brings them back, times a factor."""
-        return _nothing_to_restore
+        """Copy the held gradients, and return a function that restores them, times a factor."""
+        return lambda factor: None
 
     @contextmanager
     def replaying(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
@@ -116,7 +113,7 @@ class Parallel:
             raise
 
     def refusing_collectives(self) -> AbstractContextManager[Any]:
-        """For a replay on this rank alone: raise ``CollectiveReached`` where the step would need the others."""
+        """Raise ``CollectiveReached`` where a replay on this rank alone would need the others."""
         return NoCollectives()
 
     def rebuild(self, weights: Sequence[Tensor]) -> None:
@@ -130,6 +127,3 @@ class Parallel:
 
     def _join(self, name: Any) -> None:
         """Make the collectives that another rank's wrapper has noted in the roll call under ``name``."""
-
-
-def _nothing_to_restore(factor: float) -> None: ...

@@ -15,18 +15,23 @@ from amp_recipes.snapshot.gradients import attach_gradient
 from amp_recipes.torch_hooks import private_ops
 
 T = TypeVar("T")
+# The kinds of check
 SUM = "sum"
-GATHER = "gather"  # the kinds of check
+GATHER = "gather"
+
+
+def is_rank_zero() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
 def warn(message: str) -> None:
     """Warn on rank zero alone."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
+    if is_rank_zero():
         warnings.warn(message, stacklevel=2)
 
 
 def is_from_collective(error: BaseException) -> bool:
-    """As when another rank has died. gloo raises a plain ``RuntimeError`` that names its source file."""
+    """Return whether a collective raised it, as when a rank has died. gloo raises a plain ``RuntimeError``."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error))
 
 
@@ -44,7 +49,7 @@ class Ranks:
         return range(self.size) if self.size > 1 else (self.rank,)
 
     def sum_scalars(self, *groups: Sequence[Tensor | float]) -> list[float]:
-        """The sum of each group of scalars over all ranks. One small collective, and one read from the device."""
+        """Sum each group of scalars over all ranks. One small collective, and one read from the device."""
         if self.size == 1:
             return self._sums(groups)
         totals = self._stack([self._total(group) for group in groups])
@@ -53,7 +58,7 @@ class Ranks:
             return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's ``value``, in the order of the ranks. If one is a :class:`RankFailed`, all raise it."""
+        """Return every rank's ``value``, in the order of the ranks. If one is a :class:`RankFailed`, all raise it."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -71,7 +76,7 @@ class Ranks:
                 dist.broadcast(tensor, 0)
 
     def average_gradients(self, weights: Sequence[Tensor]) -> None:
-        """What DDP does in a backward pass. A rank without a gradient counts as zero."""
+        """Average the gradients over the ranks, as DDP does. A rank without a gradient counts as zero."""
         if self.size == 1:
             return
         forms = self.gather([None if w.grad is None else (w.grad.is_sparse, w.grad.dtype) for w in weights])

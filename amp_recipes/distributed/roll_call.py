@@ -24,6 +24,8 @@ _IDLE_SECONDS = 0.2  # a rank looks for a call only once it has been between the
 _ALERT_SECONDS = 0.005  # between looks, for the rest of a step in which there was a call
 _PATIENCE_SECONDS = 120.0  # for a rank that neither arrives nor is seen to communicate
 _GONE = "gone"
+_CALL_KEY = "amp_recipes/call/{}"  # by the number of checks passed
+_POSITION_KEY = "amp_recipes/position/{}"  # by rank
 
 Counts = dict[str, int]  # of collectives, by the name of their process group
 
@@ -62,7 +64,9 @@ class RollCall:
         self._stretch = _Stretch(0, {})
         self._lock = threading.Lock()  # for the store, which the thread must not use once the step is over
         self._posted: Position | None = None
-        self._in_step = self._listening = self._alert = False
+        self._in_step = False
+        self._listening = False
+        self._alert = False
 
     def begin_step(self) -> None:
         """Answer calls until :meth:`end_step`."""
@@ -80,13 +84,13 @@ class RollCall:
         self._stretch.joinable.clear()  # an evaluation may make no check
 
     def note_joinable(self, name: Any) -> None:
-        """A wrapper is about to communicate in a way that another rank could join, given ``name``, which is JSON."""
+        """Note that a wrapper is about to make a collective that another rank can join by ``name``, which is JSON."""
         if self._in_step:
             self._stretch.joinable.append((collectives_by_group(), name))
 
     @contextmanager
     def checking(self, kind: str) -> Iterator[None]:
-        """Around each check."""
+        """Wrap a check, so that a rank that calls can learn that this one waits in it."""
         stretch = self._stretch
         stretch.at_check = (collectives_by_group(), kind)
         try:
@@ -95,21 +99,21 @@ class RollCall:
             self._stretch = _Stretch(stretch.checks + 1, collectives_by_group())
 
     def all_arrive(self, kind: str, join: Callable[[Any], None]) -> bool:
-        """After an exception: whether it is certain that all ranks make a check of this ``kind`` next.
+        """Return, after an exception, whether it is certain that all ranks make a check of this ``kind`` next.
 
         Args:
             join: Makes the collectives that another rank noted under a name, and in which it now waits.
         """
         self._alert = True
         with suppress(dist.DistError):  # the rank that holds the store may have left
-            _store().set(_call_key(self._stretch.checks), "")
+            _store().set(_CALL_KEY.format(self._stretch.checks), "")
             if self._follow_others(kind, join):
                 return True
         self.leave()
         return False
 
     def leave(self) -> None:
-        """This rank raises, and will not come to the next check. Another that has raised too must not wait for it."""
+        """Post that this rank raises, so that another that has raised too does not wait for it."""
         with self._lock:
             self._in_step = False
             self._stretch.at_check = None
@@ -120,7 +124,8 @@ class RollCall:
         while time.monotonic() < deadline:
             with self._lock:
                 self._stretch.at_check = (collectives_by_group(), kind)
-                self._post(mine := self._position())
+                mine = self._position()
+                self._post(mine)
             others = _positions_of_others(mine.checks)
             if any(other.stop not in (None, kind) for other in others):
                 return False
@@ -154,7 +159,7 @@ class RollCall:
     def _post(self, position: Position) -> None:
         if position != self._posted and dist.is_initialized():
             with suppress(dist.DistError):
-                _store().set(_position_key(dist.get_rank()), json.dumps(asdict(position)))
+                _store().set(_POSITION_KEY.format(dist.get_rank()), json.dumps(asdict(position)))
                 self._posted = position
 
     def _listen(self) -> None:
@@ -167,7 +172,7 @@ class RollCall:
                     return
                 checks = self._stretch.checks
                 with suppress(RuntimeError):  # the store is gone, or a new process group is being made
-                    if (self._alert or checks == last_seen) and _store().check([_call_key(checks)]):
+                    if (self._alert or checks == last_seen) and _store().check([_CALL_KEY.format(checks)]):
                         self._alert = True
                         self._post(self._position())
                 last_seen = checks
@@ -177,7 +182,7 @@ _roll_calls: WeakKeyDictionary[Any, RollCall] = WeakKeyDictionary()
 
 
 def roll_call() -> RollCall:
-    """That of the default process group, which all its guards share."""
+    """Return the roll call of the default process group, which all its guards share."""
     group = dist.group.WORLD
     if group not in _roll_calls:
         _roll_calls[group] = RollCall()
@@ -189,20 +194,12 @@ def _store() -> Any:
     return group.get_group_store()
 
 
-def _call_key(checks: int) -> str:
-    return f"amp_recipes/call/{checks}"
-
-
-def _position_key(rank: int) -> str:
-    return f"amp_recipes/position/{rank}"
-
-
 def _positions_of_others(checks: int) -> list[Position]:
-    """A rank that has not answered since it passed that many ``checks`` is taken to have done nothing more."""
+    """Read the other ranks' positions. One that has not answered since that many ``checks`` has done nothing more."""
     store = _store()
     unknown = Position(checks)
     positions = []
-    for key in (_position_key(rank) for rank in range(dist.get_world_size()) if rank != dist.get_rank()):
+    for key in (_POSITION_KEY.format(rank) for rank in range(dist.get_world_size()) if rank != dist.get_rank()):
         position = Position(**json.loads(store.get(key))) if store.check([key]) else unknown
         positions.append(position if position.checks == checks or position.stop == _GONE else unknown)
     return positions
@@ -213,7 +210,7 @@ def _since(start: Counts, totals: Counts) -> Counts:
 
 
 def _is_ahead(theirs: Counts, ours: Counts) -> bool:
-    """In a process group to which both ranks belong."""
+    """Return whether they have made more collectives in a process group to which both ranks belong."""
     return any(theirs[group] > ours[group] for group in theirs.keys() & ours.keys())
 
 

@@ -1,4 +1,4 @@
-"""The course of the loss, and the rises in it that cannot be mistaken for a hard batch or a new task."""
+"""The history of the loss, and the spikes in it that cannot be mistaken for a hard batch or a new task."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from amp_recipes.incident import Position
 
 _FIRST = 5
 _RECENT = 100  # updates, whose medians are the first level and the recent one
-_RISE = 10
+_HIGH = 10
 _UNMISTAKABLE = 100  # times those levels
 _SMALLEST_FIRST = 0.1  # a loss may start at zero, as when a model is compared with its own copy
 _SETTLED = 5
-_NEW_LEVEL = 200  # updates, after which a rise is over, or is the usual
+_NEW_LEVEL = 200  # updates, after which a spike is over, or is the usual
 
 
 @dataclass
@@ -43,11 +43,11 @@ class Spike:
 
 @dataclass
 class LossHistory:
-    """It takes one loss for each update.
+    """The levels of the loss so far, and the spike under way (``rise``). It takes one loss for each update.
 
     Attributes:
-        first: The sizes of the first losses; ``recent`` has those of the latest that were not in a rise.
-        gradient: The latest gradient norm that was measured outside a rise.
+        first: The sizes of the first losses; ``recent`` has those of the latest that were not in a spike.
+        gradient: The latest gradient norm that was measured outside a spike.
     """
 
     first: list[float] = field(default_factory=list)
@@ -57,42 +57,43 @@ class LossHistory:
 
     @property
     def diverging(self) -> bool:
-        """Enough to put an overflow down to it. One outlier among the batches would not look like this."""
+        """Whether a spike is enough to explain an overflow. One outlier among the batches would not be."""
         return self.rise is not None and self.rise.extreme >= (1 if self.rise.announced else 2)
 
     def is_high(self, loss: float) -> bool:
-        if not self.first or loss <= _RISE * min(*self.recent, _RISE * _SMALLEST_FIRST):  # spares most steps a sort
+        if not self.first or loss <= _HIGH * min(*self.recent, _HIGH * _SMALLEST_FIRST):  # spares most steps a sort
             return False
         first = median(self.first)
         # The recent level follows a slow rise, so the first one sets a limit too.
-        return loss > first / 4 and loss > _RISE * min(median(self.recent), _RISE * max(first, _SMALLEST_FIRST))
+        return loss > first / 4 and loss > _HIGH * min(median(self.recent), _HIGH * max(first, _SMALLEST_FIRST))
 
     def is_extreme(self, loss: float) -> bool:
-        """During a rise: whether it is orders of magnitude above both the first level and the recent one."""
-        return self.rise is not None and loss > _UNMISTAKABLE * max(
-            median(self.first), self.rise.level, _SMALLEST_FIRST
-        )
+        """Return whether a spike is under way, and ``loss`` is far above both the first level and the recent one."""
+        if self.rise is None:
+            return False
+        return loss > _UNMISTAKABLE * max(median(self.first), self.rise.level, _SMALLEST_FIRST)
 
     def note(self, loss: float, step: int, position: Position, gradient: float | None, *, high: bool = False) -> None:
-        """``high`` is a finer judgement than this class's own, whose maker also says when a level is the new one."""
+        """Take an update's loss. A caller that judges it ``high`` also decides when that level is the new normal."""
         judged = high
         high = high or self.is_high(loss)
         if self.rise is None and high:
             self.rise = Spike(step, *position, median(self.recent), self.gradient)
-        if (rise := self.rise) is None:
-            self.first += [abs(loss)] * (len(self.first) < _FIRST)
+        if (spike := self.rise) is None:
+            if len(self.first) < _FIRST:
+                self.first.append(abs(loss))
             self.recent = [*self.recent[1 - _RECENT :], abs(loss)]
             return
-        rise.loss = loss
-        rise.length = rise.length + 1
-        rise.low = 0 if high else rise.low + 1
+        spike.loss = loss
+        spike.length += 1
+        spike.low = 0 if high else spike.low + 1
         if gradient is not None and math.isfinite(gradient):
-            rise.gradient = max(gradient, rise.gradient or 0.0)
+            spike.gradient = max(gradient, spike.gradient or 0.0)
         extreme = self.is_extreme(loss)
-        rise.extreme = rise.extreme + 1 if extreme else 0
-        if rise.low >= _SETTLED:
+        spike.extreme = spike.extreme + 1 if extreme else 0
+        if spike.low >= _SETTLED:
             self.rise = None
-        elif rise.length >= _NEW_LEVEL and high and not (rise.announced or extreme or judged):
+        elif spike.length >= _NEW_LEVEL and high and not (spike.announced or extreme or judged):
             self.accept(loss)
 
     def accept(self, loss: float) -> None:

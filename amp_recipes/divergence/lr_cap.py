@@ -19,13 +19,13 @@ def groups_of(optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
 
 
 def rate_of(group: dict[str, Any]) -> float:
-    """0 where the optimizer picks its own. Reading one that lives on the device stalls it."""
+    """Return the group's learning rate, or 0 where the optimizer picks its own. Reading a tensor stalls its device."""
     return float(rate) if isinstance(rate := group.get("lr"), int | float | Tensor) else 0.0
 
 
 @dataclass
 class LrCap:
-    """The cap rises again by itself, since the restore point may lie in a warm-up, and the cause in one bad batch.
+    """A cap on the rate. It rises by itself: the restore point may lie in a warm-up, and the cause in one batch.
 
     Attributes:
         caps: For each group of each optimizer, at the latest rollback.
@@ -38,7 +38,7 @@ class LrCap:
     warm_up: int = 0
 
     def begin(self, rates: Sequence[float], stretch: int, rollbacks: int) -> None:
-        """``rates`` are the restore point's. A failure soon after another halves the cap."""
+        """Cap the rates at ``rates``, the restore point's. A failure soon after another halves the cap."""
         if self.caps and self.since < 2 * self.doubling:
             rates = [min(rate, cap / 2) for rate, cap in zip(rates, self.caps, strict=False)]
         self.caps = list(rates)
@@ -54,7 +54,7 @@ class LrCap:
 
     @contextmanager
     def holding(self, optimizer: Optimizer, optimizers: Iterable[Optimizer]) -> Iterator[None]:
-        """Around a step of ``optimizer``, which is one of ``optimizers``."""
+        """Apply the cap during a step of ``optimizer``, which is one of ``optimizers``."""
         own = set(map(id, optimizer.param_groups))
         warmth = min((self.since + 1) / self.warm_up, 1.0)
         scheduled = []

@@ -17,7 +17,7 @@ AFTER_ROLLBACK = (
 
 
 def story(course: LossHistory, probes: Sequence[Sequence[float]], overflow: Origin | None) -> str:
-    """``probes`` are those that the old weights have won. ``overflow`` is what has brought it to light."""
+    """Describe the spike, the ``probes`` that the old weights won, and the ``overflow`` that brought it to light."""
     sentences = ["The weights have grown beyond a million." if course.rise is None else _rise(course.rise)]
     if probes:
         live, old = map(median, zip(*probes[-3:], strict=True))
@@ -29,7 +29,7 @@ def story(course: LossHistory, probes: Sequence[Sequence[float]], overflow: Orig
 
 def _rise(rise: Spike) -> str:
     position = position_in_words(Position(rise.epoch, rise.batch_index))
-    began = f"The rise began at step {rise.step}" + f" ({position})" * bool(position)
+    began = f"The rise began at step {rise.step}" + (f" ({position})" if position else "")
     before = "" if rise.gradient_before is None else f"from {rise.gradient_before:.3g} "
     gradient = "" if rise.gradient is None else f", and the gradient norm {before}to {rise.gradient:.3g}"
     return f"{began}. The loss went from {rise.level:.3g} to {rise.loss:.3g}{gradient}."

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_recipes.divergence.lr_cap import groups_of
-from amp_recipes.divergence.storage import Storage
+from amp_recipes.divergence.storage import Layout, Storage
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.precision.masters.masters import Masters
@@ -21,7 +20,6 @@ from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.snapshot.saved_objects import restore_values
 from amp_recipes.torch_hooks.private_fsdp import local_shard
 
-Layout = Mapping[str, tuple[torch.Size, torch.dtype]]
 _SCHEDULED = ("params", "param_names", "lr", "initial_lr")
 
 
@@ -34,14 +32,14 @@ class Run(NamedTuple):
     masters: Masters | None
 
     def weights(self) -> dict[str, Tensor]:
-        """Those that train, by names that hold across a resume."""
+        """Return the weights that train, by names that hold across a resume."""
         named = {id(weight): name for name, weight in self.state.tree.root.named_parameters()}
         known = parameters_of(self.optimizers) if self.optimizers else self.state.tree.root.parameters()
         weights = (weight for weight in known if weight.requires_grad)
         return {named.get(id(weight), f"outside.{index}"): weight for index, weight in enumerate(weights)}
 
     def followers(self) -> dict[str, Tensor]:
-        """The buffers, and whatever may be an average of the weights. A frozen base under adapters is left out."""
+        """Return the buffers, and whatever may be an EMA of the weights. A frozen base under adapters is left out."""
         weights = self.weights().values()
         root = self.state.tree.root
         shapes = {weight.shape for weight in weights}
@@ -96,8 +94,8 @@ class RestorePoint:
             layout[f"weight.{name}"] = layout[f"live.{name}"] = local_shard(weight).shape, wide
         held = self._room_for(layout)
         for name, tensor in tensors.items():
-            has_master = run.masters is not None and name.startswith("weight.") and tensor.dtype in finite.HALF_DTYPES
-            held[name].copy_(run.masters.value(tensor) if run.masters and has_master else tensor.detach())
+            is_half_weight = name.startswith("weight.") and tensor.dtype in finite.HALF_DTYPES
+            held[name].copy_(run.masters.value(tensor) if run.masters and is_half_weight else tensor.detach())
         self.rest = {"states": states, "settings": list(map(_own_settings, run.optimizers)), **extras}
 
     def restore(self, run: Run) -> None:
@@ -110,13 +108,14 @@ class RestorePoint:
         for prefix, weight, optimizer in run.optimizer_states():
             now = optimizer.state.pop(weight, {})
             for key, saved in self.rest["states"].get(prefix, {}).items():
+                value = now.get(key)
                 if "value" in saved:
                     value = copy.deepcopy(saved["value"])
-                elif not isinstance(value := now.get(key), Tensor) or self._put(f"{prefix}.{key}", value) is None:
+                elif not isinstance(value, Tensor) or self._put(f"{prefix}.{key}", value) is None:
                     value = self._held[f"{prefix}.{key}"].to("cpu" if saved["on_host"] else weight.device, copy=True)
                 optimizer.state[weight][key] = value
         for optimizer, settings in zip(run.optimizers, self.rest["settings"], strict=False):
-            for group, saved in zip(groups_of([optimizer]), settings, strict=False):
+            for group, saved in zip(optimizer.param_groups, settings, strict=False):
                 group.update(copy.deepcopy(saved))
 
     @contextmanager
@@ -150,8 +149,6 @@ class RestorePoint:
 
     def close(self) -> None:
         """Give its room back."""
-        if self._storage is not None:
-            self._storage.close()
         self._storage = None
         self.rest = {}
 
@@ -167,7 +164,7 @@ class RestorePoint:
         return self._held
 
     def _put(self, name: str, tensor: Tensor) -> Tensor | None:
-        """Return the saved value, if it fits ``tensor``."""
+        """Copy the saved value into ``tensor`` and return it, or return None if there is none that fits."""
         tensor = local_shard(tensor)
         if (saved := self._held.get(name)) is None or saved.shape != tensor.shape:
             return None
@@ -176,7 +173,7 @@ class RestorePoint:
 
 
 def _own_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Optimizers outside torch keep state in their groups, such as an estimate of the step size."""
+    """Return the state that an optimizer outside torch keeps in its groups, such as an estimate of the step size."""
     if type(optimizer).__module__.startswith("torch."):
         return []
     return [copy.deepcopy({k: v for k, v in group.items() if k not in _SCHEDULED}) for group in optimizer.param_groups]

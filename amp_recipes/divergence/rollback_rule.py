@@ -22,13 +22,13 @@ _NEARLY_BEST = 0.1  # of the way to much worse; without it a lucky median would 
 
 
 def stretch_for(length: int) -> int:
-    """By how much a run of ``length`` updates is more patient than a short one, since its spikes have time to heal."""
+    """Return how many times more patient a run of ``length`` updates is than a short one: its spikes can heal."""
     return min(max(round((length / _USUAL_LENGTH) ** 0.5), 1), _MOST_STRETCH)
 
 
 @dataclass
 class RollbackRule:
-    """It counts updates. The host's own count may run faster, or start again.
+    """Decides on restore points and rollbacks. It counts updates, since the host's count may run faster or restart.
 
     Attributes:
         losses: The latest ones.
@@ -60,10 +60,11 @@ class RollbackRule:
         return not (self.unsettled or self.high_for) and self.since_outlier >= _WINDOW
 
     def note(self, loss: float, rate: float) -> None:
-        self.first += [loss] * (len(self.first) < _LATEST)
+        if len(self.first) < _LATEST:
+            self.first.append(loss)
         self.since_outlier = 0 if self._is_outlier(loss) else self.since_outlier + 1
         self.losses = [*self.losses[1 - _WINDOW :], loss]
-        self.since_point = self.since_point + 1
+        self.since_point += 1
         level = median(self.losses)
         if self.best is not None and self._much_worse(level, self._expected(self.best, rate)):
             self.high_for += 1
@@ -98,9 +99,10 @@ class RollbackRule:
         self.probes = [*self.probes[1 - _PROBES :], [live, old]]
 
     def old_weights_win(self, *, urgent: bool) -> bool:
-        """Each time, and by much. Unless it is ``urgent``, a spike that is healing gets the time to do so."""
+        """Return whether they won each probe, and by much. Unless it is ``urgent``, a healing spike gets time."""
         needed = _URGENT_PROBES if urgent else _PROBES
-        if len(probes := self.probes[-needed:]) < needed or not all(live > old for live, old in probes):
+        probes = self.probes[-needed:]
+        if len(probes) < needed or not all(live > old for live, old in probes):
             return False
         healing = not urgent and _lead(probes[-needed // 2 :]) < _HEALING * _lead(probes[: needed // 2])
         return not healing and self._old_are_much_better(probes) and self._old_are_much_better(probes[-3:])
@@ -109,7 +111,7 @@ class RollbackRule:
         return self.high_for >= _NEW_LEVEL * stretch and not (self.probes and self._old_are_much_better(self.probes))
 
     def accept(self) -> None:
-        """The next calm update gives the restore point."""
+        """Accept the present loss as normal. The next calm update gives the restore point."""
         self.best = None
         self.high_for = 0
         self.probes = []
@@ -122,19 +124,19 @@ class RollbackRule:
         self.since_point = 0
 
     def _expected(self, best: float, rate: float) -> float:
-        """A warm restart goes back to a rate that the run has had before, and so may go back to that time's losses."""
+        """Return the loss to expect. A warm restart returns to an earlier rate, and so may return to its losses."""
         worst, highest_rate = self.before_point or (best, 0.0)
         return max(best, worst) if 2 * self.point_rate < rate <= 1.01 * highest_rate else best
 
     def _margin(self, loss: float) -> float:
-        """Half as much again, and a quarter of the progress since the first losses."""
+        """Return what counts as much worse: half of ``loss``, or a quarter of the progress since the first losses."""
         return max(abs(loss) / 2, (median(self.first) - loss) / 4)
 
     def _much_worse(self, loss: float, other: float) -> bool:
         return loss > other + self._margin(other)
 
     def _old_are_much_better(self, probes: list[list[float]]) -> bool:
-        """By the medians, since batches differ in their weight."""
+        """Compare the probes' medians, since batches differ in their weight."""
         return self._much_worse(*map(median, zip(*probes, strict=True)))
 
     def _is_outlier(self, loss: float) -> bool:

@@ -1,4 +1,4 @@
-"""Room for a restore point, away from the device: in the host's memory, or else in a file."""
+"""Room for a restore point, away from the device: in CPU memory, or else in a file."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from tqdm import tqdm
 
 from amp_recipes.divergence.free_memory import free_memory
 from amp_recipes.reporting.messages.phrases import as_text
+
+Layout = Mapping[str, tuple[torch.Size, torch.dtype]]
 
 _ALIGNMENT = 16  # bytes
 _SHARE_OF_MEMORY = 0.5  # of what is free; the data loaders and a checkpoint need some too
@@ -38,15 +40,13 @@ class Storage:
         place: Where it is, in words.
     """
 
-    def __init__(
-        self, layout: Mapping[str, tuple[torch.Size, torch.dtype]], directory: str, *, on_disk: bool, sharers: int
-    ) -> None:
+    def __init__(self, layout: Layout, directory: str, *, on_disk: bool, sharers: int) -> None:
         self.layout = dict(layout)
         spans = {}
         self.size = 0
         for name, (shape, dtype) in layout.items():
             spans[name] = slice(self.size, self.size + shape.numel() * dtype.itemsize)
-            self.size = -(-spans[name].stop // _ALIGNMENT) * _ALIGNMENT
+            self.size = spans[name].stop + -spans[name].stop % _ALIGNMENT
         memory = free_memory() * _SHARE_OF_MEMORY
         if not on_disk and self.size * sharers <= memory:
             block = torch.empty(self.size, dtype=torch.uint8, device="cpu")
@@ -55,9 +55,6 @@ class Storage:
             block = self._mapped(directory, sharers)
             self.place = f"on disk, in {as_text(directory)}"
         self.tensors = {name: block[spans[name]].view(dtype).view(shape) for name, (shape, dtype) in layout.items()}
-
-    def close(self) -> None:
-        self.tensors = {}
 
     def _mapped(self, directory: str, sharers: int) -> Tensor:
         os.makedirs(directory, exist_ok=True)

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import argparse
 import logging
+import platform
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from importlib import metadata
 
 import torch
 
 from amp_recipes.doctor.drill import check_fault
-from amp_recipes.doctor.environment import describe
 from amp_recipes.doctor.faults import FAULTS
 from amp_recipes.doctor.finding import Finding, Grade, first_line
 from amp_recipes.doctor.kernels import COMMON, LIMIT, REPORTED, check_kernel
 from amp_recipes.doctor.overhead import measure_overhead
 
+_PACKAGES = ("amp-recipes", "lightning", "accelerate", "transformers")
 _ON_A_CPU = "This was the CPU, where matmuls and convolutions in fp16 are emulated. It says nothing of any GPU."
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Returns the exit status: 1 if a check failed."""
+    """Run the checks, and return the exit status: 1 if one failed."""
     parser = argparse.ArgumentParser(
         "amp-recipes doctor", description="Check half precision and the guard on a device."
     )
     parser.add_argument("--device", type=_device, help="such as cuda:1 or cpu; by default the accelerator, if any")
     chosen = parser.parse_args(arguments).device
     device = chosen or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    print(*(environment := describe(device)), sep="\n")
+    environment = _environment(device)
+    print(*environment, sep="\n")
     with _guard_silenced(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         print(f"\nErrors are against fp32, in the dtype's epsilons. More than {LIMIT:g} fails.")
         kernels = _section("Shapes reported to fail on GTX 16xx cards", (check_kernel(op, device) for op in REPORTED))
@@ -35,7 +38,9 @@ def main(arguments: Sequence[str]) -> int:
         faults = _section("One simulated fault of each cause", (check_fault(fault, device) for fault in FAULTS))
         overhead = _section("The guard's overhead", map(measure_overhead, [device]))
     findings = [*kernels, *faults, *overhead]
-    verdict = _verdict(kernels, [*faults, *overhead]) + [_ON_A_CPU] * (device.type == "cpu")
+    verdict = _verdict(kernels, [*faults, *overhead])
+    if device.type == "cpu":
+        verdict.append(_ON_A_CPU)
     totals = f"Passed: {_passed(kernels)} kernels, {_passed(faults)} simulated faults"
     notable = [finding for finding in findings if finding.grade is not Grade.OK or finding in overhead]
     print("\nVerdict", *(f"  {sentence}" for sentence in verdict), sep="\n")
@@ -51,8 +56,30 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
+def _environment(device: torch.device) -> list[str]:
+    versions = [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    return [", ".join(versions), platform.platform(), f"Device {device}: {_hardware(device)}"]
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cpu":
+        capability = torch.backends.cpu.get_cpu_capability()
+        return f"{platform.machine()}, {capability}, {torch.get_num_threads()} thread(s)"
+    if device.type != "cuda":
+        return "torch gives no details of this kind of device"
+    card = torch.cuda.get_device_properties(device)
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return (
+        f"{card.name}, capability {card.major}.{card.minor}, {card.total_memory / 2**30:.1f} GiB, "
+        f"{toolkit}, cuDNN {torch.backends.cudnn.version()}"
+    )
+
+
 def _section(title: str, findings: Iterable[Finding]) -> list[Finding]:
-    """Each is printed as it comes, so that a crash of the device shows where it was."""
+    """Print each finding as it comes, so that a crash of the device shows where it was, and return them."""
     print(f"\n{title}", flush=True)
     done = []
     for finding in findings:
@@ -84,7 +111,7 @@ def _verdict(kernels: Sequence[Finding], guarded: Sequence[Finding]) -> list[str
 
 @contextmanager
 def _guard_silenced() -> Iterator[None]:
-    """Its messages of simulated faults would read as real ones."""
+    """Silence the guard, whose messages of simulated faults would read as real ones."""
     log = logging.getLogger("amp_recipes")
     level = log.level
     log.setLevel(logging.CRITICAL)

@@ -56,7 +56,7 @@ COMMON = [
 
 
 def check_kernel(op: Op, device: torch.device) -> Finding:
-    """Both sides get inputs that fp16 and bf16 hold exactly, so any difference is the kernel's."""
+    """Compare ``op`` with fp32 on inputs that fp16 and bf16 hold exactly, so any difference is the kernel's."""
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).bfloat16().half().float() for shape in op.shapes]
     reference = _results(op, inputs)
@@ -87,7 +87,8 @@ def _compare(
 def _results(op: Op, inputs: list[Tensor]) -> list[Tensor]:
     """The output and the inputs' gradients, in fp32 on the CPU."""
     inputs = [tensor.detach().requires_grad_(not op.large) for tensor in inputs]
-    results = [output := op.function(*inputs)]
+    output = op.function(*inputs)
+    results = [output]
     if not op.large:
         signs = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).sign()
         results += torch.autograd.grad(output, inputs, signs.to(output))

@@ -20,7 +20,7 @@ _NAME = "a transformer's step in fp16"
 
 
 def measure_overhead(device: torch.device, *, steps: int = 30) -> Finding:
-    """The two take turns, so that whatever else the machine does slows both alike."""
+    """Time guarded and unguarded steps in turn, so that whatever else the machine does slows both alike."""
     width, layers, batch = (512, 6, 16) if device.type == "cuda" else (128, 2, 8)
     try:
         torch.manual_seed(0)

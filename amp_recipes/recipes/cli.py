@@ -23,15 +23,12 @@ from lightning_utilities.core import rank_zero
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from amp_recipes.recipes.compare import compare
 from amp_recipes.recipes.config_files import CONF_DIR, recipe_descriptions, with_package
-from amp_recipes.recipes.errors import TRACEBACK_VARIABLE, RecipeError
+from amp_recipes.recipes.errors import TRACEBACK_VARIABLE, RecipeError, inform
 from amp_recipes.recipes.overrides import check_arguments, explain, is_override, keep_paths_as_typed, key_of
-from amp_recipes.recipes.run import run
+from amp_recipes.recipes.run import compare, run
 from amp_recipes.recipes.settings import Settings
 from amp_recipes.recipes.summary import summary, table
-
-log = logging.getLogger(__name__)
 
 NON_FINITE_STATUS = 1
 MISTAKE_STATUS = 2
@@ -82,7 +79,7 @@ def main() -> None:
 
 
 def _job(config: DictConfig) -> float | None:
-    """Returns the metric, which a sweeper can optimize."""
+    """Run one composed config, and return its metric, which a sweeper can optimize."""
     hydra_config = HydraConfig.get()
     directory = Path(hydra_config.runtime.output_dir)
     sweeping = hydra_config.mode == RunMode.MULTIRUN
@@ -98,7 +95,7 @@ def _job(config: DictConfig) -> float | None:
         keep_paths_as_typed(config, hydra_config.overrides.task)
         settings = Settings.from_config(config)
         if settings.fault_is_withheld:
-            rank_zero_only(log.info)("No fault is simulated on your own data. fault_on_own_data=true turns it on.")
+            inform("No fault is simulated on your own data. fault_on_own_data=true turns it on.")
         if settings.compare:
             results = compare(config, directory)
             report = table(results)
@@ -111,7 +108,7 @@ def _job(config: DictConfig) -> float | None:
             failed = result.failed
 
     if rank_zero_only.rank == 0:  # type: ignore[attr-defined]  # another rank's failure would get rank zero killed
-        log.info("%s", report)
+        inform("%s", report)
         if failed:
             raise EndedNonFinite if sweeping else SystemExit(NON_FINITE_STATUS)
     return score

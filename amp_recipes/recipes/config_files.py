@@ -46,9 +46,7 @@ def _read(path: Path) -> tuple[str, dict]:
         text = path.read_text(encoding="utf-8")
         content = yaml.safe_load(text) or {}
     except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
-        raise RecipeError(
-            f"{path} is not UTF-8 text, but perhaps UTF-16. Save it as UTF-8."
-        ) from error
+        raise RecipeError(f"{path} is not UTF-8 text, but perhaps UTF-16. Save it as UTF-8.") from error
     except (OSError, yaml.YAMLError) as error:
         raise RecipeError(f"cannot read {path}: {error}".replace('in "<unicode string>", ', "at ")) from error
     if not isinstance(content, dict):

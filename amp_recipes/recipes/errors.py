@@ -1,12 +1,19 @@
-"""Mistakes that the user can mend, told without a traceback."""
+"""What the recipes tell the user: notes, warnings, and mistakes that need no traceback."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from lightning.pytorch.utilities import rank_zero_only
+
 TRACEBACK_VARIABLE = "AMP_RECIPES_TRACEBACK"
 LONGEST_MESSAGE = 600
+
+_log = logging.getLogger("amp_recipes.recipes")
+inform = rank_zero_only(_log.info)
+warn = rank_zero_only(_log.warning)
 
 
 class RecipeError(Exception):

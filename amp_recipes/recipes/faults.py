@@ -82,7 +82,9 @@ class SimulatedTransientRelu(_SimulatedFault):
         super().__init__()
         if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate <= 1:
             raise ValueError(f"The simulated ReLU fault's rate is a chance per batch, from 0 to 1, but got {rate!r}.")
-        self.modules = None if modules is None else [modules] if isinstance(modules, str) else list(map(str, modules))
+        if isinstance(modules, str):
+            modules = [modules]
+        self.modules = None if modules is None else list(map(str, modules))
         if self.modules == []:
             raise ValueError("The simulated ReLU fault got no modules. Give paths or globs, or None for every ReLU.")
         self.rate = rate
@@ -159,7 +161,7 @@ class SimulatedTransientRelu(_SimulatedFault):
         self._target_input = None
 
     def _is_target(self, values: Tensor) -> bool:
-        """An audit runs the op on a copy too, and a strike there would never reach the model."""
+        """Return whether this is the chosen ReLU's own input. An audit runs the op on a copy too."""
         if not self._relus:
             return True
         return self._target_input is not None and values.data_ptr() == self._target_input.data_ptr()

@@ -74,7 +74,8 @@ class Ledger(Callback):
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.began = True
-        self.eval_batches = self.bad_eval_batches = 0
+        self.eval_batches = 0
+        self.bad_eval_batches = 0
 
     @override
     def on_validation_batch_end(

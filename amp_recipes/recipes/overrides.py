@@ -49,7 +49,7 @@ def check_arguments(arguments: Sequence[str]) -> None:
 
 
 def keep_paths_as_typed(config: DictConfig, overrides: Sequence[str]) -> None:
-    """Hydra reads ``data.images=01`` as the number 1, and ``[raw]`` as a list."""
+    """Put back the paths that Hydra has parsed, as it does ``data.images=01`` to 1, and ``[raw]`` to a list."""
     for key, typed in {key_of(override): override.partition("=")[2] for override in overrides}.items():
         if key in PATH_KEYS and not isinstance(OmegaConf.select(config, key), str | None):
             target = OmegaConf.select(config, f"{key.partition('.')[0]}._target_")
@@ -95,14 +95,14 @@ def _unparsable(argument: str) -> str:
 
 
 def _with_quotes(override: str) -> str:
-    """Quoted twice, since the shell takes one pair off before Hydra sees it."""
+    """Quote the value twice, since the shell takes one pair off before Hydra sees it."""
     key, _, value = override.partition("=")
     text = QuotedString(value, Quote.double).with_quotes()
     return shlex.quote(f"{key}={text}")
 
 
 def _unknown_key(error: OmegaConfBaseException, arguments: Sequence[str]) -> str:
-    """Hydra's own advice is always a plus, which only helps if the key is right."""
+    """Explain an unknown key. Hydra's own advice is always a plus, which only helps if the key is right."""
     parent = error.parent_node
     name = str(error.key)
     path = str(error.full_key)

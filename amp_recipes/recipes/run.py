@@ -1,4 +1,4 @@
-"""One run of a recipe: fit, evaluate, and say how it went."""
+"""Runs a recipe, once or in each of its variants: fit, evaluate, and say how it went."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from amp_recipes.incident import Incident, NumericsError
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
 from amp_recipes.recipes.assembly import build, build_model_and_data, build_trainer
-from amp_recipes.recipes.errors import RecipeError, did_you_mean, quoted
+from amp_recipes.recipes.errors import RecipeError, did_you_mean, inform, quoted
 from amp_recipes.recipes.ledger import Ledger
 from amp_recipes.recipes.settings import Settings
 
@@ -43,6 +44,12 @@ class Result:
     @property
     def failed(self) -> bool:
         return bool(self.non_finite) or self.stop is not None
+
+    @property
+    def ending(self) -> str:
+        if self.stop:
+            return "stopped"
+        return "non-finite" if self.non_finite else "finite"
 
 
 def run(settings: Settings, directory: Path) -> Result:
@@ -86,6 +93,34 @@ def run(settings: Settings, directory: Path) -> Result:
     )
 
 
+def compare(config: DictConfig, directory: Path) -> dict[str, list[Result]]:
+    """Run each variant with each seed, in a subdirectory of its own, and return the results by variant."""
+    base = Settings.from_config(config)
+    plan = [  # all checked before the first is run
+        (name, _variant(config, name, seed))
+        for seed in range(base.seed, base.seed + base.seeds)
+        for name, changes in base.variants.items()
+        if changes is not None
+    ]
+    results: dict[str, list[Result]] = {name: [] for name, _ in plan}
+    for number, (name, settings) in enumerate(plan, start=1):
+        inform(f"\nRun {number} of {len(plan)}: {name}, seed {settings.seed}")
+        results[name].append(run(settings, directory / name / f"seed_{settings.seed}"))
+    return results
+
+
+def _variant(config: DictConfig, name: str, seed: int) -> Settings:
+    variant = config.copy()
+    with open_dict(variant):
+        variant.seed = seed
+        for key, value in config.variants[name].items():
+            if key in ("guard", "fault"):  # another callback takes other options
+                variant[key] = value
+            else:
+                OmegaConf.update(variant, key, value)
+    return Settings.from_config(variant)
+
+
 def _evaluate(trainer: Trainer, model: LightningModule, data: LightningDataModule | None) -> Mapping[str, float]:
     if not is_overridden("validation_step", model):
         return {name: float(value) for name, value in trainer.callback_metrics.items()}
@@ -95,7 +130,7 @@ def _evaluate(trainer: Trainer, model: LightningModule, data: LightningDataModul
 
 @contextmanager
 def _set_up_errors_in_short(ledger: Ledger, resume: str | None) -> Iterator[None]:
-    """Before the first batch, an error is about the settings. After it, the traceback is what helps."""
+    """Shorten an error from before the first batch, which is about the settings. Later ones keep their traceback."""
     try:
         yield
     except RecipeError:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from amp_recipes.recipes.run import Result
+from amp_recipes.reporting.messages.phrases import shortened
 
 LONGEST_LIST = 4
 
@@ -57,9 +58,7 @@ def _score(runs: Sequence[Result]) -> str:
 
 def _pinned(runs: Sequence[Result]) -> str:
     paths = list(dict.fromkeys(path or '""' for run in runs for path in run.fp32_modules))
-    if len(paths) > LONGEST_LIST:
-        paths = [*paths[: LONGEST_LIST - 1], f"and {len(paths) - LONGEST_LIST + 1} more"]
-    return ", ".join(paths) or "none"
+    return ", ".join(shortened(paths, LONGEST_LIST)) or "none"
 
 
 def _time(runs: Sequence[Result]) -> str:
@@ -67,7 +66,7 @@ def _time(runs: Sequence[Result]) -> str:
 
 
 def _endings(runs: Sequence[Result]) -> str:
-    counts = Counter("stopped" if run.stop else "non-finite" if run.non_finite else "finite" for run in runs)
+    counts = Counter(run.ending for run in runs)
     return next(iter(counts)) if len(counts) == 1 else ", ".join(f"{n} {ending}" for ending, n in counts.items())
 
 

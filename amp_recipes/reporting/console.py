@@ -11,9 +11,8 @@ from contextlib import ExitStack, contextmanager
 from tqdm import tqdm
 
 from amp_recipes.incident import Action, AuditReport, Incident, Status
-from amp_recipes.reporting.messages.phrases import as_text, message_of, path_in_words
-from amp_recipes.reporting.skips import Skips
-from amp_recipes.reporting.summary import Kind, Usage, describe_kind, kind_of, summarise
+from amp_recipes.reporting.messages.phrases import as_text, message_of, path_in_words, shortened
+from amp_recipes.reporting.summary import Kind, Skips, Usage, describe_kind, kind_of, summarise
 
 log = logging.getLogger("amp_recipes")
 
@@ -82,11 +81,10 @@ class Console:
         if not new:
             return
         self._warned_modules.update(new)
-        self.say(
-            f"step {step}: values are near the largest number that half precision holds"
-            + _listed([f"{path_in_words(path)} {_nearness(report.headroom[path])}" for path in new])
-            + "\n  Nothing was changed. To keep a module in fp32 from the start, name it in fp32_modules."
-        )
+        lines = [f"{path_in_words(path)} {_nearness(report.headroom[path])}" for path in new]
+        heading = f"step {step}: values are near the largest number that half precision holds"
+        advice = "Nothing was changed. To keep a module in fp32 from the start, name it in fp32_modules."
+        self.say(message_of(heading, *shortened(lines, LONGEST_LIST), advice))
 
     def _show(self, incident: Incident) -> None:
         needs_rank = self._name_ranks and f"rank {incident.rank}" not in incident.message
@@ -109,12 +107,6 @@ class Console:
 
 def _nearness(headroom: float) -> str:
     return f"reached {1 / headroom:.0%} of it" if headroom >= 1 else "went past it"
-
-
-def _listed(lines: list[str]) -> str:
-    if len(lines) > LONGEST_LIST:
-        lines = [*lines[: LONGEST_LIST - 1], f"and {len(lines) - LONGEST_LIST + 1} more"]
-    return "".join(f"\n  {line}" for line in lines)
 
 
 @contextmanager

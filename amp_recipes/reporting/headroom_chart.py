@@ -27,7 +27,7 @@ TIGHT = (214, 69, 52)
 
 
 def draw_headroom(headroom: Mapping[str, float]) -> np.ndarray:
-    """A bar a module, in call order, that rises towards the dtype's limit on a log axis.
+    """Draw a bar for each module, in call order, that rises towards the dtype's limit on a log axis.
 
     Args:
         headroom: At least one module, with finite values.

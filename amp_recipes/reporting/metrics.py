@@ -16,7 +16,10 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.torch_hooks.private_fsdp import local_shard
 from amp_recipes.tracing.output_watch import watching_outputs
 
-GRADIENT_NORM, UPDATE_RATIO, LARGEST_ACTIVATION = NAMES = ("grad_norm", "update_ratio", "max_activation")
+GRADIENT_NORM = "grad_norm"
+UPDATE_RATIO = "update_ratio"
+LARGEST_ACTIVATION = "max_activation"
+NAMES = (GRADIENT_NORM, UPDATE_RATIO, LARGEST_ACTIVATION)
 _SAMPLED_WEIGHTS = 8
 _SAMPLED_VALUES = 1024
 _MEASURED = (*finite.HALF_DTYPES, torch.float32, torch.float64)
@@ -40,7 +43,7 @@ class Gauges:
         self._before: Tensor | None = None
 
     def take(self) -> dict[str, Tensor]:
-        """What was measured since the last call, as scalars on the device."""
+        """Return what was measured since the last call, as scalars on the device."""
         pending = self._pending
         self._pending = {}
         return pending
@@ -63,11 +66,9 @@ class Gauges:
             self._pending[LARGEST_ACTIVATION] = torch.stack([p.to(peaks[0].device) for p in peaks]).amax().float()
 
     def before_update(self, weights: Sequence[Tensor]) -> None:
-        """A copy of all the weights would take too much memory, so this takes a sample of the matrices."""
+        """Copy a sample of the weight matrices. A copy of all would take too much memory."""
         shards = (local_shard(weight) for weight in weights if weight.requires_grad)
-        dense = [
-            weight for weight in shards if finite.is_dense(weight) and weight.is_floating_point() and weight.numel()
-        ]
+        dense = [shard for shard in shards if finite.is_dense(shard) and shard.is_floating_point() and shard.numel()]
         dense = [weight for weight in dense if weight.dim() > 1] or dense
         self._sampled = dense[:: len(dense) // (_SAMPLED_WEIGHTS + 1) + 1]
         self._before = self._values() if self._sampled else None

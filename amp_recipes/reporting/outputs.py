@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Output(ABC):
-    """Any of its methods may raise.
+    """A place for scalars. Any of its methods may raise.
 
     Attributes:
         dashboard: None unless this is a TensorBoard run.
@@ -29,7 +29,7 @@ class Output(ABC):
 
     @abstractmethod
     def open(self) -> None:
-        """Called once, and only in the process that writes."""
+        """Prepare to write. It is called once, and only in the process that writes."""
 
     @abstractmethod
     def log(self, step: int, scalars: dict[str, float]) -> None: ...

@@ -13,8 +13,7 @@ from amp_recipes.reporting.messages.phrases import as_text, message_of
 from amp_recipes.reporting.outputs import Output
 from amp_recipes.reporting.saved_batches import SavedBatches
 from amp_recipes.reporting.scalars import Row, Scalars, audit_scalars
-from amp_recipes.reporting.skips import Skips
-from amp_recipes.reporting.summary import Usage
+from amp_recipes.reporting.summary import Skips, Usage
 from amp_recipes.reporting.tensorboard import Dashboard
 
 
@@ -150,7 +149,7 @@ class Reporter:
             )
 
     def _skips(self, skipped: int, batches: int) -> Skips:
-        """The totals count a step once, and a skip once for each rank that left its batch out."""
+        """Return the skipped share. The totals count a step once, but a skip once for each rank that made it."""
         total = batches * self._ranks
         return Skips(min(skipped - self._skips_without_total, total), total)
 

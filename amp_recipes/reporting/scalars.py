@@ -20,7 +20,8 @@ class Scalars:
     """
 
     def __init__(self) -> None:
-        self._step = self._changed_at = 0
+        self._step = 0
+        self._changed_at = 0
         self._values: dict[str, float] = {}
         self._left_out: dict[str, float] = {}  # of the latest row
 
@@ -46,7 +47,7 @@ class Scalars:
         return rows
 
     def last_rows(self) -> list[Row]:
-        """What brings every curve up to the latest step."""
+        """Return the rows that bring every curve up to the latest step."""
         left_out = self._left_out
         self._left_out = {}
         return [(self._step, left_out)] if left_out else []
@@ -62,7 +63,7 @@ def audit_scalars(report: AuditReport) -> dict[str, float]:
 
 
 def gauge_scalars(readings: Mapping[str, float]) -> dict[str, float]:
-    """They span many powers of ten in a run that diverges, so each comes with its logarithm."""
+    """Return each reading with its logarithm, since they span many powers of ten in a run that diverges."""
     logarithms = {f"amp/{name}_log10": math.log10(value) for name, value in readings.items() if value > 0}
     return {f"amp/{name}": value for name, value in readings.items()} | logarithms
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from amp_recipes.incident import Action, Cause, Incident, Status
 from amp_recipes.numerics.module_tree import Scope, as_scopes
 from amp_recipes.precision.pins.serving import pins_after_merge
-from amp_recipes.reporting.messages.phrases import as_text, message_of, path_in_words, percent, pins_as_code
-from amp_recipes.reporting.skips import Skips
+from amp_recipes.reporting.messages.phrases import as_text, counted, message_of, path_in_words, percent, pins_as_code
 
 Kind = tuple[str, Cause, str | None, Action]  # stage, cause, module, action
 
@@ -30,6 +29,28 @@ CAUSE_TITLES = {
 }
 _STAGES = {"train": "training", "validate": "validation", "sanity_check": "validation", "predict": "prediction"}
 _MOST_KINDS = 8
+_LARGE_SHARE = 0.1
+_FEWEST_FOR_A_SHARE = 10  # so that one bad batch at the start is no alarm
+
+
+@dataclass(frozen=True)
+class Skips:
+    """``skipped`` of ``total`` training batches. Both count each rank's batch as one."""
+
+    skipped: int = 0
+    total: int = 0
+
+    @property
+    def share(self) -> float:
+        return self.skipped / self.total if self.total else 0.0
+
+    @property
+    def are_many(self) -> bool:
+        return self.skipped >= _FEWEST_FOR_A_SHARE and self.share >= _LARGE_SHARE
+
+    def __str__(self) -> str:
+        were = "was" if self.skipped == 1 else "were"
+        return f"{self.skipped} of {counted(self.total, 'training batch', 'es')} ({percent(self.share)}) {were} skipped"
 
 
 @dataclass
@@ -58,25 +79,24 @@ def kind_of(incident: Incident) -> Kind:
 
 def describe_kind(kind: Kind, count: int) -> str:
     stage, cause, module, action = kind
-    batches = f"{count} {_STAGES.get(stage, stage)} batch{'es' * (count != 1)}"
+    batches = counted(count, f"{_STAGES.get(stage, stage)} batch", "es")
     done = {
         Action.PINNED: f"{batches} cured by a pin",
         Action.RETRIED: f"{batches} run again",
         Action.SKIPPED: f"{batches} skipped",
-        Action.REPORTED: f"{count} report{'s' * (count != 1)} in {_STAGES.get(stage, stage)}",
+        Action.REPORTED: f"{counted(count, 'report')} in {_STAGES.get(stage, stage)}",
         Action.STOPPED: "the run was stopped",
-        Action.ROLLED_BACK: f"{count} rollback{'s' * (count != 1)}",
+        Action.ROLLED_BACK: counted(count, "rollback"),
     }
     where = "" if module is None or cause is Cause.DATA else f", in {path_in_words(module)}"
     return f"{done[action]}: {CAUSE_TITLES[cause]}{where}"
 
 
 def summarise(kinds: Counter[Kind], status: Status, skips: Skips, usage: Usage, log: str) -> str:
-    total = kinds.total()
     lines = [describe_kind(*pair) for pair in kinds.most_common(_MOST_KINDS)]
     if len(kinds) > _MOST_KINDS:
         lines.append(f"and {len(kinds) - _MOST_KINDS} more kinds")
-    heading = f"The run had {total} incident{'s' * (total != 1)}, kept in {log}:"
+    heading = f"The run had {counted(kinds.total(), 'incident')}, kept in {log}:"
     notes = []
     if skips.share > 0:
         notes.append(f"{skips}.")
@@ -93,8 +113,9 @@ def _way_to_keep(pins: Mapping[str, Scope], share: float, usage: Usage) -> list[
     code = pins_as_code(pins)
     dtype = f"torch.{usage.dtype}"
     autocast = f"with torch.autocast({json.dumps(usage.device)}, {dtype}): ..."
+    size = f" They hold {percent(share)} of its weights." if share > 0 else ""
     lines = [
-        f"The pins come off the model {usage.pins_end}." + f" They hold {percent(share)} of its weights." * (share > 0),
+        f"The pins come off the model {usage.pins_end}.{size}",
         "To train with them from the first step:",
         f"    {usage.call.format(f'fp32_modules={code}')}",
         "To serve the model in half precision:",

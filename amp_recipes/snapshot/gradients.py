@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -34,8 +35,8 @@ def attach_gradient(weight: Tensor, gradient: Tensor | None) -> None:
 
 def match_gradient_dtypes(weights: Iterable[Tensor]) -> None:
     """Give each gradient its weight's dtype again."""
-    odd = [weight for weight in weights if (gradient := weight.grad) is not None and gradient.dtype != weight.dtype]
-    for batch in foreach.batches(odd, takes=2, frees=2):
+    mixed = [weight for weight in weights if (gradient := weight.grad) is not None and gradient.dtype != weight.dtype]
+    for batch in foreach.batches(mixed, takes=2, frees=2):
         _attach_all(batch, foreach.copies(_gradients_of(batch), [weight.dtype for weight in batch]))
 
 
@@ -99,7 +100,7 @@ class Gradients:
         self._marked = {id(w): gradient for w in self.weights if (gradient := w.grad) is not None}
 
     def release(self, weights: Iterable[Tensor]) -> None:
-        """The marked gradients of ``weights`` are used up."""
+        """Forget the marked gradients of ``weights``, which an update has used up."""
         if self._marked:
             for weight in weights:
                 self._marked.pop(id(weight), None)
@@ -108,9 +109,9 @@ class Gradients:
         """Bring back the marked gradients, times ``factor`` if the loss scale has changed since."""
         self._set_aside = {}
         for weight in self.weights:
-            marked = self._marked.get(id(weight))
             weight.grad = None
-            attach_gradient(weight, None if marked is None else marked * factor)
+            if id(weight) in self._marked:
+                attach_gradient(weight, self._marked[id(weight)] * factor)
 
     def before_backward(self, *, factor: float = 1.0, reduced: bool = False) -> None:
         """Protect the marked gradients.
@@ -165,10 +166,10 @@ class Gradients:
                 attach_gradient(weight, gradient)
 
     def sample(self, scale: float) -> Tensor:
-        """Up to 256 evenly spaced values of each gradient, unscaled: enough to compare two runs of a step."""
+        """Return up to 256 evenly spaced values of each gradient, unscaled: enough to compare two runs of a step."""
         parts = [torch.zeros(0)]
         for weight in self.weights:
             if weight.grad is not None and not weight.grad.is_sparse and not weight.is_complex():
                 values = local_shard(weight.grad).detach().flatten()
-                parts.append(values[:: -(-len(values) // 256) or 1].float().cpu() / scale)
+                parts.append(values[:: math.ceil(len(values) / 256) or 1].float().cpu() / scale)
         return torch.cat(parts)

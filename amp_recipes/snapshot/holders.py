@@ -73,7 +73,7 @@ _HOLDERS: dict[type | tuple[type, ...], Holder] = {
 
 @functools.cache
 def holder_for(kind: type, library_objects: bool = False) -> Holder | None:
-    """None for objects that are not looked into.
+    """Return how to save and restore objects of this class, or None if they are not looked into.
 
     Args:
         library_objects: Whether to look into classes that are not the user's own, such as a logger or a lock.
@@ -89,7 +89,7 @@ def holder_for(kind: type, library_objects: bool = False) -> Holder | None:
 
 
 def _is_the_guards(kind: type) -> bool:
-    """A model may hold its guard, whose record must outlast a rollback."""
+    """Return whether the class is the guard's. A model may hold its guard, whose record must outlast a restore."""
     return kind.__module__.startswith("amp_recipes.") and not kind.__module__.startswith("amp_recipes.recipes.")
 
 

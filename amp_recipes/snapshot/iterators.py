@@ -14,7 +14,7 @@ from amp_recipes.snapshot.saved_objects import SavedObjects
 
 @functools.cache
 def is_plain_iterator(kind: type) -> bool:
-    """Generators and the iterators of loaders and containers. Nothing is done with them but ``next``."""
+    """Return whether this is a generator, or a loader's or container's iterator, on which only ``next`` is used."""
     return issubclass(kind, Iterator) and kind.__module__.partition(".")[0] in ("builtins", "itertools", "torch")
 
 
@@ -34,8 +34,8 @@ class RewindableIterator:
 
     def rewind(self) -> None:
         self.position = 0
-        for memento, _ in self._states:
-            memento.restore()
+        for saved, _ in self._states:
+            saved.restore()
 
     def __getattr__(self, name: str) -> Any:
         if name == "source":  # while it is being copied
@@ -48,10 +48,10 @@ class RewindableIterator:
     def __next__(self) -> Any:
         if self.position == len(self.items):
             self.items.append(next(self.source))
-            memento = SavedObjects()
-            memento.keep(self.items[-1])
-            memento.seal()
-            self._states.append((memento, RandomState(self._device)))
+            saved = SavedObjects()
+            saved.keep(self.items[-1])
+            saved.seal()
+            self._states.append((saved, RandomState(self._device)))
         else:
             self._states[self.position][1].restore()  # loading the batch may have drawn random numbers
         self.position += 1

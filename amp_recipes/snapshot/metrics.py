@@ -28,7 +28,7 @@ def leaving_metrics_alone(modules: Iterable[nn.Module]) -> Iterator[None]:
     yield
     # All are judged first, since the metrics of a collection may share their states.
     with ExitStack() as undo:
-        for metric, updates, memento in before:
+        for metric, updates, saved in before:
             states = metric.metric_state.values()
             if metric.update_count == updates or not all(finite.is_finite(s) for s in states if isinstance(s, Tensor)):
                 continue
@@ -36,23 +36,23 @@ def leaving_metrics_alone(modules: Iterable[nn.Module]) -> Iterator[None]:
                 undo.callback(setattr, metric, "_computed", _unknown_value(metric))
             elif not updates and any(isinstance(state, list) for state in states):
                 continue  # computing is a collective here, and raises if every rank's list is empty
-            undo.callback(memento.restore)
+            undo.callback(saved.restore)
 
 
 def _keep(metric: Any) -> SavedObjects:
-    memento = SavedObjects()
-    memento.keep_entries(vars(metric))
+    saved = SavedObjects()
+    saved.keep_entries(vars(metric))
     for state in metric.metric_state.values():
         if isinstance(state, list):
-            memento.keep_length(state)
+            saved.keep_length(state)
         else:
-            memento.keep(state)
-    memento.seal()
-    return memento
+            saved.keep(state)
+    saved.seal()
+    return saved
 
 
 def _unknown_value(metric: Any) -> Any:
-    """NaN, in the form of the metric's value."""
+    """Return NaN, in the form of the metric's value."""
     with suppress(Exception):  # one batch may be too little for it
         return map_tensors(metric.compute(), lambda value: torch.full(value.shape, math.nan, device=value.device))
     return torch.tensor(math.nan, device=metric.device)

@@ -14,16 +14,15 @@ from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import ATOMS, named_tensors
 from amp_recipes.snapshot.holders import holder_for
-from amp_recipes.snapshot.saved_objects import LONG, SavedObjects
-from amp_recipes.snapshot.scan import FEW, Changes, Part, Scan, SurveyResult
+from amp_recipes.snapshot.saved_objects import LONG, SMALL, SavedObjects
+from amp_recipes.snapshot.scan import FEW, Changes, Part, Scanner, ScanResult
 from amp_recipes.torch_hooks import private_fsdp, private_tensors
 
 _NOT_STATE = private_tensors.MODULE_INTERNALS | private_tensors.METRIC_INTERNALS
-_SMALL = 2**14  # elements; with FEW objects, what is copied of an attribute without asking whether it changes
 _MOST_RESULTS = 16
-_LONGEST_GAP = 1024  # steps between two surveys, unless they are costly
-_CHEAP_SURVEY = 25_000
-_COST_A_STEP = 200  # microseconds; what a survey costs beyond the first is spread out
+_LONGEST_GAP = 1024  # steps between two scans, unless they are costly
+_CHEAP_SCAN = 25_000
+_COST_A_STEP = 200  # microseconds; what a scan costs beyond the first is spread out
 
 
 class Slot(NamedTuple):
@@ -55,17 +54,18 @@ class ModelState:
         self.spared = spared
         self.exempt: set[str] = set()
         self.changes = Changes()
-        self.scans = Scan()
+        self.scanner = Scanner()
         self._not_state = _NOT_STATE | set(constants)
-        self.steps = self._next_survey = 0
-        self._surveyed = False
+        self.steps = 0
+        self._next_scan = 0
+        self._scanned = False
         self.refresh()
 
     def refresh(self) -> None:
         """Look at the model again: it may have new modules."""
         self.tree.refresh()
         modules = dict(self.tree.modules)
-        for name, outside in self.scans.modules.items():
+        for name, outside in self.scanner.modules.items():
             modules.update({path: m for path, m in outside.named_modules(prefix=name) if self.tree.path_of(m) is None})
         prefixed = [(f"{path}." if path else "", module) for path, module in modules.items()]
         custom = {prefix: module for prefix, module in prefixed if self._has_attributes(module)}
@@ -89,7 +89,7 @@ class ModelState:
         return [Slot(prefix + key, holder, key) for prefix, holder in self._buffers for key in holder]
 
     def attributes(self) -> list[Slot]:
-        """Those that are more than a number or a text."""
+        """Return the attributes that hold more than a number or a text."""
         return [
             Slot(prefix + key, holder, key)
             for prefix, holder in self._attributes
@@ -98,69 +98,71 @@ class ModelState:
         ]
 
     def stored_results(self, *, attributes: bool) -> dict[str, Tensor]:
-        """The tensors in the metrics' states, and perhaps in the attributes, by name. Of a long list, the last."""
+        """Return the tensors in the metrics' states, and perhaps the attributes, by name. Of a long list, the last."""
         slots = self.attributes() + self.metrics if attributes else self.metrics
         found = (list(named_tensors(slot.holder.get(slot.key), slot.name)) for slot in slots)
         return dict(pair for tensors in found for pair in tensors[-_MOST_RESULTS:])
 
-    def keep(self, slots: list[Slot], memento: SavedObjects) -> list[Part]:
+    def keep(self, slots: list[Slot], saved: SavedObjects) -> list[Part]:
         """Keep what is small or known to change, and return the tensors that were left out."""
-        memento.keep_dicts(self._holders)
+        saved.keep_dicts(self._holders)
         for slot in self.metrics:
             if isinstance(state := slot.holder[slot.key], Tensor):
-                memento.keep(state)
+                saved.keep(state)
         written = self.changes.written
-        for name, _, weight in self._weights if written else ():
-            if (name, weight.shape) in written and id(weight) not in memento.held:
-                memento.keep_array(weight)
+        if written:
+            for name, _, weight in self._weights:
+                if (name, weight.shape) in written and id(weight) not in saved.held:
+                    saved.keep_array(weight)
         left_out = self._weights.copy()
-        held = memento.held
+        held = saved.held
         for name, holder, key in slots:
             value = holder[key]
-            if type(value) is Tensor and id(value) not in held and is_dense(value) and value.numel() <= _SMALL:
-                memento.keep_dense(value)  # as most buffers are
+            if type(value) is Tensor and id(value) not in held and is_dense(value) and value.numel() <= SMALL:
+                saved.keep_dense(value)  # as most buffers are
             else:
-                left_out += self._keep_attribute(name, value, memento)
-        left_out += self.scans.tensors()
+                left_out += self._keep_attribute(name, value, saved)
+        left_out += self.scanner.tensors()
         return [part for part in left_out if id(part.value) not in held]
 
     def begin_step(self, *, training: bool) -> bool:
-        """Whether a survey is due. They come at steps 0, 1, 2, 4, 8 and so on, since most changes show early."""
+        """Return whether a scan is due: at steps 0, 1, 2, 4, 8 and so on, since most changes show early."""
         self.steps += training
-        return not self._surveyed or self.steps > self._next_survey
+        return not self._scanned or self.steps > self._next_scan
 
-    def survey(self, slots: list[Slot], held: set[int], *, after_failure: bool = False) -> SurveyResult:
+    def scan(self, slots: list[Slot], held: set[int], *, after_failure: bool = False) -> ScanResult:
         roots = [(w.name, w.value) for w in self._weights] + [(s.name, s.holder.get(s.key)) for s in slots]
-        outside = list(self.scans.modules.values())
-        found = self.scans.run(roots, held, after_failure=after_failure)
-        if list(self.scans.modules.values()) != outside:
+        outside = list(self.scanner.modules.values())
+        found = self.scanner.run(roots, held, after_failure=after_failure)
+        if list(self.scanner.modules.values()) != outside:
             self.refresh()
         for part in found.changed:
             self.changes.add(part)
         step = self.steps - 1
-        self._surveyed = True
-        gap = max(min(step, _LONGEST_GAP), (found.cost - _CHEAP_SURVEY) // _COST_A_STEP)
-        self._next_survey = step + (gap if step > 0 else 1)
+        self._scanned = True
+        gap = max(min(step, _LONGEST_GAP), (found.cost - _CHEAP_SCAN) // _COST_A_STEP)
+        self._next_scan = step + (gap if step > 0 else 1)
         return found
 
     def _has_attributes(self, module: nn.Module) -> bool:
-        """torch's own layers keep their state in buffers, unless the user has hung some on one."""
+        """Return whether attributes may hold state. torch's own layers use buffers, unless the user has added some."""
         if not type(module).__module__.startswith("torch.nn."):
             return True
         return any(isinstance(v, list | dict | Tensor) for key, v in vars(module).items() if not key.startswith("_"))
 
-    def _keep_attribute(self, name: str, value: Any, memento: SavedObjects) -> Iterator[Part]:
+    def _keep_attribute(self, name: str, value: Any, saved: SavedObjects) -> Iterator[Part]:
+        """Keep the first ``FEW`` objects, ``SMALL`` elements and all that is known to change. Yield other tensors."""
         written = self.changes.written
         deepest = self.changes.depths.get(name, 0)
         objects = FEW
-        elements = _SMALL
+        elements = SMALL
         level = [value]
         depth = 0
         while level:
             below: list[Any] = []
             for part in level:
                 kind: type = type(part)
-                if kind in ATOMS or id(part) in memento.held:
+                if kind in ATOMS or id(part) in saved.held:
                     continue
                 if isinstance(part, Tensor):
                     if not is_dense(part):
@@ -169,24 +171,24 @@ class ModelState:
                     # A compiled kernel writes where nothing can step in before it.
                     unseen = depth == 0 and self.steps == 1 and bool(self.tree.compiled)
                     if small or unseen or (name, part.shape) in written:
-                        memento.keep_array(part)
+                        saved.keep_array(part)
                         elements -= size * small
                     else:
                         yield Part(name, depth, part)
                 elif isinstance(part, np.ndarray):
                     if (small := part.size <= elements) or (name, part.shape) in written:
-                        memento.keep_array(part)
+                        saved.keep_array(part)
                         elements -= part.size * small
                 elif (holder := holder_for(kind)) is not None:
                     parts = holder.parts(part)
                     if len(parts) <= LONG or (name, None) in written:
-                        memento.keep_holder(part, holder)
+                        saved.keep_holder(part, holder)
                     else:
-                        memento.keep_length(part)
+                        saved.keep_length(part)
                     if depth < deepest:
                         below += parts
                     elif len(parts) <= objects:
                         below += parts
                         objects -= len(parts)
             level = below
-            depth = depth + 1
+            depth += 1

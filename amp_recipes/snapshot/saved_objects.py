@@ -16,7 +16,7 @@ from amp_recipes.snapshot.holders import DICT, Holder, holder_for
 from amp_recipes.torch_hooks import private_tensors
 
 LONG = 4096  # items; copying a longer container at every step would show in its time
-_SMALL = 2**14  # elements; up to here a copy costs less than the call that makes it
+SMALL = 2**14  # elements; up to here a copy costs less than the call that makes it
 _JOINED_DTYPES = (torch.float32, torch.int64)  # those of most buffers; autocast may refuse to join half precision
 
 
@@ -69,7 +69,7 @@ class SavedObjects:
         self.keep_holder(mapping, DICT)
 
     def keep_dicts(self, mappings: Collection[dict[Any, Any]]) -> None:
-        """:meth:`keep_entries` for many."""
+        """Keep the entries of many dicts, at less cost than :meth:`keep_entries` for each."""
         self.held.update(map(id, mappings))
         self._undo += [(DICT.restore, mapping, dict(mapping)) for mapping in mappings]
 
@@ -78,7 +78,7 @@ class SavedObjects:
         self._unsealed.append(tensor)
 
     def keep_length(self, container: Any) -> None:
-        """Enough to undo appending."""
+        """Keep only the length of a long container, which is enough to undo appending."""
         if isinstance(container, list | dict | deque):
             self._undo.append((_truncate, container, len(container)))
 
@@ -93,16 +93,18 @@ class SavedObjects:
 
     def seal(self) -> None:
         """Copy the tensors that were kept, with a few calls for all of them."""
-        tensors = self._unsealed
-        self._unsealed = []
-        if not tensors:
+        if not self._unsealed:
             return
-        self.copied.update(map(id, tensors))
+        self.copied.update(map(id, self._unsealed))
         others: list[Tensor] = []
         small: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for t in tensors:
+        for t in self._unsealed:
             plain = type(t) is Tensor and t.dtype in _JOINED_DTYPES and not t.requires_grad and t.is_contiguous()
-            (small.setdefault((t.device, t.dtype), []) if plain and t.numel() <= _SMALL else others).append(t)
+            if plain and t.numel() <= SMALL:
+                small.setdefault((t.device, t.dtype), []).append(t)
+            else:
+                others.append(t)
+        self._unsealed = []
         for group in small.values():
             if len(group) > 2:
                 self._joined.append((group, [t.shape for t in group], private_tensors.flatten_all(group)))
@@ -133,7 +135,7 @@ class SavedObjects:
                 tensor.requires_grad_(False).grad = None
 
     def _take_apart(self) -> None:
-        """A healthy step never needs the copies one by one."""
+        """Split each joined copy by tensor, which a healthy step never needs."""
         while self._joined:
             tensors, shapes, joined = self._joined.pop(0)
             pieces = joined.split([shape.numel() for shape in shapes])
@@ -142,7 +144,7 @@ class SavedObjects:
 
 
 def same_values(tensor: Tensor, value: Tensor) -> bool:
-    """Whether ``tensor`` still holds ``value``, a copy that may be on the host. A pin may have widened it since."""
+    """Return whether ``tensor``, which a pin may have widened, still holds ``value``, a copy on any device."""
     current = tensor.data.to(value.device, value.dtype)
     if current.shape != value.shape:
         return False

@@ -1,7 +1,7 @@
-"""Large state is copied before a step only once a step was seen to change it. A survey watches over the rest.
+"""Large state is copied before a step only once a step was seen to change it. A scan watches over the rest.
 
-A survey visits all that the model holds. It keeps a fingerprint of each container and, within a budget, a spare copy
-of each array in the host's memory. So a change is found later on, and a tensor's first change can still be undone.
+A scan visits all that the model holds. It keeps a fingerprint of each container and, within a budget, a spare copy
+of each array in CPU memory. So a change is found later on, and a tensor's first change can still be undone.
 """
 
 from __future__ import annotations
@@ -64,24 +64,24 @@ class _Spare(NamedTuple):
     stamp: int
 
 
-class SurveyResult(NamedTuple):
-    """The result of a survey.
+class ScanResult(NamedTuple):
+    """The result of a scan.
 
     Attributes:
-        memento: What the step's own memento does not hold, as far as there are copies of it.
-        changed: Containers and NumPy arrays that changed since the survey before, and tensors that were mended.
+        saved: What the step's own snapshot does not hold, as far as there are copies of it.
+        changed: Containers and NumPy arrays that changed since the scan before, and tensors that were mended.
         exact: The ``id`` of each array whose copy is known to be as the array was before the step.
         cost: Roughly, in microseconds.
     """
 
-    memento: SavedObjects
+    saved: SavedObjects
     changed: list[Part]
     exact: set[int]
     cost: int
 
 
-class Scan:
-    """Remembers the last survey.
+class Scanner:
+    """Runs the scans, and remembers the last.
 
     Attributes:
         modules: Those that the model holds without registering them, as in ``self.teacher = [net]``, by name.
@@ -94,7 +94,7 @@ class Scan:
         self._fingerprints: dict[int, tuple[int, int]] = {}
 
     def tensors(self) -> Iterator[Part]:
-        """Those inside attributes that no step has copied so far."""
+        """Yield the tensors inside attributes that no step has copied so far."""
         return (Part(name, depth, tensor) for name, depth, ref in self._tensors if (tensor := ref()) is not None)
 
     def restore_from_spare(self, tensor: Tensor, stamp: int) -> bool:
@@ -105,16 +105,16 @@ class Scan:
         restore_values(tensor, spare.copy)
         return True
 
-    def run(self, roots: Iterable[tuple[str, Any]], held: set[int], *, after_failure: bool = False) -> SurveyResult:
+    def run(self, roots: Iterable[tuple[str, Any]], held: set[int], *, after_failure: bool = False) -> ScanResult:
         """Visit all in ``roots`` except what is ``held``, which the step has copied.
 
         Args:
             after_failure: If so, values that have become non-finite are replaced by their spares, however old.
         """
-        memento = SavedObjects()
-        changed = list[Part]()
-        exact = set[int]()
-        arrays = sorted(self._walk(roots, held, memento, changed), key=lambda part: part.value.nbytes)
+        saved = SavedObjects()
+        changed: list[Part] = []
+        exact: set[int] = set()
+        arrays = sorted(self._walk(roots, held, saved, changed), key=lambda part: part.value.nbytes)
         self._tensors = [Part(n, depth, weakref.ref(a)) for n, depth, a in arrays if depth and isinstance(a, Tensor)]
         spares = {}
         room = SPARE_BYTES
@@ -123,7 +123,8 @@ class Scan:
             is_tensor = isinstance(part.value, Tensor)
             if is_tensor and array.requires_grad:
                 continue  # a weight that trains would outdate its copy at once
-            if (room := room - max(array.nbytes, _LEAST_SPARE)) < 0:
+            room -= max(array.nbytes, _LEAST_SPARE)
+            if room < 0:
                 break
             spare = self._spare_of(array)
             if spare is not None and _same(array, spare.copy):
@@ -134,23 +135,22 @@ class Scan:
                 if spare is not None and ((after_failure and _mend(array, spare.copy)) or not is_tensor):
                     changed.append(part)
                 copy = array.detach().to("cpu", copy=True) if is_tensor else array.copy()
-            spares[id(array)] = _Spare(
-                weakref.ref(array), copy, private_tensors.write_count([array]) if is_tensor else 0
-            )
-            memento.keep_value(array, copy)
+            stamp = private_tensors.write_count([array]) if is_tensor else 0
+            spares[id(array)] = _Spare(weakref.ref(array), copy, stamp)
+            saved.keep_value(array, copy)
         self._spares = spares
         cost = 3 * (len(self._fingerprints) + len(arrays)) + sum(s.copy.nbytes for s in spares.values()) // 2048
         cost += sum(size for size, _ in self._fingerprints.values()) // 8
-        return SurveyResult(memento, changed, exact if after_failure else set(spares), cost)
+        return ScanResult(saved, changed, exact if after_failure else set(spares), cost)
 
     def _walk(
-        self, roots: Iterable[tuple[str, Any]], held: set[int], memento: SavedObjects, changed: list[Part]
+        self, roots: Iterable[tuple[str, Any]], held: set[int], saved: SavedObjects, changed: list[Part]
     ) -> Iterator[Part]:
         """Keep and compare the containers, and yield the arrays."""
         earlier = self._fingerprints
         self._fingerprints = {}
         self.modules = {}
-        seen = set[int]()
+        seen: set[int] = set()
         for name, root in roots:
             pending = deque([(root, 0, True)])
             room = _MOST_OBJECTS
@@ -172,7 +172,7 @@ class Scan:
                     # Appending to a long container is undone in any case.
                     same = before == now or (before[0] > LONG and before == _fingerprint(parts, before[0]))
                     if id(value) not in held:
-                        memento.keep_holder(value, holder)
+                        saved.keep_holder(value, holder)
                         if not same:
                             changed.append(Part(name, depth, value))
                     # The items of a list that was filled anew may lie at the addresses of its old ones.
@@ -201,6 +201,7 @@ def _same(array: Any, copy: Any) -> bool:
 
 
 def _mend(array: Any, copy: Any) -> bool:
+    """Replace the non-finite values of ``array`` by those of ``copy``. Return whether it counts as changed."""
     if array.shape != copy.shape:
         return False
     if isinstance(array, Tensor):

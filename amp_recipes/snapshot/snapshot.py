@@ -15,7 +15,7 @@ from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator
 from amp_recipes.snapshot.model_state import ModelState, Slot
 from amp_recipes.snapshot.random_state import RandomState
 from amp_recipes.snapshot.saved_objects import SavedObjects
-from amp_recipes.snapshot.scan import Part, SurveyResult
+from amp_recipes.snapshot.scan import Part, ScanResult
 from amp_recipes.torch_hooks import private_autograd, private_ops, private_tensors
 
 
@@ -37,11 +37,13 @@ class Snapshot:
         self.random = RandomState(state.device)
         self.memento = SavedObjects([*state.spared, *spared])
         self.left: dict[str, None] = {}
-        self._survey: SurveyResult | None = None
+        self._scan: ScanResult | None = None
         self._written: list[tuple[Part, int]] = []  # by the first attempt, each with its stamp from before
-        self._attempted = self._watched = self.was_restored = False
+        self._attempted = False
+        self._watched = False
+        self.was_restored = False
         self._iterators: list[tuple[Slot, RewindableIterator]] = []
-        survey_is_due = state.begin_step(training=training)
+        scan_is_due = state.begin_step(training=training)
         buffers = state.buffers()
         attributes = state.attributes()
         for slot in attributes:
@@ -53,8 +55,8 @@ class Snapshot:
             self.memento.keep(part)
         self._slots = buffers + attributes
         self._uncopied = state.keep(self._slots, self.memento)
-        if survey_is_due:
-            self._survey = state.survey(self._slots, self.memento.held)
+        if scan_is_due:
+            self._scan = state.scan(self._slots, self.memento.held)
             buffers = state.buffers()  # it may have found further modules
             self._slots = buffers + state.attributes()
             self._uncopied = state.keep(self._slots, self.memento)
@@ -64,13 +66,13 @@ class Snapshot:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Around each attempt. In the first, it finds out which tensors without a copy the step writes to."""
+        """Wrap an attempt. In the first, find out which tensors without a copy the step writes to."""
         if self._attempted:
             yield
             return
         self._attempted = True
         tensors = [part.value for part in self._uncopied]
-        if self._training and self._survey is not None:
+        if self._training and self._scan is not None:
             self._watched = self._state.steps == 1 or not all(tensor.requires_grad for tensor in tensors)
         before = private_tensors.stamps(tensors)
         try:
@@ -111,14 +113,16 @@ class Snapshot:
         self.was_restored = True
         self.memento.restore(parameters=parameters)
         for part, stamp in self._written:
-            if id(part.value) not in self.memento.held and not self._state.scans.restore_from_spare(part.value, stamp):
+            if id(part.value) not in self.memento.held and not self._state.scanner.restore_from_spare(
+                part.value, stamp
+            ):
                 self.left[part.name] = None
         self._written = []
-        if self._survey is None:  # from here on, the replays have the best copies that can be had
-            self._survey = self._state.survey(self._slots, self.memento.held, after_failure=True)
-            self.left.update(dict.fromkeys(part.name for part in self._survey.changed))
+        if self._scan is None:  # from here on, the replays have the best copies that can be had
+            self._scan = self._state.scan(self._slots, self.memento.held, after_failure=True)
+            self.left.update(dict.fromkeys(part.name for part in self._scan.changed))
         else:
-            self._survey.memento.restore(parameters=parameters)
+            self._scan.saved.restore(parameters=parameters)
         if random:
             self.random.restore()
         for _, iterator in self._iterators:
@@ -131,15 +135,15 @@ class Snapshot:
                 slot.holder[slot.key] = iterator.source
 
     def drawn(self) -> dict[str, Any]:
-        """What the step has taken from the model's iterators."""
+        """Return what the step has taken from the model's iterators."""
         return {f"next(self.{slot.key})": iterator.items for slot, iterator in self._iterators}
 
     def checked(self, *, metrics: bool) -> list[Tensor]:
-        """The buffers, and perhaps the metrics' states, as they are now."""
+        """Return the buffers, and perhaps the metrics' states, as they are now."""
         return [now for _, _, now in self._changeable(metrics)]
 
     def corrupt(self, *, metrics: bool) -> dict[str, Tensor]:
-        """Those that the step made non-finite. Those that would raise the alarm at every step become exempt."""
+        """Return the buffers and metric states that the step made non-finite. Exempt those that were so before."""
         found = {}
         for name, tensor, now in self._changeable(metrics):
             before = self.memento.value_of(tensor)
@@ -163,11 +167,11 @@ class Snapshot:
         self._state.changes.add(part)
         self.memento.keep_value(part.value, value)
         # If a replay writes to it, so did the first attempt, unless its spare copy says otherwise.
-        if not self._watched and self._survey is not None and id(part.value) not in self._survey.exact:
+        if not self._watched and self._scan is not None and id(part.value) not in self._scan.exact:
             self.left[part.name] = None
 
     def _changeable(self, metrics: bool) -> list[tuple[str, Tensor, Tensor]]:
-        """The name of each slot whose tensor has a copy, that tensor, and the one that is in the slot now."""
+        """Return the name of each slot whose tensor has a copy, that tensor, and the one that is in the slot now."""
         copied = self.memento.copied
         exempt = self._state.exempt
         return [

@@ -45,8 +45,9 @@ def is_lost(error: BaseException) -> bool:
 
 
 def advise_if_lost(error: BaseException) -> bool:
-    """Whether ``error``, or one that led to it, says that the device is lost. If so, it gets a note on what to try."""
-    if lost := any(map(is_lost, _chain(error))):
+    """Return whether ``error``, or one that led to it, says that the device is lost. If so, add advice to it."""
+    lost = any(map(is_lost, _chain(error)))
+    if lost:
         _advise(error)
     return lost
 
@@ -78,13 +79,14 @@ def keeping_first_error(step: Callable[P, T]) -> Callable[P, T]:
 def put_down_to(first: BaseException | None, error: BaseException) -> None:
     """If ``error`` says that the device is lost, chain it to ``first``, which was caught before the device was used."""
     chain = list(_chain(error))
-    if first is not None and first not in chain and (lost := list(filter(is_lost, chain))):
+    lost = list(filter(is_lost, chain))
+    if lost and first is not None and first not in chain:
         lost[-1].__context__ = first
 
 
 @contextmanager
 def unless_lost(error: BaseException | None) -> Iterator[None]:
-    """For clean-up after ``error``, which need not say that the device is lost, and must stay the last one raised."""
+    """Wrap the clean-up after ``error``, so that what a lost device raises there does not take its place."""
     try:
         yield
     except RuntimeError as further:
@@ -94,7 +96,7 @@ def unless_lost(error: BaseException | None) -> Iterator[None]:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """``error``, and then those that were being handled when it was raised."""
+    """Yield ``error``, and then those that were being handled when it was raised."""
     while error is not None:
         yield error
         error = error.__context__
@@ -145,7 +147,7 @@ def _binary_cross_entropy(kernel: Callable[..., Tensor], *args: Any, **options: 
 
 
 def _can_check(values: Tensor) -> bool:
-    """The kernel itself refuses a wrong dtype, and a read would break the capture of a CUDA graph."""
+    """Return whether to read them. The kernel refuses a wrong dtype, and a read would break CUDA graph capture."""
     capturing = getattr(torch.get_device_module(values.device), "is_current_stream_capturing", None)
     return values.is_floating_point() and values.numel() > 0 and not (capturing and capturing())
 

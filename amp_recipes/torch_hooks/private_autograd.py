@@ -30,7 +30,7 @@ def running_node() -> Node | None:
 
 
 def saving_hooks() -> Any:
-    """Autograd's hooks that pack and unpack saved tensors, such as a checkpoint's, or None. Only the innermost run."""
+    """Return the innermost hooks that pack and unpack saved tensors, such as a checkpoint's, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
@@ -40,7 +40,7 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:
-    """What ``node`` keeps for backward, except what a hook holds: unpacking that would recompute or fetch it."""
+    """Yield what ``node`` keeps for backward, except what a hook holds: unpacking would recompute or fetch it."""
     for name in _saved_names(type(node)):
         with suppress(RuntimeError):  # freed, or changed in place since
             raw = getattr(node, name)

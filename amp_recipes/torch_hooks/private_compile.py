@@ -18,7 +18,7 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
 
 
 def has_compiled_anything() -> bool:
-    """In this process, since the last ``torch.compiler.reset``."""
+    """Return whether this process has compiled a frame since the last ``torch.compiler.reset``."""
     return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
 
 
@@ -27,7 +27,7 @@ def without_compile_wrappers(path: str) -> str:
 
 
 def compiled_callables(module: nn.Module) -> list[Any]:
-    """What of ``module`` itself is compiled: by ``torch.compile(module)``, ``module.compile()`` or as a method."""
+    """Return what of ``module`` itself is compiled: by ``torch.compile``, ``module.compile()`` or as a method."""
     # A pin or a hook may have wrapped it.
     held = (vars(v).get("__wrapped__") if type(v) is functools.partial else v for v in vars(module).values())
     functions = (value for value in held if type(value) is FunctionType)

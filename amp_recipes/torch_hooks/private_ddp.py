@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def collectives_by_group() -> dict[str, int]:
-    """How many this process has begun in each of its groups, by a name that is the same on all ranks."""
+    """Count the collectives that this process has begun in each group, by a name that is the same on all ranks."""
     names: Any = dist.distributed_c10d._world.pg_names
     return {name: group._get_sequence_number_for_group() for group, name in list(names.items())}
 
@@ -29,8 +29,7 @@ def steps_an_optimizer(hook: Any) -> bool:
 
 def collectives_so_far() -> int:
     """A count that rises with every collective of this process, in any group."""
-    groups: Any = dist.distributed_c10d._world.pg_map
-    return sum(group._get_sequence_number_for_group() for group in groups)
+    return sum(collectives_by_group().values())
 
 
 def detach_reducer(ddp: DistributedDataParallel) -> None:

@@ -21,5 +21,5 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
 
 @torch.compiler.assume_constant_result
 def is_tracing_subgraph() -> bool:
-    """While compiling: whether this is the body of a checkpoint or a ``cond``, which may change nothing outside it."""
+    """Return whether Dynamo is in the body of a checkpoint or a ``cond``, which may change nothing outside it."""
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None

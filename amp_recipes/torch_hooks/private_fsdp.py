@@ -15,17 +15,17 @@ from amp_recipes.torch_hooks.patching import patch
 
 
 def is_unit(module: object) -> bool:
-    """Whether ``fully_shard`` was called on it. That package is slow to import, and until then there is none."""
+    """Return whether ``fully_shard`` was called on it, without importing that slow package."""
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
 def begins_gather(op: Any) -> bool:
-    """That op returns the whole buffer of a gather, of which it has written only this rank's part."""
+    """Return whether ``op`` returns the whole buffer of a gather, of which it has written only this rank's part."""
     return getattr(op, "__name__", "") == "all_gather_copy_in.default"
 
 
 def leads_its_unit(module: Any) -> bool:
-    """Modules that were sharded as a list are gathered when the first of them is called."""
+    """Return whether calling ``module`` gathers its unit. Of modules sharded as a list, only the first does."""
     return module._get_fsdp_state()._modules[0] is module
 
 
@@ -95,7 +95,7 @@ def gathered_weights(units: list[Any]) -> list[tuple[Tensor, Tensor | None]]:
 
 
 def gradient_holders(units: list[Any]) -> Iterator[tuple[Tensor, Any, str]]:
-    """Where gradients wait while their reduction is switched off: a sharded weight, an object and its attribute."""
+    """Yield where gradients wait while their reduction is off: a sharded weight, an object and its attribute."""
     for group in _groups_in(units):
         for weight in group.fsdp_params:
             yield weight.sharded_param, weight, "unsharded_accumulated_grad"
@@ -136,12 +136,12 @@ def _groups_in(units: list[Any]) -> list[Any]:
 
 
 def _groups(state: Any) -> list[Any]:
-    """In torch 2.10 a unit has one group at most."""
-    return (
-        state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [*filter(None, [state._fsdp_param_group])]
-    )
+    """Return a unit's groups of weights. In torch 2.10 it has one at most."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def is_under_fsdp(module: nn.Module) -> bool:
-    """In either version of FSDP, and also while the module's weights are gathered."""
+    """Return whether either version of FSDP manages the module, also while its weights are gathered."""
     return bool(vars(module).get("_is_fsdp_managed_module"))

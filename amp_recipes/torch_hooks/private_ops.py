@@ -66,7 +66,7 @@ _CALLING_OTHER_OPS = {
 
 @functools.cache
 def _calls_other_ops(op: Any) -> bool:
-    """Another library's op may call anything, as one made with ``torch.library.custom_op`` does."""
+    """Return whether the op's kernel may call ops that autocast casts, as any ``torch.library.custom_op`` may."""
     if type(op) is not torch._ops.OpOverload or not torch._C._dispatch_has_kernel(op.name()):
         return False
     return op.namespace != "aten" or op.name() in _CALLING_OTHER_OPS
@@ -80,13 +80,13 @@ def _autocast_ends_above(op: Any, device: str) -> bool:
 
 
 def device_types() -> tuple[str, ...]:
-    """Those that may have an autocast, the accelerator's first."""
+    """Return the device types that may have an autocast, the accelerator's first."""
     accelerator = torch.accelerator.current_accelerator()
     return ("cpu",) if accelerator is None else (accelerator.type, "cpu")
 
 
 def without_modes() -> AbstractContextManager[Any]:
-    """For ops that are not the model's, and that a mode of the user's, such as a counter, should not see."""
+    """Hide the guard's own ops from the user's dispatch modes, such as a counter."""
     return _disable_current_modes()
 
 
@@ -113,7 +113,7 @@ def below_cpu_autocast(op: Any, keyset: torch.DispatchKeySet, /, *args: Any, **k
 
 @functools.cache
 def argument_names(op: Any) -> tuple[str, ...]:
-    """Empty for a higher-order op, which declares none."""
+    """Return the names of the op's arguments. A higher-order op declares none."""
     return tuple(a.name for a in op._schema.arguments) if isinstance(op, torch._ops.OpOverload) else ()
 
 

@@ -14,17 +14,17 @@ METRIC_INTERNALS = frozenset({"_defaults", "_persistent", "_reductions"})  # tor
 
 
 def largest_magnitudes(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Sequence[Tensor]:
-    """One fused pass on an accelerator. Only this norm cannot overflow on finite input."""
+    """Return each tensor's inf norm, the only one that cannot overflow. One fused pass on an accelerator."""
     return torch._foreach_norm(list(tensors), float("inf"), dtype=dtype)
 
 
 def highest_values(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """One fused pass on an accelerator, which passes NaN on. CUDA may give 0 in place of a negative result."""
+    """Return each tensor's maximum, or NaN, in one fused pass. CUDA may give 0 in place of a negative result."""
     return torch._foreach_max(list(tensors))
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The length of each, in fp32 at least. One fused pass on an accelerator."""
+    """Return each tensor's 2-norm, in fp32 at least. One fused pass on an accelerator."""
     return torch._foreach_norm(list(tensors), 2, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
 
 
@@ -48,7 +48,7 @@ def add_all(targets: Sequence[Tensor], others: Sequence[Tensor]) -> None:
 
 
 def multiply_all(targets: Sequence[Tensor], factor: float) -> None:
-    """Where the op is not fused, a plain number would first be rounded to half precision. CUDA unpacks this one."""
+    """Multiply in place. The factor goes as a tensor, since an unfused op would round a number to half precision."""
     dtype = torch.promote_types(targets[0].dtype, torch.float32).to_real()
     torch._foreach_mul_(list(targets), torch.tensor(factor, dtype=dtype, device="cpu"))
 
@@ -59,7 +59,7 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 
 def stamps(tensors: Sequence[Tensor]) -> list[int]:
-    """For each tensor a number that changes when it is written to or given other memory, unless through ``.data``."""
+    """Return a number for each tensor that changes with a write or new memory, unless through ``.data``."""
     with suppress(RuntimeError):  # asking each tensor for its kind first would double the time
         return [t.data_ptr() + t._version for t in tensors]
     return [(id(t) if t.is_sparse else t.data_ptr()) + (0 if t.is_inference() else t._version) for t in tensors]

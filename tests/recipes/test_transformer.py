@@ -4,9 +4,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from amp_recipes.recipes.compare import compare
 from amp_recipes.recipes.data.sequences import SequenceData
 from amp_recipes.recipes.models.transformer import NextTokenTransformer, Rotary
+from amp_recipes.recipes.run import compare
 from tests.recipes.conftest import QUIET_CPU, composed
 
 

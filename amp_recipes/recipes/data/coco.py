@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,12 +10,8 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from lightning.pytorch.utilities import rank_zero_only
-
 from amp_recipes.recipes.data.files import open_image, with_progress
-from amp_recipes.recipes.errors import RecipeError
-
-log = logging.getLogger(__name__)
+from amp_recipes.recipes.errors import RecipeError, warn
 
 
 @dataclass
@@ -59,7 +54,7 @@ def read_coco(annotations: Path, folder: Path) -> tuple[list[AnnotatedImage], in
             "of the image: multiply by its width and height."
         )
     if empty:
-        rank_zero_only(log.warning)("%s: left out %d boxes that cover none of their image", annotations, empty)
+        warn("%s: left out %d boxes that cover none of their image", annotations, empty)
     return list(images.values()), len(labels)
 
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from amp_recipes.recipes.data import samples
-from amp_recipes.recipes.data.classes import DataWithClasses
 from amp_recipes.recipes.data.coco import AnnotatedImage, category_names, read_coco
 from amp_recipes.recipes.data.files import existing_folder, open_image, unit_pixels
-from amp_recipes.recipes.data.loaders import Samples
+from amp_recipes.recipes.data.loaders import DataWithClasses, Samples
 from amp_recipes.recipes.data.splits import split_files
 from amp_recipes.recipes.errors import RecipeError
 

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import logging
-import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_only
 from PIL import Image, ImageOps
 from torch import Tensor
 from tqdm import tqdm
 
-from amp_recipes.recipes.errors import RecipeError
+from amp_recipes.recipes.errors import RecipeError, warn
 
 T = TypeVar("T")
-
-log = logging.getLogger(__name__)
 
 # A file of these that does not open is broken, and stops the run. Any other is an image if Pillow reads it.
 IMAGE_SUFFIXES = (".jfif", ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
@@ -48,9 +43,7 @@ def find_images(folder: Path) -> list[Path]:
     if not found:
         raise RecipeError(f"{folder} holds no image that Pillow reads{f', only {kinds}' if others else ''}")
     if others:
-        rank_zero_only(log.warning)(
-            f"Left out {len(others)} of the files in {folder}, which Pillow cannot read: {kinds}"
-        )
+        warn(f"Left out {len(others)} of the files in {folder}, which Pillow cannot read: {kinds}")
     return found
 
 
@@ -87,19 +80,9 @@ def raw_pixels(image: Image.Image) -> Tensor:
 
 def unit_pixels(image: Image.Image) -> Tensor:
     """3 x height x width, from 0 to 1. A floating-point file keeps its values."""
-    white = 1 if image.mode == "F" else 65535 if is_deep(image) else 255
-    return raw_pixels(image) / white
-
-
-def split(items: Sequence[T], val_share: float) -> tuple[list[T], list[T]]:
-    """A training and a validation part, the same for every seed, with one item at least in each."""
-    if not 0 < val_share < 1:
-        raise RecipeError(f"data.val_share must lie between 0 and 1, not {val_share}")
-    if len(items) < 2:
-        raise RecipeError(f"data.images: training and validation need an image each, but there is {len(items)} in all")
-    shuffled = random.Random(0).sample(items, len(items))
-    held_out = min(max(1, round(val_share * len(items))), len(items) - 1)
-    return shuffled[held_out:], shuffled[:held_out]
+    if image.mode == "F":
+        return raw_pixels(image)
+    return raw_pixels(image) / (65535 if is_deep(image) else 255)
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -108,7 +91,7 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
-    """Links are followed, except those that lead back up."""
+    """Yield the files that are not hidden. Links are followed, except those that lead back up."""
     for path in folder.glob("*"):  # iterdir would raise for a folder that is closed to the user, such as lost+found
         if path.name.startswith(HIDDEN):
             continue

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from functools import partial
 from pathlib import Path
 
-from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from torchvision.transforms.functional import resize
 
 from amp_recipes.recipes.data import samples
-from amp_recipes.recipes.data.classes import DataWithClasses
 from amp_recipes.recipes.data.files import existing_folder, find_images, image_sizes, open_image, unit_pixels
-from amp_recipes.recipes.data.loaders import Samples
+from amp_recipes.recipes.data.loaders import DataWithClasses, Samples
 from amp_recipes.recipes.data.splits import has_split_folders, split_files, without_split_folder
-from amp_recipes.recipes.errors import RecipeError
-
-log = logging.getLogger(__name__)
+from amp_recipes.recipes.errors import RecipeError, warn
 
 
 class LabelledData(DataWithClasses):
@@ -71,7 +66,7 @@ class LabelledData(DataWithClasses):
 
 
 def _subfolders(path: Path, folder: Path, in_split_folders: bool) -> tuple[str, ...]:
-    """Those that lead to an image, without ``train`` or ``val``. The first is its label."""
+    """Return the folders that lead to an image, without ``train`` or ``val``. The first is its label."""
     subfolders = (without_split_folder(path) if in_split_folders else path).parent.parts
     if not subfolders:
         raise RecipeError(
@@ -82,11 +77,11 @@ def _subfolders(path: Path, folder: Path, in_split_folders: bool) -> tuple[str, 
 
 
 def _warn_if_classes_lie_deeper(subfolders: set[tuple[str, ...]]) -> None:
-    """As in ``seg_train/cat`` beside ``seg_test/cat``. It could also be ``cat/indoor`` beside ``dog/indoor``."""
+    """Warn of ``seg_train/cat`` beside ``seg_test/cat``. No error: it may be ``cat/indoor`` beside ``dog/indoor``."""
     seen: dict[str, tuple[str, ...]] = {}
     for parts in sorted(subfolders):
         if len(parts) > 1 and (other := seen.setdefault(parts[-1], parts))[0] != parts[0]:
-            rank_zero_only(log.warning)(
+            warn(
                 f"{other[0]} and {parts[0]} are taken for classes, but both hold a folder {parts[-1]}. If that is "
                 f"the class, arrange the images as train/{parts[-1]} and val/{parts[-1]}."
             )
@@ -98,7 +93,7 @@ def _labels(names: list[str], numeric: bool) -> dict[str, float]:
     if numeric and not words:
         return {name: float(name) for name in names}
     if numeric and words != names:
-        rank_zero_only(log.warning)(
+        warn(
             f"The folder name {words[0]} is not a number like 2.5, so the model learns each folder's place in sorted "
             "order, not its name. To learn the numbers, rename or remove that folder."
         )

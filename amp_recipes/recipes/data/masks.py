@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_only
 from PIL import Image
 
 from amp_recipes.recipes.data.files import is_deep, open_image, with_progress
-from amp_recipes.recipes.errors import RecipeError
-
-log = logging.getLogger(__name__)
+from amp_recipes.recipes.errors import RecipeError, warn
 
 MOST_CLASSES = 256
 TRANSPARENT = -1
@@ -70,7 +66,7 @@ class MaskClasses:
         self.names_in = {mask.path: {*map(self._name, values)} for mask, values in zip(masks, held, strict=True)}
         if disagreement := _disagreement(masks, held):
             examples = "; ".join(f"{self._name(value)} in mode {mode}" for mode, value in disagreement.items())
-            rank_zero_only(log.warning)(
+            warn(
                 f"Masks of different modes mark their objects differently ({examples}), so these are separate "
                 "classes. If they are not meant to be, save all the masks with the same values."
             )
@@ -90,7 +86,9 @@ class MaskClasses:
     def _name(self, value: int) -> str:
         if self._by_number:
             return str(value)
-        return "transparent" if value == TRANSPARENT else f"#{value:06x}" if value % GREY else str(value // GREY)
+        if value == TRANSPARENT:
+            return "transparent"
+        return f"#{value:06x}" if value % GREY else str(value // GREY)
 
 
 def _survey(path: Path) -> _Survey:
@@ -98,7 +96,8 @@ def _survey(path: Path) -> _Survey:
     if mask.format in ("JPEG", "MPO") or (mask.mode == "F" and (np.array(mask) % 1).any()):
         raise _not_a_mask(path)
     pixels = _colours(mask)
-    if len(colours := np.unique(pixels)) > MOST_CLASSES:
+    colours = np.unique(pixels)
+    if len(colours) > MOST_CLASSES:
         raise _not_a_mask(path)
     palette = tuple(mask.getpalette() or ()) if mask.mode == "P" else ()
     numbers = np.unique(np.array(mask)).astype(np.int64) if len(mask.getbands()) == 1 else None
@@ -140,7 +139,7 @@ def _warn_if_smoothed(masks: list[_Survey], colours: list[np.ndarray], solid_col
     thin = np.setdiff1d(np.concatenate(colours), solid)
     if len(thin) > max(MOST_THIN_CLASSES, len(solid)):
         example = next(mask.path for mask, held in zip(masks, colours, strict=True) if np.isin(held, thin).any())
-        rank_zero_only(log.warning)(
+        warn(
             f"{len(thin)} of the masks' values appear only as specks or thin edges, as in {example}, and each is "
             "taken for a class. If smoothing or lossy compression made them, save the masks as PNG, with hard edges."
         )

@@ -13,9 +13,8 @@ from torchvision.transforms.functional import resize
 from typing_extensions import override
 
 from amp_recipes.recipes.data import samples
-from amp_recipes.recipes.data.classes import DataWithClasses
 from amp_recipes.recipes.data.files import existing_folder, find_images, open_image, raw_pixels, with_progress
-from amp_recipes.recipes.data.loaders import Samples
+from amp_recipes.recipes.data.loaders import DataWithClasses, Samples
 from amp_recipes.recipes.data.masks import MaskClasses
 from amp_recipes.recipes.data.splits import split_files
 from amp_recipes.recipes.errors import RecipeError
@@ -101,7 +100,7 @@ def _pairs(images: Path, masks: Path, val_share: float) -> list[list[tuple[Path,
     pairs = [[(frame, mask_of(frame)) for frame in part] for part in parts]
     for frame, mask in with_progress([*pairs[0], *pairs[1]]):  # decoded, so that a broken file is found before training
         size = open_image(frame).size
-        (width, height) = open_image(mask).size
+        width, height = open_image(mask).size
         if size != (width, height):
             raise RecipeError(f"{mask} is {width} x {height}, but {frame} is {size[0]} x {size[1]}")
     return pairs

@@ -41,12 +41,15 @@ def write_incident(
     origin = verdict.origin or Origin(OriginKind.COMPUTED, Site())
     site = origin.site
     rank = verdict.ranks[0] if verdict.ranks else 0
-    when = [f"step {step}" if stage != "diagnose" else "", "" if stage in ("train", "diagnose") else stage]
-    when.append(f"rank {rank}" if several_ranks else "")
+    when = [] if stage == "diagnose" else [f"step {step}"]
+    if stage not in ("train", "diagnose"):
+        when.append(stage)
+    if several_ranks:
+        when.append(f"rank {rank}")
     headline = _headline(verdict, origin, tree)
     device = next((weight.device.type for weight in tree.root.parameters()), "cpu")
     lines = [
-        f"{', '.join(filter(None, when))}: {headline}".removeprefix(": "),
+        f"{', '.join(when)}: {headline}" if when else headline,
         " ".join(filter(None, [reason(verdict, origin, tree, position), verdict.remark])),
         _bug_report(origin) if verdict.cause is Cause.KERNEL else "",
         done,
@@ -63,7 +66,7 @@ def write_incident(
 
 def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
     half = origin.dtype if origin.in_half else "half-precision"
-    gradient = " gradient" * (verdict.phase == "backward")
+    gradient = " gradient" if verdict.phase == "backward" else ""
     where = "" if origin.site.module is None else f" in {module_in_words(origin.site, tree)}"
     if verdict.cause is Cause.PRECISION and origin.kind is OriginKind.RAISED:
         return f"an exception that only half precision causes{where}"
@@ -96,7 +99,7 @@ def _bug_report(origin: Origin) -> str:
 
 
 def _usual_remedy(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
-    """What the field does about it, where that is better than a pin or a skip."""
+    """Return what the field does about it, where that is better than a pin or a skip."""
     if verdict.cause is Cause.DATA and (origin.dtype, origin.value) == ("fp16", "inf"):
         return "If your code casts it to fp16, that makes inf of any value over 65504: leave it in fp32."
     if verdict.cause is not Cause.PRECISION:

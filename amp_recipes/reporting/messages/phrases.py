@@ -28,6 +28,15 @@ def listing(items: Sequence[object]) -> str:
     return as_text(", ".join(map(str, items[:_MOST_LISTED]))) + more
 
 
+def counted(count: int, noun: str, plural_ending: str = "s") -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}{plural_ending}"
+
+
+def shortened(items: list[str], most: int) -> list[str]:
+    """Return at most that many items, of which the last may be "and 3 more"."""
+    return items if len(items) <= most else [*items[: most - 1], f"and {len(items) - most + 1} more"]
+
+
 def percent(share: float) -> str:
     return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0%", "%")
 
@@ -38,13 +47,15 @@ def position_in_words(position: Position) -> str:
 
 
 def line_of(site: Site) -> str:
-    """As in ``" at model.py:12"``. A library's file comes with its package, since many are called `layer.py`."""
+    """Return words such as ``" at model.py:12"``. A library's file comes with its package, since names repeat."""
     if site.source is None:
         return ""
     *folders, name = PurePath(site.source).parts
     roots = [index for index, folder in enumerate(folders) if folder in ("site-packages", "dist-packages")]
     package = folders[roots[-1] + 1 :] if roots else []
-    return f" at {'/'.join([*package[:1], *['...'] * (len(package) > 1), name])}"
+    if len(package) > 1:
+        package = [package[0], "..."]
+    return f" at {'/'.join([*package, name])}"
 
 
 def operation(origin: Origin) -> str:
@@ -53,16 +64,16 @@ def operation(origin: Origin) -> str:
         op = "code outside torch's ops (a custom kernel, or memory that nothing wrote)"
     if origin.site.in_backward:
         return f"{op}{line_of(origin.site)}, in the backward pass,"
-    return f"{'the gradient of ' * origin.backward}{op}{line_of(origin.site)}"
+    return f"{'the gradient of ' if origin.backward else ''}{op}{line_of(origin.site)}"
 
 
 def path_in_words(path: str) -> str:
-    """A bare number would not read as a module."""
+    """Return a module's path for a message. A bare number would not read as a module."""
     return f"module {path!r}" if path.isdigit() else as_text(path) or "the step's own code"
 
 
 def module_in_words(site: Site, tree: ModuleTree) -> str:
-    """A path with its class; for the model's own code, the method if the line lies in one."""
+    """Return a path with its class; for the model's own code, the method if the line lies in one."""
     if path := site.module:
         kind = f" ({type(tree.modules[path]).__name__})" if path in tree.modules else ""
         return f"{path_in_words(path)}{kind}"

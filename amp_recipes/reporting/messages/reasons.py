@@ -50,22 +50,22 @@ def reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Positio
 
 
 def _precision(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
-    failure = verdict.failure
     op = operation(origin)
     error = verdict.failure.error or ""
     if origin.kind is OriginKind.RAISED:
         what = op.replace(f"{origin.site.op} ", "The code ") if error.startswith(f"{origin.site.op}:") else op
         return f"{what} failed with {error.rstrip('.')}. The same step runs in fp32."
-    then = f" The step then raised {error}." * bool(error)
-    then += " The same step is finite in fp32." * (bool(verdict.pins) and not failure.ok)
+    then = f" The step then raised {error}." if error else ""
+    if verdict.pins and not verdict.failure.ok:
+        then += " The same step is finite in fp32."
     if origin.true_peak is None or not (origin.overflowed and origin.in_half):
         why = ", since half precision had rounded its input to a value where it is undefined"
-        return f"{op} gave {origin.value}{why * (origin.true_peak is not None)}.{then}"
+        return f"{op} gave {origin.value}{'' if origin.true_peak is None else why}.{then}"
     reached = f"{origin.true_peak:.3g}".replace("e+0", "e").replace("e+", "e")
     limit = f"{origin.dtype}'s {_LIMITS[origin.dtype]}"
     if origin.true_peak < float(_LIMITS[origin.dtype]):
         switch = f" Its partial sums may be kept in {origin.dtype}; {origin.switch} = False stops that."
-        return f"{op} passes {limit} on its way to {reached}.{switch * bool(origin.switch)}{then}"
+        return f"{op} passes {limit} on its way to {reached}.{switch if origin.switch else ''}{then}"
     what = f"The input of {path_in_words(origin.site.module or '')}" if is_input_cast(origin, tree) else op
     return f"{what} reaches {reached}, over {limit}.{then}"
 
@@ -81,9 +81,12 @@ def _first_seen(verdict: Verdict, origin: Origin) -> str:
 def _data(verdict: Verdict, origin: Origin, position: Position) -> str:
     samples = verdict.failure.bad_fields.get(origin.name or "", ())
     field = f"`{origin.name}`" if origin.name else "an input of the step"
-    holder = f"sample{'s' * (len(samples) > 1)} {listing(samples)} of {field}" if samples else field
-    where = position_in_words(position)
-    sentence = f"{where}: ".removeprefix(": ") + f"{holder} hold{'s' * (len(samples) < 2)} "
+    if len(samples) > 1:
+        sentence = f"samples {listing(samples)} of {field} hold "
+    else:
+        sentence = f"sample {listing(samples)} of {field} holds " if samples else f"{field} holds "
+    if where := position_in_words(position):
+        sentence = f"{where}: {sentence}"
     return f"{sentence[0].upper()}{sentence[1:]}{origin.value if origin.site.op else 'NaN or inf'}."
 
 
@@ -103,7 +106,8 @@ def _rounding(verdict: Verdict, rounding: Rounding, origin: Origin) -> str:
     suspect = rounding.suspect
     error = f"{rounding.suspect.error:.0%}"
     shows = operation(Origin(OriginKind.COMPUTED, suspect.site))
-    shows += f" in {suspect.site.module or 'the model'}" if suspect.site.module != origin.site.module else ""
+    if suspect.site.module != origin.site.module:
+        shows += f" in {suspect.site.module or 'the model'}"
     wrong = f"{error} of the results of {shows} are wrong" if suspect.discrete else f"{shows} is off by {error}"
     if verdict.fields:
         lost = f"The cast of the batch rounds {listing(verdict.fields)} to {origin.dtype}, so that {wrong}"
