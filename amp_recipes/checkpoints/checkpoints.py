@@ -144,7 +144,7 @@ class Checkpoints:
                 _release(self._saved.pop(older))
 
     def distrust_unjudged(self) -> None:
-        """Mark the latest checkpoint as bad unless it was judged: after a rollback, the next loss says nothing of it."""
+        """Mark the latest checkpoint as bad unless it was judged: a loss after a rollback says nothing of it."""
         self.judge(self.latest, ordinary=False)
 
     def keep_for_good(self) -> str | None:
@@ -187,7 +187,7 @@ class Checkpoints:
                 saved.overwritten = True
 
     def _last_good(self) -> _Saved | None:
-        """Return a good checkpoint. All are from one step; take the first, as a host saves the one it overwrites last."""
+        """Return the first good checkpoint: all are from one step, and a host saves the one it overwrites last."""
         good = sorted((saved for saved in self._saved.values() if saved.good), key=lambda saved: saved.kept is None)
         return next((saved for saved in good if saved.is_kept or saved.is_in_place), None)
 

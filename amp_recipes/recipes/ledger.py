@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
+
+from amp_recipes.numerics.nested import tensors_in
 
 
 class Ledger(Callback):
@@ -62,7 +63,7 @@ class Ledger(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        self._last_loss_finite = _finite(_tensors(loss))
+        self._last_loss_finite = _finite(tensors_in(loss))
         if not self._last_loss_finite and self.first_bad_loss is None:
             self.first_bad_loss = self._step
         done = batch_idx + 1
@@ -82,18 +83,12 @@ class Ledger(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
     ) -> None:
         self.eval_batches += 1
-        self.bad_eval_batches += not _finite(_tensors(outputs))
+        self.bad_eval_batches += not _finite(tensors_in(outputs))
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         counts = torch.tensor([self.eval_batches, self.bad_eval_batches], device=pl_module.device)
         self.eval_batches, self.bad_eval_batches = trainer.strategy.reduce(counts, reduce_op="sum").tolist()
-
-
-def _tensors(outputs: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    apply_to_collection(outputs, Tensor, found.append, allow_frozen=True)
-    return found
 
 
 def _finite(tensors: Iterable[Tensor]) -> bool:

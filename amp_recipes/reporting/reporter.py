@@ -8,13 +8,11 @@ from typing import Any
 
 from amp_recipes.incident import AuditReport, Incident, Status
 from amp_recipes.reporting.console import Console
-from amp_recipes.reporting.incident_log import IncidentLog
+from amp_recipes.reporting.incident_log import IncidentLog, SavedBatches
 from amp_recipes.reporting.messages.phrases import as_text, message_of
-from amp_recipes.reporting.outputs import Output
-from amp_recipes.reporting.saved_batches import SavedBatches
+from amp_recipes.reporting.outputs import Dashboard, Output
 from amp_recipes.reporting.scalars import Row, Scalars, audit_scalars
 from amp_recipes.reporting.summary import Skips, Usage
-from amp_recipes.reporting.tensorboard import Dashboard
 
 
 class Reporter:

@@ -10,11 +10,10 @@ import torch
 
 from amp_recipes import Action, Cause, command
 from amp_recipes.doctor import cli
-from amp_recipes.doctor.drill import check_fault
-from amp_recipes.doctor.faults import FAULTS
+from amp_recipes.doctor.cli import measure_overhead
+from amp_recipes.doctor.faults import FAULTS, check_fault
 from amp_recipes.doctor.finding import Grade
 from amp_recipes.doctor.kernels import COMMON, REPORTED, check_kernel
-from amp_recipes.doctor.overhead import measure_overhead
 from amp_recipes.recipes.faults import SimulatedFaultyConvolution
 from amp_recipes.torch_hooks.kernel_overrides import wrap_kernel
 from tests.toys import DEVICE

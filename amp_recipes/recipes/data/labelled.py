@@ -10,9 +10,17 @@ from torch import Tensor
 from torchvision.transforms.functional import resize
 
 from amp_recipes.recipes.data import samples
-from amp_recipes.recipes.data.files import existing_folder, find_images, image_sizes, open_image, unit_pixels
+from amp_recipes.recipes.data.files import (
+    existing_folder,
+    find_images,
+    has_split_folders,
+    image_sizes,
+    open_image,
+    split_files,
+    unit_pixels,
+    without_split_folder,
+)
 from amp_recipes.recipes.data.loaders import DataWithClasses, Samples
-from amp_recipes.recipes.data.splits import has_split_folders, split_files, without_split_folder
 from amp_recipes.recipes.errors import RecipeError, warn
 
 
@@ -35,7 +43,6 @@ class LabelledData(DataWithClasses):
     ) -> None:
         super().__init__(batch_size, num_workers)
         if images is None:
-            self.num_classes = 10
             self.class_names = [*map(str, range(10))]
             self.train_set = Samples(samples.labelled_digits("train", image_size))
             self.val_set = Samples(samples.labelled_digits("val", image_size))
@@ -49,7 +56,6 @@ class LabelledData(DataWithClasses):
         subfolders = {path: _subfolders(path, folder, in_split_folders) for path in sorted([*train, *val])}
         names = {path: first for path, (first, *_) in subfolders.items()}
         labels = _labels(sorted(set(names.values())), numeric_labels)
-        self.num_classes = len(labels)
         self.class_names = list(labels)
         if len(labels) < 2:
             raise RecipeError(

@@ -61,6 +61,10 @@ class DataWithClasses(TrainAndValidation):
 
     class_names: list[str]
 
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
     def show_classes(self, unit: str, train: Iterable[str], val: Iterable[str]) -> None:
         """``train`` and ``val`` give a class's name once for each image or box that has it."""
         in_train = Counter(train)

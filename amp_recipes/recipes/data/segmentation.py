@@ -13,10 +13,16 @@ from torchvision.transforms.functional import resize
 from typing_extensions import override
 
 from amp_recipes.recipes.data import samples
-from amp_recipes.recipes.data.files import existing_folder, find_images, open_image, raw_pixels, with_progress
+from amp_recipes.recipes.data.files import (
+    existing_folder,
+    find_images,
+    open_image,
+    raw_pixels,
+    split_files,
+    with_progress,
+)
 from amp_recipes.recipes.data.loaders import DataWithClasses, Samples
 from amp_recipes.recipes.data.masks import MaskClasses
-from amp_recipes.recipes.data.splits import split_files
 from amp_recipes.recipes.errors import RecipeError
 
 
@@ -42,7 +48,6 @@ class SegmentationData(DataWithClasses):
         super().__init__(batch_size, num_workers)
         self.sixteen_bit_from_epoch = sixteen_bit_from_epoch if images is None else None
         if images is None and masks is None:
-            self.num_classes = 2
             self.class_names = ["background", "ink"]
             self.train_set = Samples(samples.scenes("train", 320, image_size), _from_scene)
             self.val_set = Samples(samples.scenes("val", 64, image_size), _from_scene)
@@ -51,7 +56,6 @@ class SegmentationData(DataWithClasses):
         else:
             parts = _pairs(existing_folder(images, "data.images"), existing_folder(masks, "data.masks"), val_share)
             classes = MaskClasses([mask for part in parts for _, mask in part])
-            self.num_classes = len(classes.names)
             self.class_names = classes.names
             self.show_classes(
                 "masks", *([name for _, mask in part for name in classes.names_in[mask]] for part in parts)

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -17,14 +15,14 @@ from torchvision.transforms.functional import normalize
 from typing_extensions import override
 
 from amp_recipes.recipes.errors import RecipeError
-from amp_recipes.recipes.models.schedule import adam_with_cosine_decay
+from amp_recipes.recipes.models.schedule import CosineAdamModule
 
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_STD = [0.229, 0.224, 0.225]
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 
 
-class ResNetClassifier(LightningModule):
+class ResNetClassifier(CosineAdamModule):
     """Only the head trains.
 
     Args:
@@ -33,8 +31,7 @@ class ResNetClassifier(LightningModule):
     """
 
     def __init__(self, *, num_classes: int, weights: str | None = "timm/resnet18.a1_in1k", lr: float = 3e-2) -> None:
-        super().__init__()
-        self.lr = lr
+        super().__init__(lr)
         self.resnet = resnet18()
         if weights is not None:
             _load_backbone(self.resnet, weights)
@@ -60,10 +57,6 @@ class ResNetClassifier(LightningModule):
         self.accuracy.update(logits, labels)
         self.log("val/accuracy", self.accuracy, prog_bar=True)
         return logits
-
-    @override
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return adam_with_cosine_decay(self, self.lr)
 
 
 def _load_backbone(resnet: nn.Module, weights: str) -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate
 from torchmetrics.classification import MulticlassJaccardIndex
@@ -12,7 +10,7 @@ from torchvision.models import shufflenet_v2_x0_5
 from torchvision.ops import Conv2dNormActivation
 from typing_extensions import override
 
-from amp_recipes.recipes.models.schedule import adam_with_cosine_decay
+from amp_recipes.recipes.models.schedule import CosineAdamModule
 
 STAGE2_CHANNELS = 48
 OUTPUT_CHANNELS = 1024
@@ -53,12 +51,11 @@ class Decoder(nn.Module):
         return self.classify(self.fuse(torch.cat([coarse, fine], dim=1)))
 
 
-class ShuffleNetSegmenter(LightningModule):
+class ShuffleNetSegmenter(CosineAdamModule):
     """Takes raw pixel values: the BatchNorm behind the first convolution absorbs their range, in fp32."""
 
     def __init__(self, *, num_classes: int, lr: float = 1e-2) -> None:
-        super().__init__()
-        self.lr = lr
+        super().__init__(lr)
         self.backbone = Backbone()
         self.neck = nn.Identity()
         self.decoder = Decoder(num_classes)
@@ -83,7 +80,3 @@ class ShuffleNetSegmenter(LightningModule):
         self.iou.update(logits, masks)
         self.log("val/mIoU", self.iou, prog_bar=True)
         return logits
-
-    @override
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return adam_with_cosine_decay(self, self.lr)

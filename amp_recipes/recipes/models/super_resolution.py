@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss
 from torchmetrics.image import PeakSignalNoiseRatio
 from typing_extensions import override
 
 from amp_recipes.recipes.data.patches import SCALE
-from amp_recipes.recipes.models.schedule import adam_with_cosine_decay
+from amp_recipes.recipes.models.schedule import CosineAdamModule
 
 
-class SuperResolver(LightningModule):
+class SuperResolver(CosineAdamModule):
     """Learns what bicubic interpolation misses. The head starts at zero, so training starts from bicubic's PSNR."""
 
     def __init__(self, *, lr: float = 1e-3) -> None:
-        super().__init__()
-        self.lr = lr
+        super().__init__(lr)
         self.body = nn.Sequential(
             nn.Conv2d(3, 128, 3, padding=1, bias=False),
             nn.ReLU(inplace=True),
@@ -51,7 +48,3 @@ class SuperResolver(LightningModule):
         self.psnr.update(restored.float(), sharp.float())
         self.log("val/psnr", self.psnr, prog_bar=True)
         return restored
-
-    @override
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return adam_with_cosine_decay(self, self.lr)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from typing_extensions import override
 
 from amp_recipes.recipes.errors import RecipeError
-from amp_recipes.recipes.models.schedule import WARMUP_SHARE, adam_with_cosine_decay
+from amp_recipes.recipes.models.schedule import WARMUP_SHARE, CosineAdamModule
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, each length x half a head's width
 
@@ -70,7 +68,7 @@ class Block(nn.Module):
         return states + self.mlp(states)
 
 
-class NextTokenTransformer(LightningModule):
+class NextTokenTransformer(CosineAdamModule):
     """Predicts each token from those before it.
 
     Args:
@@ -90,7 +88,7 @@ class NextTokenTransformer(LightningModule):
         lr: float = 1e-2,
         warmup_share: float = WARMUP_SHARE,
     ) -> None:
-        super().__init__()
+        super().__init__(lr, warmup_share)
         if min(width, heads, depth) < 1 or width % (2 * heads):
             raise RecipeError(
                 "model.width, model.heads and model.depth must be positive, and the width a multiple of twice the "
@@ -98,8 +96,6 @@ class NextTokenTransformer(LightningModule):
             )
         if warmup_share <= 0:
             raise RecipeError(f"model.warmup_share must be above 0, not {warmup_share}")
-        self.lr = lr
-        self.warmup_share = warmup_share
         self.embedding = nn.Embedding(vocabulary, width)
         self.rotary = Rotary(width // heads)
         self.blocks = nn.ModuleList(Block(width, heads, qk_norm) for _ in range(depth))
@@ -126,10 +122,6 @@ class NextTokenTransformer(LightningModule):
         self.log("val/loss", cross_entropy(logits.flatten(0, 1), following.flatten()), prog_bar=True, sync_dist=True)
         self.log("val/attention_logit", self._largest_attention_logit(tokens[:1]), reduce_fx="max", sync_dist=True)
         return logits
-
-    @override
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return adam_with_cosine_decay(self, self.lr, self.warmup_share)
 
     def _embed(self, tokens: Tensor) -> tuple[Tensor, Rotation]:
         return self.embedding(tokens), self.rotary(torch.arange(tokens.shape[1], device=tokens.device))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection import FasterRCNN
@@ -15,7 +13,7 @@ from torchvision.ops import MultiScaleRoIAlign
 from typing_extensions import override
 
 from amp_recipes.recipes.errors import RecipeError
-from amp_recipes.recipes.models.schedule import adam_with_cosine_decay
+from amp_recipes.recipes.models.schedule import CosineAdamModule
 
 Batch = tuple[list[Tensor], list[dict[str, Tensor]]]
 
@@ -24,7 +22,7 @@ HEAD_WIDTH = 128
 ANCHOR_SHARES = (0.125, 0.25, 0.4, 0.7)  # of the image's side
 
 
-class VggFasterRcnn(LightningModule):
+class VggFasterRcnn(CosineAdamModule):
     """A detector trained from scratch, with heads small enough for a CPU.
 
     Args:
@@ -34,8 +32,7 @@ class VggFasterRcnn(LightningModule):
     """
 
     def __init__(self, *, num_classes: int, image_size: int = 64, blocks: int = 3, lr: float = 1e-3) -> None:
-        super().__init__()
-        self.lr = lr
+        super().__init__(lr)
         backbone, channels = _vgg16_bn(blocks)
         self.detector = FasterRCNN(
             backbone,
@@ -78,10 +75,6 @@ class VggFasterRcnn(LightningModule):
         self.log_dict(
             {"val/mAP50": float(scores["map_50"]), "val/mAP": float(scores["map"])}, prog_bar=True, sync_dist=True
         )
-
-    @override
-    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        return adam_with_cosine_decay(self, self.lr)
 
 
 def _vgg16_bn(blocks: int) -> tuple[nn.Module, int]:

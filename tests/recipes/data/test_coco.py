@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from amp_recipes.recipes.data.coco import read_coco
+from amp_recipes.recipes.data.detection import read_coco
 from amp_recipes.recipes.errors import RecipeError
 from tests.recipes.conftest import QUIET_CPU, save_image
 
@@ -33,7 +33,7 @@ def written(document, tmp_path, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_boxes_become_clipped_corners_and_categories_count_from_one(document, tmp_path, encoding):
     images, classes = read_coco(written(document, tmp_path, encoding), tmp_path)
-    assert classes == 2
+    assert len(classes) == 2
     assert [(image.boxes, image.labels, image.crowds) for image in images] == [
         ([[2, 4, 12, 24]], [2], [False]),
         ([[30, 0, 40, 15]], [1], [False]),
