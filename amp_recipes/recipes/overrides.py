@@ -162,7 +162,7 @@ def with_package(argument: str, extra_dirs: Sequence[str]) -> str:
     belongs in the global package, so the argument can say that in the line's place.
     """
     key, _, names = argument.partition("=")
-    folders = [Path(folder, key.lstrip("+")) for folder in (*extra_dirs, CONF_DIR)]
+    folders = [Path(folder, key.lstrip("+")) for folder in (*extra_dirs, str(CONF_DIR))]
     files = [name.removesuffix(".yaml") + ".yaml" for name in names.strip("[]").split(",")]
     paths = [folder / file for folder in filter(os.path.isdir, folders) for file in files]
     for path in filter(os.path.isfile, paths):
