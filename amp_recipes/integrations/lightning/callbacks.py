@@ -16,11 +16,22 @@ class NonFiniteCheck(GuardCallback):
     """Finds the first non-finite value of a step and explains it; then retries, skips or stops.
 
     It never changes a module's precision: a batch that needs fp32 somewhere is skipped, and the message says where.
-    :class:`AmpGuard` describes its arguments.
 
     Example:
         >>> from lightning import Trainer
         >>> trainer = Trainer(callbacks=[NonFiniteCheck(stop_on_incident=True)])
+
+    Args:
+        patience: How many skipped batches in a row stop the run: by default 10, or 32 in an fp16 run that has trained.
+        stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
+        replay: If False, no batch ever runs twice: a failure is not located, and is skipped or stops the run.
+        save_batches: How many failed batches to save beside ``incidents.jsonl``.
+        audit_every: Check the first batch, and then one in this many, for results that are finite but wrong; 0 for
+            never. By default the gaps widen from 8 batches to 4096, in half precision and where nothing is compiled.
+        on_divergence: What to do once the loss has left its course: report it, stop, or go back to a copy of the
+            weights and the optimizer that is kept for this.
+        max_rollbacks: How often the run may go back before it stops.
+        restore_point_dir: A local directory for that copy. By default it is in host memory, if it fits there.
     """
 
     def __init__(
@@ -44,11 +55,24 @@ class Fp32Fallback(GuardCallback):
 
     It is :class:`NonFiniteCheck` with that cure, which is called a pin. Pins last for the run and go into its
     checkpoints. Afterwards the model is as it was; ``keep_in_fp32`` pins it for good.
-    :class:`AmpGuard` describes its arguments.
 
     Example:
         >>> from lightning import Trainer
         >>> trainer = Trainer(callbacks=[Fp32Fallback(fp32_modules=["*.DenseReluDense.wo"], max_fp32_share=0.3)])
+
+    Args:
+        fp32_modules: Modules to run in fp32 from the start: paths and globs, or a mapping from path to scope.
+        max_fp32_share: The largest share of the weights that may be pinned. A batch that needs more is skipped.
+        patience: How many skipped batches in a row stop the run: by default 10, or 32 in an fp16 run that has trained.
+        stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
+        replay: If False, no batch ever runs twice: a failure is not located, and is skipped or stops the run.
+        save_batches: How many failed batches to save beside ``incidents.jsonl``.
+        audit_every: Check the first batch, and then one in this many, for results that are finite but wrong; 0 for
+            never. By default the gaps widen from 8 batches to 4096, in half precision and where nothing is compiled.
+        on_divergence: What to do once the loss has left its course: report it, stop, or go back to a copy of the
+            weights and the optimizer that is kept for this.
+        max_rollbacks: How often the run may go back before it stops.
+        restore_point_dir: A local directory for that copy. By default it is in host memory, if it fits there.
     """
 
     def __init__(
@@ -74,11 +98,18 @@ class LossScaling(GuardCallback):
 
     An overflow lowers the scale and runs the batch again, so no batch is lost. fp16 weights get a scale, which
     Lightning does not give them. An argument that is None keeps the value of the plugin's ``GradScaler``.
-    :class:`AmpGuard` describes them.
 
     Example:
         >>> from lightning import Trainer
         >>> trainer = Trainer(callbacks=[LossScaling(init_scale=1024, min_scale=1)])
+
+    Args:
+        init_scale: The first loss scale. A checkpoint's scale wins over it.
+        growth_factor: What the loss scale is multiplied by when it grows.
+        backoff_factor: What the loss scale is multiplied by after an overflow.
+        growth_interval: After how many updates without an overflow the loss scale grows.
+        max_scale: The highest loss scale; by default 2**32.
+        min_scale: The lowest loss scale; by default 2**-16.
     """
 
     def __init__(
@@ -127,13 +158,12 @@ class AmpGuard(GuardCallback):
         stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
         replay: If False, no batch ever runs twice, and a failure is neither located nor cured.
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
-        audit_every: Check the first batch, and then one in this many, for results that are finite but wrong; 0 for
-            never. By default the gaps widen from 8 batches to 4096, in half precision and where nothing is compiled.
-        on_divergence: Whether to report a loss that diverges, to stop, or to roll back.
+        audit_every: The batches between two checks for results that are finite but wrong; 0 for none.
+        on_divergence: Whether to report a loss that has left its course, to stop, or to roll back.
         max_rollbacks: How often the run may go back before it stops.
         restore_point_dir: A local directory for the copy that a rollback needs, in the place of host memory.
         fp32_modules: Modules to run in fp32 from the start: paths and globs, or a mapping from path to scope.
-        max_fp32_share: The largest share of the weights that may be pinned. A batch that needs more is skipped.
+        max_fp32_share: The largest share of the weights that may be pinned.
         master_weights: If False, half-precision weights are updated in their own dtype.
         init_scale: The first loss scale. A checkpoint's scale wins over it.
         growth_factor: What the loss scale is multiplied by when it grows.
