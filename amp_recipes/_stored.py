@@ -20,7 +20,7 @@ _PLACES = {
     **dict.fromkeys(_CALLBACKS, "integrations.lightning.callbacks"),
     **dict.fromkeys(("Action", "Cause", "Incident", "NumericsError", "Status"), "incident"),
     "CpuFp16": "integrations.lightning.cpu_fp16",
-    "RunState": "engine.run_state",
+    "RunState": "run.run_state",
     "blank_module": "precision.pins.lasting",
     "call_in_mode": "precision.pins.wrapped_classes",
 }

@@ -28,6 +28,7 @@ LAYERS = [
     "audit",
     "divergence",
     "checkpoints",
+    "run",
     "engine",
     "loop",
     "doctor",

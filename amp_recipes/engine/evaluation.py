@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import override
 
-from amp_recipes.engine.host import Work
-from amp_recipes.engine.step import Step
+from amp_recipes.engine import checks
+from amp_recipes.engine.step import Step, Work
 from amp_recipes.numerics.nested import tensors_in
 from amp_recipes.snapshot.metrics import leaving_metrics_alone
 
@@ -48,12 +48,13 @@ class Evaluation(Work):
     def run(self, step: Step) -> None:
         self.output = None  # that of the run before takes memory
         uncured = step.trial is None and step.ranks.rank in step.tolerated
-        self.is_void = uncured and step.failure is not None and step.failure.has_bad_predictions()
+        self.is_void = uncured and step.failure is not None and step.failure.inspection.has_bad_predictions()
         with (
             leaving_metrics_alone(step.state.tree.modules.values()) if self.is_void else nullcontext(),
-            step.watching_outputs(),
+            checks.watching_outputs(step),
         ):
             self.output = self._function()
         returned = tensors_in(self.output)
         passed_on = set(map(id, step.fields().values())) if returned else set()  # targets may hold NaN
-        step.check_results([tensor for tensor in returned if id(tensor) not in passed_on] + [*self._further_results()])
+        results = [tensor for tensor in returned if id(tensor) not in passed_on]
+        checks.check_results(step, [*results, *self._further_results()])

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from amp_recipes.diagnosis.verdict import Verdict
-from amp_recipes.engine.policy import Facts, Policy, Remedy, patience_for
 from amp_recipes.incident import Action
 from amp_recipes.reporting.messages.phrases import describe_pins, listing, percent
+from amp_recipes.run.policy import Facts, Policy, Remedy, patience_for
 
 AUDIT_GAVE_WAY = (
     "memory was short for the audit, so this batch was not checked for rounding or hidden overflows. "
     "To turn audits off, set audit_every=0."
+)
+UPDATE_IN_FP16 = (
+    "The update ran in fp16, where an epsilon such as Adam's 1e-8 is zero. "
+    "Add MasterWeights(), or leave master_weights on."
 )
 
 
@@ -49,7 +53,7 @@ def _remedy_in_words(verdict: Verdict, remedy: Remedy, facts: Facts, policy: Pol
         parts = ", ".join(filter(None, [describe_pins(verdict.pins), *verdict.fields]))
         only_culprit = culprit and [*verdict.pins, *verdict.fields] == [culprit]
         which = "It now runs in fp32" if only_culprit else f"Now in fp32: {parts}"
-        share = f" The pins hold {percent(facts.fp32_share)} of the weights." * (facts.fp32_share > 0)
+        share = f" The pins hold {percent(facts.fp32_share)} of the weights." if facts.fp32_share > 0 else ""
         return f"{which}.{share} The batch was run again."
     if remedy is Remedy.RETRY:
         return "The batch was run again, and nothing was changed."
@@ -68,5 +72,5 @@ def _remedy_in_words(verdict: Verdict, remedy: Remedy, facts: Facts, policy: Pol
     if remedy is Remedy.STOP_OUT_OF_PATIENCE:
         patience = patience_for(verdict, facts, policy)
         return f"That makes {patience} skipped batches in a row (patience), so the run was stopped."
-    asked = " (stop_on_incident)" * policy.stop_on_incident
+    asked = " (stop_on_incident)" if policy.stop_on_incident else ""
     return f"The run was stopped{asked}, with the model as it was before this {'update' if updated else 'step'}."

@@ -9,21 +9,18 @@ from typing import Any
 from torch import Tensor
 
 from amp_recipes.audit.stalled_ema import Copy
-from amp_recipes.distributed.ranks import Ranks
-from amp_recipes.engine.host import Host
-from amp_recipes.engine.journal import Journal
-from amp_recipes.engine.policy import Policy
-from amp_recipes.incident import Action, Cause, Incident, Phase
+from amp_recipes.engine.remedies import Remedies
+from amp_recipes.incident import Action, Cause
 from amp_recipes.numerics import finite
 from amp_recipes.reporting.messages.phrases import message_of
+from amp_recipes.run.setup import Setup
 
 
 class Findings:
-    def __init__(self, host: Host, policy: Policy, journal: Journal, ranks: Ranks) -> None:
-        self._host = host
-        self._policy = policy
-        self._journal = journal
-        self._ranks = ranks
+    def __init__(self, setup: Setup, remedies: Remedies) -> None:
+        self._record = setup.record
+        self._ranks = setup.parallel.ranks
+        self._remedies = remedies
         self._names: set[str] = set()
         self._incidents = 0
 
@@ -37,11 +34,11 @@ class Findings:
             "the values that lag behind did not move. A moving average like this stays near its first weights.",
             "Nothing was changed. Keep the copy in fp32, and update it from the weights' .float().",
         )
-        self._journal.publish(self._incident("train", "update", Cause.ROUNDING, module, message))
+        self._remedies.report(Cause.ROUNDING, message, stage="train", phase="update", module=module)
 
     def check_logged(self, stage: str, values: Mapping[str, Any]) -> None:
         """Report each non-finite value of any rank once, unless an incident since the last call may explain it."""
-        recent = self._journal.record.incidents[self._incidents :]
+        recent = self._record.incidents[self._incidents :]
         passed_on = (each for each in recent if each.action in (Action.REPORTED, Action.SKIPPED))
         explained = any(each.cause not in (Cause.ROUNDING, Cause.DIVERGENCE) for each in passed_on)
         own = {name: kind for name, value in values.items() if (kind := _non_finite(value))}
@@ -57,15 +54,8 @@ class Findings:
                 "cannot run again. The value was passed on unchanged.",
                 "If it sums half-precision values, call .float() on them first. If it divides, check for a zero.",
             )
-            self._journal.publish(self._incident(stage, "forward", Cause.UNKNOWN, "", message))
-        self._incidents = len(self._journal.record.incidents)
-
-    def _incident(self, stage: str, phase: Phase, cause: Cause, module: str, message: str) -> Incident:
-        step = self._host.step
-        action = Action.STOPPED if self._policy.stop_on_incident else Action.REPORTED
-        when = f"step {step}" if stage == "train" else f"step {step}, {stage}"
-        where = module, None, None
-        return Incident(step, stage, phase, cause, *where, action, f"{when}: {message}", 0, *self._host.position)
+            self._remedies.report(Cause.UNKNOWN, message, stage=stage, phase="forward")
+        self._incidents = len(self._record.incidents)
 
 
 def _non_finite(value: Any) -> str | None:

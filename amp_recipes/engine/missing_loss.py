@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from amp_recipes.engine.checks import check_loss
 from amp_recipes.engine.step import Step
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.torch_hooks import private_autograd
@@ -50,7 +51,8 @@ class MissingLoss:
     """
 
     def __init__(self) -> None:
-        self._went_missing = self._computed = False
+        self._went_missing = False
+        self._computed = False
         self._tested: TestedValues | None = None
 
     @contextmanager
@@ -66,7 +68,7 @@ class MissingLoss:
         self._computed = private_autograd.next_sequence_number() != first_node
 
     def check(self, step: Step, returned: Sequence[Tensor] = (), *, has_trained: bool = False) -> None:
-        """In place of ``step.check_loss``, after a run without a backward pass that the ranks share.
+        """In place of ``check_loss``, after a run without a backward pass that the ranks share.
 
         Args:
             has_trained: Whether this rank has made a pass or an update by itself, and so only joins the others.
@@ -79,9 +81,10 @@ class MissingLoss:
             hidden = [] if tested is None or has_trained else tested.non_finite()
         if hidden:
             _habits.pop(step.state, None)
-        step.check_loss(losses := hidden or returned)
+        losses = hidden or returned
+        check_loss(step, losses)
         inspection.gradients((), losses)  # so that having no gradients does not count as having good ones
-        if self._went_missing or step.trial is not None or not step._policy.replay:
+        if self._went_missing or step.trial is not None or not step.setup.options.replay:
             return
         if step.current.failed:
             self._went_missing = True

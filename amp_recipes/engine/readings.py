@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amp_recipes.engine.host import Host
-from amp_recipes.engine.journal import Journal
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.reporting.metrics import GRADIENT_NORM, NAMES, Gauges
+from amp_recipes.run.host import Host
+from amp_recipes.run.journal import Journal
 from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.torch_hooks import private_compile
 
@@ -30,8 +30,11 @@ class Readings:
         self._host = host
         self._journal = journal
         self._gauges = Gauges()
-        self.due = self._gradients_due = self._is_first = False
-        self._step = self._ended = -1
+        self.due = False
+        self._gradients_due = False
+        self._is_first = False
+        self._step = -1
+        self._ended = -1
         self._unread: dict[str, Tensor] = {}
 
     def begin_batch(self) -> None:

@@ -12,17 +12,15 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from amp_recipes.checkpoints.files import unused
-from amp_recipes.engine.support import UnsupportedSetup, check_sharding, wrapper_of
 from amp_recipes.incident import UsageError
 from amp_recipes.integrations.hosted import HostedGuard, refuse_second_guard
 from amp_recipes.integrations.precision_names import dtype_named
-from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.run.support import check_framework, wrapper_of
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-_FOREIGN = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1", "XLA": "XLA", "MEGATRON_LM": "Megatron-LM", "fp8": "fp8"}
+_NAMES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1", "MEGATRON_LM": "Megatron-LM"}
 
 
 class AccelerateGuard(HostedGuard):
@@ -67,9 +65,8 @@ class AccelerateGuard(HostedGuard):
         """It stays out of the numbered checkpoints, from whose numbers a script may tell its epoch."""
         accelerator = self._accelerator
         project = accelerator.project_configuration
-        path: str | None
         if project.automatic_checkpoint_naming:
-            path = self._parallel.ranks.gather(unused(f"{project.project_dir}/stopped-at-step-{self._host.step}"))[0]
+            path = self._name_at_stop(project.project_dir)
         else:
             path = self._path_at_stop(accelerator.project_dir)
         if path is None:
@@ -88,11 +85,8 @@ class AccelerateGuard(HostedGuard):
     def _refuse_unsupported(self, model: nn.Module) -> None:
         accelerator = self._accelerator
         kind = "" if accelerator.is_fsdp2 else accelerator.distributed_type.name
-        if foreign := _FOREIGN.get(kind) or _FOREIGN.get(accelerator.mixed_precision):
-            raise UnsupportedSetup(
-                f"amp-recipes does not support {foreign}: it cannot roll back or pin a step whose weights are sharded "
-                "or in another format. Use one device, DDP or FSDP2, in fp16, bf16 or fp32."
-            )
+        ways_out = "Use one device, DDP or FSDP2, in fp16, bf16 or fp32."
+        check_framework([_NAMES.get(kind, kind), accelerator.mixed_precision], ways_out)
         refuse_second_guard(accelerator, "prepare_model")
         if accelerator._optimizers or self._is_prepared(model):
             raise UsageError(
@@ -111,7 +105,6 @@ class AccelerateGuard(HostedGuard):
             return original(*args, **kwargs)
         self._stop()
         prepared = original(*args, **kwargs)
-        check_sharding(ModuleTree(self._model), masters=self._options.master_weights)
         self._start(self._model, None, self._computes_in())
         return prepared
 
@@ -143,7 +136,7 @@ class AccelerateGuard(HostedGuard):
             yield
 
     def _accumulate(self, original: Callable[..., Any], *models: nn.Module) -> Any:
-        if self._loop.engine.current is not None:
+        if self._session.current is not None:
             raise UsageError(
                 "accelerator.accumulate was called inside a protected function, and would count each replay as a "
                 "batch. Put `with accelerator.accumulate(model):` around the call of that function."
@@ -155,7 +148,7 @@ class AccelerateGuard(HostedGuard):
             optimizer.scaler = self._given_scaler
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._check_before_saving()  # accelerate's own hook comes after it has deleted the oldest checkpoint
+        self._session.refuse_ruined_weights()  # accelerate's own hook comes after it has deleted the oldest checkpoint
         return original(*args, **kwargs)
 
     def _save_state(

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from amp_recipes.engine.state_format import KEY
-from amp_recipes.engine.support import UnsupportedSetup, wrapper_of
 from amp_recipes.incident import UsageError
-from amp_recipes.integrations.hosted import HostedGuard, class_names, refuse_second_guard, writes_one_file
+from amp_recipes.integrations.hosted import HostedGuard, lightning_names, refuse_second_guard, writes_one_file
 from amp_recipes.integrations.precision_names import dtype_named
+from amp_recipes.run.state_format import KEY
+from amp_recipes.run.support import UnsupportedSetup, check_framework, refuse, wrapper_of
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
-_FOREIGN = ("DeepSpeed", "FSDP", "ModelParallel", "XLA", "DataParallel", "Bitsandbytes", "TransformerEngine")
+_WAYS_OUT = "Use one device or strategy='ddp', with a plain precision such as '16-mixed'."
 _INPUT_TOO_LARGE = (
     "That cast is Fabric's, of the model's input. The guard can leave it out, but keep_in_fp32 cannot. "
     "Normalise the input before it reaches the model."
@@ -74,15 +74,12 @@ class FabricGuard(HostedGuard):
 
     def _convert_input(self, original: Callable[[Any], Any], inputs: Any) -> Any:
         """Fabric casts the inputs before any module sees them. That is the loop's own code, which ``""`` pins."""
-        if "" in self._precision.pins.mapping:
+        if "" in self._session.precision.pins.mapping:
             return inputs
-        if (step := self._loop.engine.current) is None or step.trial is None:
+        if (step := self._session.current) is None or step.trial is None:
             return original(inputs)
-        before = step.current.inspection.overflows()
-        cast = original(inputs)
-        if len(step.current.inspection.overflows()) > len(before):
-            step.pin_advice = _INPUT_TOO_LARGE
-        return cast
+        with step.casting_inputs(_INPUT_TOO_LARGE):
+            return original(inputs)
 
     @contextmanager
     def _forward_context(self, original: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
@@ -130,16 +127,10 @@ class FabricGuard(HostedGuard):
 
 
 def _refuse_unsupported(fabric: Fabric) -> None:
-    names = [
-        name.partition(".")[2] for part in (fabric.strategy, fabric.strategy.precision) for name in class_names(part)
-    ]
-    if foreign := next(
-        (name for name in sorted(names) if name.removeprefix("SingleDevice").startswith(_FOREIGN)), None
-    ):
-        raise UnsupportedSetup(
-            f"amp-recipes does not support {foreign}: it cannot roll back or pin a step whose weights are sharded or "
-            "in another format. Use one device or strategy='ddp', with a plain precision such as '16-mixed'."
-        )
+    names = lightning_names(fabric.strategy, fabric.strategy.precision)
+    check_framework(names, _WAYS_OUT)
+    if "ModelParallelStrategy" in names:
+        refuse("ModelParallelStrategy", _WAYS_OUT)
     refuse_second_guard(fabric, "log_dict")
     if fabric.world_size > 1 and not torch.distributed.is_initialized():
         raise UsageError("attach came too early: the ranks are not there yet. Call it after fabric.launch().")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch import nn
 from typing_extensions import override
 
 from amp_recipes.checkpoints.files import unused
-from amp_recipes.engine.last_saves import finish_checkpoints, save_before_stop
 from amp_recipes.incident import NumericsError, UsageError
 from amp_recipes.loop.guard import Guard
 from amp_recipes.numerics.module_tree import ModuleTree
@@ -23,6 +22,12 @@ from amp_recipes.torch_hooks.patching import patch
 def class_names(value: object) -> set[str]:
     """Its classes, each as ``package.Name``, so that a framework is known without importing it."""
     return {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(value).__mro__}
+
+
+def lightning_names(*parts: object) -> list[str]:
+    """Return the names of Lightning's own classes among those of a strategy and a precision plugin."""
+    kinds = (kind for part in parts for kind in type(part).__mro__)
+    return [kind.__name__ for kind in kinds if kind.__module__.startswith(("lightning", "pytorch_lightning"))]
 
 
 def writes_one_file(strategy: Any) -> bool:
@@ -42,43 +47,26 @@ class HostedGuard(Guard):
     """A guard whose host moves, casts and wraps the model after the guard is made, and steps through its scaler."""
 
     @override
-    def _set_up(self, *args: Any, **kwargs: Any) -> None:
-        super()._set_up(*args, **kwargs)
-        self._kernels.callback(finish_checkpoints, self._host, self._journal)
+    @torch.compiler.disable
+    def _train_batch(self, *call: Any) -> Any:
+        self._host.loss_factor = self._loss_factor()
+        with self._saving_if_stopped():
+            return super()._train_batch(*call)
 
     @override
-    def _start(self, *args: Any, **kwargs: Any) -> None:
-        super()._start(*args, **kwargs)
-        patch(ExitStack(), self._loop, "train", self._train_batch)
-        if self._parallel.ranks.size == 1:  # one of several may stop alone in an evaluation, and cannot save alone
-            patch(ExitStack(), self._loop, "evaluate", self._evaluate_batch)
-
     @torch.compiler.disable
-    def _train_batch(self, original: Callable[..., Any], *args: Any) -> Any:
-        self._host.loss_factor = self._loss_factor()
-        try:
-            return original(*args)
-        except NumericsError as error:
-            self._before_stop(error)
-            raise
-
-    @torch.compiler.disable
-    def _evaluate_batch(self, original: Callable[..., Any], *args: Any) -> Any:
-        with self._saving_if_stopped():
-            return original(*args)
+    def _evaluate_batch(self, *call: Any) -> Any:
+        may_stop_alone = self._session.parallel.ranks.size > 1  # and one rank cannot save alone
+        with nullcontext() if may_stop_alone else self._saving_if_stopped():
+            return super()._evaluate_batch(*call)
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
         try:
             yield
         except NumericsError as error:
-            self._before_stop(error)
+            self._session.save_before_stop(error, self._save_at_stop)
             raise
-
-    def _before_stop(self, error: NumericsError) -> None:
-        if self._loop.engine.current is None:
-            model = self._precision.pins.tree.root
-            save_before_stop(error, self._save_at_stop, model=model, host=self._host, journal=self._journal)
 
     def _save_at_stop(self) -> str | None:
         """Save on all ranks, and return the path; None if the run has no place for checkpoints."""
@@ -87,33 +75,29 @@ class HostedGuard(Guard):
     def _path_at_stop(self, fallback: str | None = None) -> str | None:
         """Return a new name beside the latest checkpoint, or else in ``fallback``. A collective."""
         newest = self._host.checkpoints.newest_path
-        path = None
-        folder = fallback if newest is None else os.path.dirname(newest) or "."
-        if folder is not None:
-            path = unused(f"{folder}/stopped-at-step-{self._host.step}")
-        return self._parallel.ranks.gather(path)[0]
+        return self._name_at_stop(fallback if newest is None else os.path.dirname(newest) or ".")
+
+    def _name_at_stop(self, folder: str | None) -> str | None:
+        path = None if folder is None else unused(f"{folder}/stopped-at-step-{self._host.step}")
+        return self._session.parallel.ranks.gather(path)[0]
 
     def _loss_factor(self) -> int:
         """By which the host divides the loss of a batch, for accumulation."""
         return 1
 
     def _resumed_from(self, path: Any, *, folder: str | None = None) -> None:
-        model = self._precision.pins.tree.root
-        self._host.checkpoints.resumed_from(path, model, step=self._host.step, high=self.loss_is_high, folder=folder)
+        self._session.resumed_from(path, self._session.state.tree.root, step=self._host.step, folder=folder)
 
     def _stop(self) -> None:
         """Hand the model to the host as it would be without the guard, until :meth:`_start`."""
-        self._loop.engine.updates.check.check_weights_now(alone=True)
-        self._loop.engine.divergence.close()  # the record takes the restore point to the next engine
-        self._precision.remove()
-        if self._parallel.is_sharded:
-            self._parallel.release()
+        self._session.check_weights(alone=True)
+        self._session.stop()
 
     def _holds(self, module: nn.Module) -> bool:
-        return self._precision.pins.tree.path_of(ModuleTree(module).root) is not None
+        return self._session.state.tree.path_of(ModuleTree(module).root) is not None
 
     def _is_whole(self, module: nn.Module) -> bool:
-        return ModuleTree(module).root is self._precision.pins.tree.root
+        return ModuleTree(module).root is self._session.state.tree.root
 
     def _patch(self, target: Any, name: str, replacement: Callable[..., Any]) -> None:
         """Until the guard is closed. ``replacement`` gets the original first."""
@@ -128,8 +112,5 @@ class HostedGuard(Guard):
         return {**values, **counters(self.status)}
 
     def _saving(self, path: Any, *, folder: str | None = None, one_file: bool = False) -> AbstractContextManager[Any]:
-        self._check_before_saving()
-        return self._loop.engine.divergence.saving(path, folder=folder, one_file=one_file)
-
-    def _check_before_saving(self) -> None:
-        self._state.refuse_ruined_weights()
+        self._session.refuse_ruined_weights()
+        return self._session.saving(path, folder=folder, one_file=one_file)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from amp_recipes.checkpoints.files import remove_if_empty
-from amp_recipes.engine.last_saves import finish_checkpoints
-from amp_recipes.engine.support import UnsupportedSetup, wrapper_of
+from amp_recipes.engine.saves import finish_checkpoints
 from amp_recipes.integrations.accelerate import AccelerateGuard
+from amp_recipes.run.support import check_framework, wrapper_of
 from amp_recipes.snapshot.saved_objects import SavedObjects
 
 if TYPE_CHECKING:
@@ -33,21 +33,21 @@ class TrainerGuard(AccelerateGuard):
 
     def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
         self._trainer: Any = trainer
-        if trainer.args.deepspeed or trainer.args.fsdp or trainer.args.n_gpu > 1:
-            what = "DeepSpeed" if trainer.args.deepspeed else "FSDP" if trainer.args.fsdp else "nn.DataParallel"
-            raise UnsupportedSetup(
-                f"amp-recipes does not support {what}, which this Trainer would use. Use DDP, by starting the script "
-                "with torchrun, or one device, as with CUDA_VISIBLE_DEVICES=0."
-            )
+        args = trainer.args
+        in_use = {"DeepSpeed": args.deepspeed, "FSDP": args.fsdp, "nn.DataParallel": args.n_gpu > 1}
+        check_framework(
+            [name for name, used in in_use.items() if used],
+            "Use DDP, by starting the script with torchrun, or one device, as with CUDA_VISIBLE_DEVICES=0.",
+        )
         model: Any = trainer.model
         log_dir = self._out_of_uploads(options.get("log_dir"))
         super().__init__(trainer.accelerator, model, {**options, "log_dir": log_dir})
         if log_dir != options.get("log_dir"):
-            self._journal.say(0, f"push_to_hub would upload log_dir, so the guard writes to {log_dir} instead.")
+            self._session.journal.say(0, f"push_to_hub would upload log_dir, so the guard writes to {log_dir} instead.")
         self._host.checkpoints.stays = lambda _: not trainer.args.save_total_limit
         self._cast_for_evaluation = False
         self._latest_loss: Tensor | float = math.nan
-        self._journal.note_usage(pins_end="when the guard is closed")
+        self._session.journal.note_usage(pins_end="when the guard is closed")
         self._patch(trainer, "train", self._train)
         self._patch(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
         self._patch(trainer.callback_handler, "on_train_end", self._end_training)
@@ -103,13 +103,13 @@ class TrainerGuard(AccelerateGuard):
         try:
             return original(*args, **kwargs)
         finally:
-            finish_checkpoints(self._host, self._journal)
+            finish_checkpoints(self._host, self._session.journal)
             remove_if_empty(str(self._output_directory()))
-            self._journal.summarise()
+            self._session.journal.summarise()
 
     def _end_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Check the last update before the callbacks, which may save or upload the model."""
-        self._loop.engine.updates.check.check_weights_now()
+        self._session.check_weights()
         return original(*args, **kwargs)
 
     def _begin_epoch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -124,10 +124,10 @@ class TrainerGuard(AccelerateGuard):
     def _training_step(
         self, original: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
-        self._host.step, own_state = self._trainer.state.global_step, self._own_state()
+        self._host.step = self._trainer.state.global_step
         self._host.epoch = int(self._trainer.state.epoch or 0)
         self._host.planned_steps = self._trainer.state.max_steps
-
+        own_state = self._own_state()
         has_run = False
 
         def training_step(inputs: Any) -> Tensor:
@@ -143,7 +143,8 @@ class TrainerGuard(AccelerateGuard):
         if loss is None:
             loss = torch.tensor(math.nan, device=self._trainer.args.device)
         if self._trainer.args.logging_nan_inf_filter:  # which would log a skipped batch as a loss of about zero
-            loss = self._latest_loss = loss.where(loss.isfinite(), self._latest_loss)
+            loss = loss.where(loss.isfinite(), self._latest_loss)
+            self._latest_loss = loss
         return loss
 
     def _prediction_step(
@@ -174,15 +175,15 @@ class TrainerGuard(AccelerateGuard):
         self._host.evaluated = 0
         output = original(*args, **kwargs)
         with self._saving_if_stopped():
-            self._loop.engine.pool_evaluation()
-            self._loop.engine.check_logged(stage, output.metrics or {})
+            self._session.pool_evaluation()
+            self._session.check_logged(stage, output.metrics or {})
         return output
 
     def _save_checkpoint(
         self, original: Callable[..., None], model: nn.Module, trial: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self._host.step = step = self._trainer.state.global_step
-        path = Path(self._trainer._get_output_dir(trial=trial), f"checkpoint-{step}")
+        self._host.step = self._trainer.state.global_step
+        path = Path(self._trainer._get_output_dir(trial=trial), f"checkpoint-{self._host.step}")
         with self._saving(path, folder=self._output_directory()):
             original(model, trial, *args, **kwargs)
 

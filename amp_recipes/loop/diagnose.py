@@ -1,4 +1,4 @@
-"""`diagnose`: an engine that only explains, and leaves everything as it was."""
+"""`diagnose`: a session that only explains, and leaves everything as it was."""
 
 from __future__ import annotations
 
@@ -13,14 +13,7 @@ from torch import nn
 
 from amp_recipes.diagnosis.outcome import Outcome
 from amp_recipes.diagnosis.verdict import Verdict
-from amp_recipes.distributed.parallel import Parallel
-from amp_recipes.engine.engine import Engine
-from amp_recipes.engine.host import PlainHost
-from amp_recipes.engine.journal import Journal
-from amp_recipes.engine.options import Options
-from amp_recipes.engine.precision import Precision, trains_in_fp16
-from amp_recipes.engine.run_state import RunState
-from amp_recipes.engine.support import refuse_quantized
+from amp_recipes.engine.session import Session
 from amp_recipes.incident import Action, Cause, Incident, Position
 from amp_recipes.loop.diagnosed_step import DiagnosedStep
 from amp_recipes.numerics.finite import is_finite, non_finite_kinds
@@ -28,9 +21,14 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import refuse_sharded
 from amp_recipes.precision.pins.weights import NORMS
 from amp_recipes.reporting.messages.incidents import write_incident
+from amp_recipes.reporting.messages.phrases import as_text
 from amp_recipes.reporting.reporter import Reporter
+from amp_recipes.run.host import PlainHost
+from amp_recipes.run.options import Options
+from amp_recipes.run.precision import trains_in_fp16
+from amp_recipes.run.run_state import RunState
 from amp_recipes.snapshot.gradients import attach_gradient
-from amp_recipes.torch_hooks.device_asserts import keeping_first_error, ordinary_errors
+from amp_recipes.torch_hooks.device_asserts import keeping_first_error
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
 _ADAM_IN_FP16 = (
@@ -72,21 +70,18 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
             f"diagnose(model, lambda: model(batch)); got a {type(model).__name__} and a {type(step).__name__}."
         )
     refuse_sharded(model, "diagnose")
-    tree = ModuleTree(model)
-    host = PlainHost()
     record = RunState()
-    refuse_quantized(tree)
     options = Options(only_explains=True, audits=True, audit_every=1)
-    # The step brings its own autocast, so any exception may be half precision's.
-    precision = Precision(tree, options, record, dtype=torch.float16, scale=None)
-    engine = Engine(host, options, precision, Parallel(tree.device), Journal(host, record, Reporter(silent=True)))
+    session = Session(PlainHost(), options, record, Reporter(silent=True))
+    session.prepare(model, torch.float16, trains=False)  # the step has its own autocast, which may be any
+    tree = session.precision.pins.tree
+    session.start(tree.device)
     work = DiagnosedStep(step, list(tree.root.parameters()))
     tree.root.zero_grad()
     try:
-        with ordinary_errors(tree.device):
-            engine.evaluate(work)
+        session.evaluate(work)
     finally:
-        precision.pins.remove()
+        session.close()
         for weight, gradient in work.gradients.items():
             attach_gradient(weight, gradient)
     if incident := next(iter(record.incidents), None) or _non_finite_state(tree):
@@ -134,6 +129,6 @@ def _unchecked(work: DiagnosedStep, tree: ModuleTree) -> Iterator[str]:
         )
     for name, weight in tree.root.named_parameters():
         if weight.dtype == torch.float16 and "-inf" in non_finite_kinds(weight):
-            yield f"{name} holds -inf, which was taken for a mask. It may be a value that overflowed in half()."
+            yield f"{as_text(name)} holds -inf, which was taken for a mask. It may have overflowed in half()."
     if work.differentiated and trains_in_fp16(tree):
         yield f"The update was not checked, and the weights are fp16. {_ADAM_IN_FP16}"

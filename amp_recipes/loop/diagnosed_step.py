@@ -14,8 +14,8 @@ from torch.amp import GradScaler
 from typing_extensions import override
 
 from amp_recipes.diagnosis.outcome import Trial
-from amp_recipes.engine.host import Work
-from amp_recipes.engine.step import Step
+from amp_recipes.engine import checks
+from amp_recipes.engine.step import Step, Work
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.optimizer_watch import before_steps_of_this_thread
 from amp_recipes.numerics.autograd_graph import nodes_behind
@@ -44,7 +44,9 @@ class DiagnosedStep(Work):
         self.inputs = {}
         self.gradients = {weight: weight.grad for weight in weights}
         self.ran_in_half: bool | None = None
-        self.gave_result = self.differentiated = self.left_graph = False
+        self.gave_result = False
+        self.differentiated = False
+        self.left_graph = False
         self._passes: list[bool] = []  # of this run: whether each backward pass accumulated
         self._reached: set[Any] = set()  # their nodes
 
@@ -55,15 +57,15 @@ class DiagnosedStep(Work):
         self._reached = set()
         with step.pins.step_region(step.state.device.type) if trial.pins else nullcontext():
             watching_backward = private_autograd.intercepting_backward(partial(self.on_backward, step))
-            with _without_scaling_or_update(), watching_backward, step.watching_outputs():
+            with _without_scaling_or_update(), watching_backward, checks.watching_outputs(step):
                 returned = self._function()
             results = [*tensors_in(returned), *map(torch.tensor, floats_in(returned))]
-            step.check_results(results)
+            checks.check_results(step, results)
             losses = [] if any(self._passes) else _losses_in(returned)
             if trial.backward and losses:
                 self._follow(step, losses)
                 torch.autograd.backward(losses)
-            step.check_gradients()
+            checks.check_gradients(step)
         if step.trial is None:
             self.differentiated = bool(losses or self._passes)
             self.gave_result = bool(results or self._passes)
@@ -80,12 +82,9 @@ class DiagnosedStep(Work):
             return call.run()
         self._passes.append(call.accumulates)
         self._follow(step, call.roots)
-        step.check_results(call.roots)
+        checks.check_results(step, call.roots)
         gradients = call.run()
-        inspection = step.current.inspection
-        with inspection.unobserved():
-            step.check_gradients([gradient for gradient in gradients or () if gradient is not None])
-        inspection.judges_forward &= not inspection.found.bad_gradients  # it may return their norm
+        checks.check_gradients(step, gradients or ())
         return gradients
 
     def _follow(self, step: Step, roots: Sequence[Tensor]) -> None:

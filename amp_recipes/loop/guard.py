@@ -19,28 +19,24 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_recipes.distributed.ddp import Ddp
-from amp_recipes.distributed.fsdp import Fsdp
-from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.distributed.ranks import Ranks
-from amp_recipes.engine.engine import Engine
-from amp_recipes.engine.host import PlainHost
-from amp_recipes.engine.journal import Journal
-from amp_recipes.engine.options import with_every_ability
-from amp_recipes.engine.precision import Precision, trains_in_fp16, warn_of_unused_settings
-from amp_recipes.engine.run_state import RunState, ShowsRecord
-from amp_recipes.engine.support import check_model, check_sharding, wrapper_of
+from amp_recipes.engine.session import Session
 from amp_recipes.loop.loop import Loop
 from amp_recipes.loop.optimizer_watch import watch_optimizers
 from amp_recipes.loop.saved_state import SavedState
 from amp_recipes.loop.scaler import GuardScaler
 from amp_recipes.numerics.cpu.cuda_policy import enter_block, ready_for_blocks
-from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name
+from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import units_of
-from amp_recipes.precision.loss_scale import LossScale
 from amp_recipes.reporting.outputs import TensorBoardRun
 from amp_recipes.reporting.reporter import Reporter
-from amp_recipes.torch_hooks import device_asserts
+from amp_recipes.run.host import PlainHost
+from amp_recipes.run.options import with_every_ability
+from amp_recipes.run.precision import trains_in_fp16
+from amp_recipes.run.run_state import RunState, ShowsRecord
+from amp_recipes.run.support import wrapper_of
+from amp_recipes.torch_hooks.device_asserts import is_lost
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -111,62 +107,52 @@ class Guard(ShowsRecord):
         if not isinstance(model, nn.Module):
             raise TypeError(f"A guard takes a torch.nn.Module as its model; got a {type(model).__name__}.")
         log_dir = options.get("log_dir")
-        self._options = with_every_ability("Guard", {key: value for key, value in options.items() if key != "log_dir"})
+        chosen = with_every_ability("Guard", {key: value for key, value in options.items() if key != "log_dir"})
         directory = directory if log_dir is None else os.fspath(log_dir)
-        if self._options.save_batches and directory is None:
+        if chosen.save_batches and directory is None:
             raise ValueError("Guard(save_batches=...) needs a log_dir to save them in.")
         wrapper = wrapper_of(model)
         tree = ModuleTree(model)
-        check_sharding(tree, masters=self._options.master_weights)
-        check_model(tree)
         if (earlier := _open.get(id(tree.root))) is not None:  # as when a notebook's cell is run again
             earlier.close()
         self._given_scaler = scaler
         self._together = together or wrapper is not None or bool(units_of(model))
-        self._record = RunState()
-        self._host = PlainHost()
         ranks = Ranks(tree.device, together=self._together)
         reporter = Reporter(
             directory,
             [] if log_dir is None else [TensorBoardRun(os.fspath(log_dir))],
             rank=ranks.rank if ranks.size > 1 else 0,
             ranks=ranks.size,
-            save_batches=self._options.save_batches,
+            save_batches=chosen.save_batches,
         )
-        self._journal = Journal(self._host, self._record, reporter)
-        self._journal.note_usage(call=self._call, model=self._model_name)
-        self._state = SavedState(self._host, self._journal)
-        self.scaler = GuardScaler(self._host, self._state)
+        self._record = RunState()
+        self._host = PlainHost()
+        session = Session(self._host, chosen, self._record, reporter)
+        session.journal.note_usage(call=self._call, model=self._model_name)
+        weakref.finalize(self, session.resources.close)  # a script may never close its guard
+        self._session = session
+        self._loop = Loop(session, self._host)
+        self._state = SavedState(session, self._host, self._loop)
+        self.scaler = GuardScaler(session, host=self._host, loop=self._loop, state=self._state)
         self._hooks = ExitStack()
-        self._kernels = ExitStack()
         self._emulates_cuda = False
-        self._kernels.callback(reporter.close)
-        weakref.finalize(self, self._kernels.close)  # a script may never close its guard
         self._start(model, wrapper, dtype)
-        watch_optimizers(self._kernels, self.scaler)
+        watch_optimizers(session.resources, self.scaler)
 
     def _start(self, model: nn.Module, wrapper: DistributedDataParallel | None, dtype: torch.dtype) -> None:
-        """Make the engine, for the model as it is now. A framework that moves or wraps the model calls this again."""
+        """Start the session with the model as it is now. A framework that moves or wraps the model calls this again."""
+        session = self._session
         tree = ModuleTree(model)
         self._model = model
         self._dtype = dtype
         self._device = tree.device
-        self._record.model = weakref.ref(tree.root)
-        inner = self._given_scaler or GradScaler(
-            tree.device.type, enabled=dtype == torch.float16 or trains_in_fp16(tree)
-        )
-        scale = LossScale(self._options.scale_settings, inner) if inner.is_enabled() else None
-        if scale is None:
-            warn_of_unused_settings(self._options, dtype_name(dtype))
-        self._precision = precision = Precision(tree, self._options, self._record, dtype=dtype, scale=scale)
-        plain = Fsdp(model, tree.device) if units_of(model) else Parallel(tree.device, together=self._together)
-        self._parallel = parallel = plain if wrapper is None else Ddp(wrapper, tree.device, precision.pins)
-        self._loop = Loop(
-            Engine(self._host, self._options, precision, parallel, self._journal), self._host, parallel, self._journal
-        )
-        self._state.follow(self._loop)
-        self.scaler.follow(self._loop, inner)
-        self._kernels.enter_context(device_asserts.ordinary_errors(tree.device))
+        in_fp16 = dtype == torch.float16 or trains_in_fp16(tree)
+        scaler = self._given_scaler or GradScaler(self._device.type, enabled=in_fp16)
+        session.prepare(model, dtype, scaler=scaler)
+        ddp = None if wrapper is None else Ddp(wrapper, self._device, session.precision.pins)
+        session.start(self._device, together=self._together, ddp=ddp)
+        self._loop.start(wrapper)
+        self.scaler.start(scaler)
         _open[id(tree.root)] = self
 
     @property
@@ -190,7 +176,7 @@ class Guard(ShowsRecord):
                     "torch.compile does not reach into a protected function from outside. Compile the model, or put "
                     "@torch.compile below @guard.protect."
                 )
-            return self._loop.train(function, args, kwargs, _by_name(names, args, kwargs))
+            return self._train_batch(function, args, kwargs, _by_name(names, args, kwargs))
 
         return protected
 
@@ -206,7 +192,7 @@ class Guard(ShowsRecord):
 
     def evaluate(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call ``function`` for validation or inference. What cannot be cured is reported, and returned unchanged."""
-        return self._loop.evaluate(function, args, kwargs, _by_name(_argument_names(function), args, kwargs))
+        return self._evaluate_batch(function, args, kwargs, _by_name(_argument_names(function), args, kwargs))
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -223,7 +209,7 @@ class Guard(ShowsRecord):
                 enter_block(stack)
             if self._dtype in HALF_DTYPES:
                 stack.enter_context(torch.autocast(self._device.type, self._dtype, cache_enabled=not emulates))
-            if self._loop.engine.current is None or "" in self._precision.pins.mapping:  # a step is in the region
+            if self._session.current is None or "" in self._session.precision.pins.mapping:  # a step is in the region
                 stack.enter_context(self._loop.region())
             yield
 
@@ -248,26 +234,36 @@ class Guard(ShowsRecord):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._loop.closed:
+        if self._session.closed:
             return
-        self._loop.closed = True
-        with closing(self._hooks), closing(self._kernels), device_asserts.unless_lost(error), ExitStack() as stack:
-            if error is None or not device_asserts.advise_if_lost(error):
-                stack.callback(self._parallel.release)
-                stack.callback(self._precision.remove)
-                stack.callback(self._loop.zeros.take_back)
-            stack.callback(self._loop.engine.divergence.close)
-            if error is None:
-                self._journal.status(max(self._host.step - 1, 0))
-                if (late := self._journal.take_unshared()) and self._parallel.ranks.rank:  # only rank zero logs
-                    warnings.warn(f"{len(late)} incident(s) came too late for the log: {late[0].message}", stacklevel=2)
-                self._journal.publish_shared(late)
-                self._loop.engine.updates.check.check_weights_now(alone=True)
+        with closing(self._hooks):
+            try:
+                if error is None or not is_lost(error):
+                    self._loop.zeros.take_back()
+                if error is None:
+                    self._check_last_update()
+            finally:
+                self._session.close(error)
+
+    def _train_batch(self, function: Callable[..., T], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> T:
+        return self._loop.train(function, args, kwargs, inputs)
+
+    def _evaluate_batch(self, function: Callable[..., T], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> T:
+        return self._loop.evaluate(function, args, kwargs, inputs)
+
+    def _check_last_update(self) -> None:
+        journal = self._session.journal
+        journal.status(max(self._host.step - 1, 0))
+        late = journal.take_unshared()
+        if late and self._session.parallel.ranks.rank:  # only rank zero logs
+            warnings.warn(f"{len(late)} incident(s) came too late for the log: {late[0].message}", stacklevel=3)
+        journal.publish_shared(late)
+        self._session.check_weights(alone=True)
 
     @torch.compiler.disable
     def _emulate_cuda(self) -> None:
         self._emulates_cuda = True
-        self._kernels.enter_context(ready_for_blocks())
+        self._session.resources.enter_context(ready_for_blocks())
 
 
 def _argument_names(function: Callable[..., Any]) -> list[str]:

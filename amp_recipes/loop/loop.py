@@ -1,4 +1,4 @@
-"""Drive the engine from a plain loop, and say so when the loop leaves something unprotected."""
+"""Drive the session from a plain loop, and say so when the loop leaves something unprotected."""
 
 from __future__ import annotations
 
@@ -14,20 +14,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from amp_recipes.distributed.ddp import Ddp
-from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.distributed.ranks import warn
-from amp_recipes.engine.engine import Engine
 from amp_recipes.engine.evaluation import Evaluation
-from amp_recipes.engine.host import PlainHost
-from amp_recipes.engine.journal import Journal
-from amp_recipes.engine.precision import half_weight_dtypes
+from amp_recipes.engine.session import Session
 from amp_recipes.engine.step import Step
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.protected_call import ProtectedCall
 from amp_recipes.loop.zero_gradients import ZeroGradients
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.precision.pins import regions
+from amp_recipes.reporting.messages.phrases import as_text
+from amp_recipes.run.host import PlainHost
+from amp_recipes.run.precision import half_weight_dtypes
 from amp_recipes.torch_hooks import private_autograd, private_ddp, private_tensors
 
 
@@ -40,27 +38,30 @@ class Loop:
         updated: Whether the latest optimizer to step had gradients to apply.
     """
 
-    def __init__(self, engine: Engine, host: PlainHost, parallel: Parallel, journal: Journal) -> None:
-        self.engine = engine
+    def __init__(self, session: Session, host: PlainHost) -> None:
+        self._session = session
         self._host = host
-        self._parallel = parallel
-        self._journal = journal
-        self._tree = engine.state.tree
-        self._device = engine.state.device
-        self._wrapper = parallel.wrapper if isinstance(parallel, Ddp) else None
+        self._warned: set[str] = set()
+        self.zeros = ZeroGradients()
+
+    def start(self, wrapper: DistributedDataParallel | None) -> None:
+        """The session has started, for the first time or with a model that was moved, cast or wrapped since."""
+        self._wrapper = wrapper
+        self._tree = self._session.state.tree
+        self._device = self._session.state.device
         self._weights: list[Tensor] = list(self._tree.root.parameters())
         self._own = set(map(id, self._weights))
         self._explored: set[object] = set()
         self._checked: list[int] = []
-        self._warned: set[str] = set()
         self._has_run = False
-        self.zeros = ZeroGradients()
-        self.batches = self.counted = 0
-        self.skipped = self.updated = self.closed = False
+        self.batches = 0
+        self.counted = 0
+        self.skipped = False
+        self.updated = False
 
     @torch.compiler.disable
     def train(self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> Any:
-        if self.engine.current is not None:
+        if self._session.current is not None:
             return function(*args, **kwargs)  # it is a part of the step that is running
         self.zeros.take_back()
         identity = _identity_of(function)
@@ -68,22 +69,25 @@ class Loop:
             self._warn_of_graphs(inputs)
         with self._checking_set_up():
             self._pool_evaluation()
-            call = self._in_precision(function, args, kwargs)
             work = ProtectedCall(
-                call, inputs, self._weights, self._wrapper, explores=explores and not self._parallel.is_sharded
+                self._in_precision(function, args, kwargs),
+                inputs,
+                self._weights,
+                self._wrapper,
+                kind=identity,
+                loss_factor=self._host.loss_factor,
+                explores=explores and not self._session.parallel.is_sharded,
             )
-            work.kind = identity
-            work.loss_factor = self._host.loss_factor
-            self._host.begin_training_batch(self._journal.record.batches)
-            step = self.engine.train(work)
-        self.batches = self.batches + 1
-        self.counted = self.counted + step.counted
+            self._host.begin_training_batch(self._session.record.batches)
+            step = self._session.train(work)
+        self.batches += 1
+        self.counted += step.counted
         self.skipped = not step.counted
         self._checked = work.checked
         if work.passes:
             self._explored.add(identity)
         if step.counted and not step.skipping and step.current.losses:
-            self._journal.note_loss(step.current.losses[-1] * work.loss_factor / step.ranks.size)
+            self._session.journal.note_loss(step.batch_loss(step.current.losses[-1]))
         if explores or not work.passes:
             self._warn_of_gaps(work, step)
         if self.skipped:
@@ -92,20 +96,20 @@ class Loop:
 
     @torch.compiler.disable
     def evaluate(self, function: Callable[..., Any], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> Any:
-        if self.engine.current is not None:
+        if self._session.current is not None:
             return function(*args, **kwargs)
         with self._checking_set_up():
-            if not self._parallel.is_sharded:  # there it rides on this batch's check, which all ranks make
-                self.engine.updates.check.check_weights_now(alone=True)  # the other ranks may not evaluate at all
+            if not self._session.parallel.is_sharded:  # there it rides on this batch's check, which all ranks make
+                self._session.check_weights(alone=True)  # the other ranks may not evaluate at all
             call = self._in_precision(function, args, kwargs)
             work = Evaluation(self._host.stage, call, inputs, _identity_of(function))
             self._host.begin_evaluation_batch()
-            self.engine.evaluate(work)
+            self._session.evaluate(work)
         return work.output
 
     def region(self) -> AbstractContextManager[None]:
         """What the pins and the masters need around the user's code, inside its autocast."""
-        precision = self.engine.precision
+        precision = self._session.precision
         return self._region() if precision.masters is not None or precision.pins.any else nullcontext()
 
     def has_checked(self, gradients: list[Tensor]) -> bool:
@@ -114,17 +118,17 @@ class Loop:
 
     def holds_any(self, weights: Iterable[Tensor]) -> bool:
         """Between batches only the model's own count: the others, as a GAN's critic's, may have a loop of their own."""
-        held = self._own if self.engine.current is None else set(map(id, self._weights))
+        held = self._own if self._session.current is None else set(map(id, self._weights))
         return not held.isdisjoint(map(id, weights))
 
     def adopt(self, weights: Iterable[Tensor]) -> None:
         """Check and restore the gradients of these too."""
         self._weights[:] = {id(weight): weight for weight in (*self._weights, *weights)}.values()
         self._own = set(map(id, self._tree.root.parameters()))
-        self.engine.state.refresh()  # they may be those of new modules
+        self._session.state.refresh()  # they may be those of new modules
 
     def refuse_if_closed(self) -> None:
-        if self.closed:
+        if self._session.closed:
             raise UsageError(
                 "This Guard is closed, by close(), by the end of its `with` block or by a newer Guard of the same "
                 "model, and protects nothing. Make a new Guard, and take its scaler."
@@ -138,8 +142,8 @@ class Loop:
 
     @contextmanager
     def _region(self) -> Iterator[None]:
-        masters = self.engine.precision.masters
-        pins = self.engine.precision.pins
+        masters = self._session.precision.masters
+        pins = self._session.precision.pins
         with ExitStack() as stack:
             stack.enter_context(pins.step_region(self._device.type, half_weights=masters is not None))
             if masters is not None:  # their autocast is for the forward passes
@@ -153,23 +157,23 @@ class Loop:
             with self.region():
                 return function(*convert(args), **convert(dict(kwargs)))
 
-        convert = self.engine.precision.step_arguments
+        convert = self._session.precision.step_arguments
         return call
 
     def _pool_evaluation(self) -> None:
         """One more small collective in each step: a rank cannot know whether another has evaluated and pinned."""
-        ranks = self._parallel.ranks
-        if ranks.size > 1 or self._parallel.needs_rebuild:
-            news = bool(self._journal.unshared) or self._parallel.needs_rebuild
-            if ranks.sum_scalars([float(news)])[0]:
-                self.engine.pool_evaluation()
+        parallel = self._session.parallel
+        if parallel.ranks.size > 1 or parallel.needs_rebuild:
+            news = bool(self._session.journal.unshared) or parallel.needs_rebuild
+            if parallel.ranks.sum_scalars([float(news)])[0]:
+                self._session.pool_evaluation()
 
     def _checking_set_up(self) -> AbstractContextManager[Any]:
         self.refuse_if_closed()
         if self._has_run and self.batches:
             return nullcontext()
-        halved = half_weight_dtypes(self._tree) - self.engine.precision.half_weight_dtypes
-        if not self._has_run and units_of(self._tree.root) and not self._parallel.is_sharded:
+        halved = half_weight_dtypes(self._tree) - self._session.precision.half_weight_dtypes
+        if not self._has_run and units_of(self._tree.root) and not self._session.parallel.is_sharded:
             raise UsageError("The model was sharded after its Guard was made. Make the Guard after fully_shard.")
         if not self._has_run and (self._tree.device != self._device or halved):
             raise UsageError(
@@ -183,22 +187,22 @@ class Loop:
         return nn.modules.module.register_module_forward_pre_hook(hook)
 
     def _refuse_unknown_wrapper(self, thread: int, module: nn.Module, _: Any) -> None:
-        if isinstance(module, DistributedDataParallel) and threading.get_ident() != thread:
+        if not isinstance(module, DistributedDataParallel) or threading.get_ident() != thread:
             return
-        if isinstance(module, DistributedDataParallel) and module is not self._wrapper:
+        if module is not self._wrapper:
             raise UsageError(
                 "The step goes through a DistributedDataParallel that its Guard was not given, so a replay on one rank "
                 "would hang the others. Wrap the whole model once, and pass the wrapper: Guard(ddp_model)."
             )
-        if isinstance(module, DistributedDataParallel) and private_ddp.expects_uneven_inputs(module):
+        if private_ddp.expects_uneven_inputs(module):
             raise UsageError("Guard does not support DDP's join(). Give every rank the same number of batches.")
 
     def _warn_of_graphs(self, inputs: Mapping[str, Any]) -> None:
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.grad_fn is not None:
                 self.warn_once(
-                    f"The argument {name} comes with a graph from outside the protected function, which a replay can "
-                    "neither run nor differentiate again. Compute it inside the function, or detach it."
+                    f"The argument {as_text(name)} comes with a graph from outside the protected function, which a "
+                    "replay can neither run nor differentiate again. Compute it inside the function, or detach it."
                 )
 
     def _warn_of_gaps(self, work: ProtectedCall, step: Step) -> None:
@@ -207,7 +211,7 @@ class Loop:
         if not work.passes and work.result is None and self._explored:
             return  # it has passed over this batch on purpose
         trains = work.passes and self.holds_any(weight for weight in self._weights if weight.grad is not None)
-        if step.counted and not trains and not self._parallel.whole_gradients():
+        if step.counted and not trains and not self._session.parallel.whole_gradients():
             self.warn_once(
                 "The protected function gave no gradient to the Guard's model, so nothing of the training is "
                 "protected. It must call that model and hold the backward pass; for inference use guard.evaluate."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from amp_recipes.engine.attempt import Abandon
-from amp_recipes.engine.host import Work
+from amp_recipes.engine import checks
 from amp_recipes.engine.missing_loss import MissingLoss
 from amp_recipes.engine.scaled_losses import ScaledLosses
-from amp_recipes.engine.step import Step
+from amp_recipes.engine.step import Abandon, Step, Work
 from amp_recipes.incident import UsageError
 from amp_recipes.numerics.autograd_graph import nodes_behind
 from amp_recipes.numerics.nested import map_tensors, tensors_in
@@ -35,6 +34,7 @@ class ProtectedCall(Work):
         result: What the latest attempt returned; detached if it failed, and None if it raised.
         passes: How many backward passes the latest run has begun.
         found: The further weights.
+        scaled: What the guard's scaler has scaled in this run.
         checked: The stamps of the gradients as they passed their last check.
     """
 
@@ -45,11 +45,15 @@ class ProtectedCall(Work):
         weights: Sequence[Tensor],
         wrapper: DistributedDataParallel | None,
         *,
+        kind: Hashable,
+        loss_factor: int,
         explores: bool,
     ) -> None:
         self._call = call
         self.inputs = inputs
         self.weights = weights
+        self.kind = kind
+        self.loss_factor = loss_factor
         self._wrapper = wrapper
         self._explores = explores
         self.syncs_gradients = wrapper is None or wrapper.require_backward_grad_sync
@@ -57,7 +61,7 @@ class ProtectedCall(Work):
         self.passes = 0
         self.found: list[Tensor] = []
         self.checked: list[int] = []
-        self._scaled = ScaledLosses()
+        self.scaled = ScaledLosses()
         self._missing_loss = MissingLoss()
         self._thread = threading.get_ident()
         self._marked = False
@@ -65,9 +69,8 @@ class ProtectedCall(Work):
 
     @override
     def run(self, step: Step) -> None:
-        attempt = step.current
         self.passes = 0
-        if attempt.trial is None:
+        if step.trial is None:
             self.result = None
         try:
             with (
@@ -76,28 +79,25 @@ class ProtectedCall(Work):
             ):
                 result = self._call()
         except (Exception, SystemExit):
-            if attempt.trial is None and not attempt.failed:
+            if step.may_count:
                 self._first_failing_pass = self.passes + 1
             raise
         finally:
-            self._scaled = ScaledLosses()
+            self.scaled = ScaledLosses()
             if not (self.passes or self._marked):
                 step.mark_gradients()
             self._marked = True  # a replay starts from the mark, and perhaps at another scale
         if not self.passes:  # it may have seen a NaN itself, and returned early
-            self._missing_loss.check(step, _losses_in(result))
-        elif attempt.trial is None and step.ranks.size > 1:
-            step.check_loss([])  # another rank may have raised since the last backward pass
-        if attempt.trial is None:
-            self.result = map_tensors(result, Tensor.detach) if attempt.failed else result
-
-    def note_scaled(self, scaled: Tensor, loss: Tensor) -> None:
-        self._scaled.note(scaled, loss)
+            self._missing_loss.check(step, _numbers_in(result))
+        elif step.trial is None and step.ranks.size > 1:
+            checks.check_loss(step, [])  # another rank may have raised since the last backward pass
+        if step.trial is None:
+            self.result = map_tensors(result, Tensor.detach) if step.failed else result
 
     def on_backward(self, step: Step, call: BackwardCall) -> Any:
         if threading.get_ident() != self._thread or private_autograd.running_node() is not None:
             return call.run()  # such as that of a checkpointed segment, inside ours
-        if not self._scaled.are_behind(call):
+        if not self.scaled.are_behind(call):
             if not call.accumulates:
                 return call.run()
             if step.loss_scale is not None:
@@ -112,26 +112,21 @@ class ProtectedCall(Work):
         self._check_losses(step, call.roots)
         if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's
             gradients = call.run()
-            inspection = step.current.inspection
-            with inspection.unobserved():
-                step.check_gradients([gradient for gradient in gradients if gradient is not None])
-            inspection.judges_forward &= not inspection.found.bad_gradients
-            step.current.recoverable = True
+            checks.check_gradients(step, gradients)
             return gradients
         if self._wrapper is not None and step.trial is None:  # a rank may run a trial alone
             self.syncs_gradients = self._wrapper.require_backward_grad_sync
-        with step.backward_pass(*call.roots):
+        with checks.backward_pass(step, *call.roots):
             call.run()
         if step.loss_scale is not None:  # only an enabled scaler has a read to save
             self.checked = private_tensors.stamps(step.gradients.present())
-        step.current.recoverable = True  # the other ranks will wait in a further check
         return ()
 
     def _check_losses(self, step: Step, roots: Sequence[Tensor]) -> None:
         self.passes += 1
-        if step.trial is None and not step.current.failed:
+        if step.may_count:
             self._first_failing_pass = self.passes
-        self._scaled.check(step, roots)
+        self.scaled.check(step, roots)
         if step.trial is not None and not step.trial.backward and self.passes >= self._first_failing_pass:
             raise Abandon
 
@@ -142,7 +137,7 @@ class ProtectedCall(Work):
             step.mark_gradients()
 
 
-def _losses_in(result: Any) -> list[Tensor]:
+def _numbers_in(result: Any) -> list[Tensor]:
     if isinstance(result, float):
         return [torch.tensor(result)]
     return [tensor for tensor in tensors_in(result) if tensor.numel() == 1 or tensor is result]

@@ -7,50 +7,34 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_recipes.engine.host import PlainHost
-from amp_recipes.engine.journal import Journal
-from amp_recipes.engine.shard_check import ShardCheck
-from amp_recipes.engine.state_format import checked_record
-from amp_recipes.incident import NumericsError
+from amp_recipes.engine.session import Session
 from amp_recipes.loop.loop import Loop
 from amp_recipes.numerics.finite import HALF_DTYPES
-from amp_recipes.numerics.sharding import units_of
+from amp_recipes.run.host import PlainHost
+from amp_recipes.run.state_format import checked_record
 
 
 class SavedState:
     """It may be loaded before or after the model's state and the optimizer's, which have the last word."""
 
-    def __init__(self, host: PlainHost, journal: Journal) -> None:
+    def __init__(self, session: Session, host: PlainHost, loop: Loop) -> None:
+        self._session = session
         self._host = host
-        self._journal = journal
-        self._record = journal.record
+        self._loop = loop
+        self._record = session.record
         self._loaded: dict[str, Mapping[str, Tensor]] = {}  # optimizer state that waits for its optimizer, by weight
         self._seen: WeakKeyDictionary[Optimizer, object] = WeakKeyDictionary()  # each `state`, which loading replaces
 
-    def follow(self, loop: Loop) -> None:
-        self._loop = loop
-        self._engine = loop.engine
-        self._model = loop.engine.state.tree.root
-        self._shards = ShardCheck(loop.engine, self._host, self._journal) if units_of(self._model) else None
-
-    def refuse_ruined_weights(self) -> None:
-        if self._record.ruined_by is not None:
-            raise NumericsError(self._record.ruined_by)
-        if not self._loop.closed:
-            self._engine.updates.check.check_weights_now(alone=True)  # as a rule only rank zero saves
-            if self._shards is not None:
-                self._shards.refuse_bad_shards()
+    @property
+    def _model(self) -> nn.Module:
+        return self._session.state.tree.root
 
     def save(self) -> dict[str, Any]:
-        self.refuse_ruined_weights()
-        precision = self._engine.precision
-        record = self._record
-        if not self._loop.closed:
-            precision.save_scale()
-        masters = record.masters.exact_values(self._model, precision.pins.widened())
+        self._session.refuse_ruined_weights()
+        masters = self._record.masters.exact_values(self._model, self._session.precision.pins.widened())
         states = {id(weight): state for each in self._host.optimizers for weight, state in each.state.items()}
         exact = {
             name: {
@@ -62,7 +46,7 @@ class SavedState:
             if name in masters and id(weight) in states
         }
         further = {"step": self._host.step, "masters": masters, "optimizer_state": {**exact, **self._loaded}}
-        return {**self._engine.divergence.state_dict(), **further}
+        return {**self._session.state_dict(), **further}
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._loop.refuse_if_closed()
@@ -72,18 +56,16 @@ class SavedState:
         self._host.step = state.get("step", 0)
         self._loaded = dict(state.get("optimizer_state", {}))
         self._seen.clear()
-        if self._shards is not None:
-            self._shards.forget()
-        self._engine.precision.pins.remove()  # so that the widened weights take their masters too
+        self._session.precision.pins.remove()  # so that the widened weights take their masters too
         self._record.masters.offer_state(self._model, state.get("masters", {}))
-        self._engine.follow_record()
-        self._journal.resume()
+        self._session.follow_record()
+        self._session.journal.resume()
 
     def load_scale(self, state: Mapping[str, Any]) -> None:
         """Take over from an ordinary scaler."""
-        if self._engine.precision.scale is not None:
+        if self._session.precision.scale is not None:
             self._record.loss_scale = dict(state)
-            self._engine.follow_record()
+            self._session.follow_record()
 
     def restore_optimizer(self, optimizer: Optimizer) -> None:
         """An optimizer casts the state that it loads to its weights' dtype, in which Adam's squares are zero."""
@@ -100,8 +82,7 @@ class SavedState:
                         state[key] = saved[key].to(value.device, copy=True)
                     else:
                         rounded = True
-        self._engine.divergence.before_update()  # the masters are about to stand in for the weights
-        if rounded and self._engine.precision.masters is not None:
+        if rounded and self._session.precision.masters is not None:
             self._loop.warn_once(
                 "The optimizer's state was loaded in half precision, which may have rounded much of it to zero. "
                 "Save and load guard.state_dict() or the scaler's with it: those keep it in fp32."

@@ -1,4 +1,4 @@
-"""The updates of a plain loop: a `GradScaler` that reports to the engine."""
+"""The updates of a plain loop: a `GradScaler` that reports to the session."""
 
 from __future__ import annotations
 
@@ -15,20 +15,21 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from amp_recipes.engine.host import PlainHost
-from amp_recipes.engine.state_format import KEY, check_scaler
-from amp_recipes.engine.support import check_optimizer
+from amp_recipes.engine.session import Session
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.loop import Loop
 from amp_recipes.loop.protected_call import ProtectedCall
 from amp_recipes.loop.saved_state import SavedState
 from amp_recipes.numerics import finite
+from amp_recipes.run.host import PlainHost
+from amp_recipes.run.state_format import KEY, check_scaler
+from amp_recipes.run.support import check_optimizer
 from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of, widen_gradients
 from amp_recipes.torch_hooks import private_training
 
 
 @dataclass
-class _Turn:
+class _PendingUpdate:
     """One optimizer's way to its next update.
 
     Attributes:
@@ -52,18 +53,18 @@ class GuardScaler(GradScaler):
     The arithmetic is that of ``inner``, an ordinary scaler, whose attributes show through.
     """
 
-    def __init__(self, host: PlainHost, state: SavedState) -> None:
+    def __init__(self, session: Session, *, host: PlainHost, loop: Loop, state: SavedState) -> None:
+        self._session = session
         self._host = host
+        self._loop = loop
         self._state = state
 
-    def follow(self, loop: Loop, inner: GradScaler) -> None:
+    def start(self, inner: GradScaler) -> None:
+        """The session has started, for the first time or with a model that was moved, cast or wrapped since."""
         self._inner = inner
-        self._loop = loop
-        self._precision = loop.engine.precision
-        self._updates = loop.engine.updates
-        self._turns: WeakKeyDictionary[Optimizer, _Turn] = WeakKeyDictionary()
+        self._pending: WeakKeyDictionary[Optimizer, _PendingUpdate] = WeakKeyDictionary()
         self._latest: Optimizer | None = None  # kept alive, since its update is checked later
-        self._host.optimizers = self._turns
+        self._host.optimizers = self._pending
         self._numbered_at = 0
         self._direct_step = ExitStack()
         self._inner_needs_update = False
@@ -81,22 +82,11 @@ class GuardScaler(GradScaler):
     @torch.compiler.disable
     def scale(self, outputs: Any) -> Any:
         self._loop.refuse_if_closed()
-        step = self._loop.engine.current
+        step = self._session.current
         if step is None or not isinstance(step.work, ProtectedCall):
             self._warn_of_no_protection()
             return self._inner.scale(outputs)
-        if not isinstance(outputs, Tensor):
-            return (
-                type(outputs)(map(self.scale, outputs))
-                if isinstance(outputs, list | tuple)
-                else map(self.scale, outputs)
-            )
-        if step.trial is None or step.loss_scale is None:
-            scaled = self._inner.scale(outputs)
-        else:
-            scaled = outputs * torch.full((), step.scale, dtype=torch.float32, device=outputs.device)
-        step.work.note_scaled(scaled, outputs)
-        return scaled
+        return step.work.scaled.scale(step, outputs, self._inner.scale)
 
     @override
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -107,33 +97,33 @@ class GuardScaler(GradScaler):
 
     @override
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        turn = self._begin(optimizer, "scaler.step", has_closure=bool(args or kwargs))
+        update = self._begin(optimizer, "scaler.step", has_closure=bool(args or kwargs))
         try:
-            if not turn.due:
+            if not update.due:
                 return None
             self._stepping = True
             self._state.restore_optimizer(optimizer)
-            with self._updates.applying(optimizer):
-                result = self._apply(optimizer, turn, *args, **kwargs)
-            self._updates.check.after_update(optimizer)
+            with self._session.updates.applying(optimizer):
+                result = self._apply(optimizer, update, *args, **kwargs)
+            self._session.updates.finish(optimizer)
             return result
         finally:
             self._stepping = False
-            self._end(optimizer, turn)
+            self._end(optimizer, update)
 
     @override
     def update(self, new_scale: float | Tensor | None = None) -> None:
         self._refuse_inside("scaler.update")
         if self._inner_needs_update:
             self._inner.update(new_scale)
-            self._updates.count(surely_finite=self._surely_finite and new_scale is None)
-        elif new_scale is not None and self._precision.scale is not None:
-            self._precision.scale.set(float(new_scale))
+            self._session.updates.count(surely_finite=self._surely_finite and new_scale is None)
+        elif new_scale is not None and self._session.precision.scale is not None:
+            self._session.precision.scale.set(float(new_scale))
         self._inner_needs_update = False
         self._surely_finite = True
-        for turn in self._turns.values():  # a loop may unscale, and then choose not to step
-            turn.due = None
-            turn.unscaled = False
+        for update in self._pending.values():  # a loop may unscale, and then choose not to step
+            update.due = None
+            update.unscaled = False
 
     @override
     def is_enabled(self) -> bool:
@@ -141,9 +131,11 @@ class GuardScaler(GradScaler):
 
     @override
     def get_scale(self) -> float:
-        step = self._loop.engine.current
-        scale = self._precision.scale
-        return step.scale if step is not None and not step.evaluating else scale.value if scale else 1.0
+        step = self._session.current
+        scale = self._session.precision.scale
+        if step is not None and not step.evaluating:
+            return step.scale
+        return scale.value if scale else 1.0
 
     @override
     def set_growth_factor(self, new_factor: float) -> None:
@@ -174,62 +166,64 @@ class GuardScaler(GradScaler):
 
     def before_direct_step(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         """Called before any optimizer of the process steps."""
-        if self._stepping or self._loop.closed or not self._loop.holds_any(parameters_of([optimizer])):
+        if self._stepping or self._session.closed or not self._loop.holds_any(parameters_of([optimizer])):
             return
-        turn = self._begin(optimizer, f"{type(optimizer).__name__}.step", has_closure=has_closure)
-        scaled = self.is_enabled() and not turn.unscaled
-        if turn.due and turn.batches != self._loop.batches and (scaled or self._precision.masters is not None):
+        update = self._begin(optimizer, f"{type(optimizer).__name__}.step", has_closure=has_closure)
+        scaled = self.is_enabled() and not update.unscaled
+        has_masters = self._session.precision.masters is not None
+        if update.due and update.batches != self._loop.batches and (scaled or has_masters):
             raise UsageError(
                 f"{type(optimizer).__name__}.step was called directly, which leaves out the guard's "
                 f"{'loss scale' if scaled else 'master weights'}. "
                 "Write guard.scaler.step(optimizer), and then guard.scaler.update()."
             )
-        if not turn.due:
+        if not update.due:
             optimizer.zero_grad()  # so that it has nothing to apply
         self._direct_step.close()  # if the last one raised
-        self._direct_step.enter_context(self._updates.stepping(optimizer))
+        self._session.updates.begin_direct_step(self._direct_step, optimizer)
 
     def after_direct_step(self, optimizer: Optimizer) -> None:
-        if not self._stepping and (turn := self._turns.get(optimizer)) is not None and turn.due is not None:
+        if not self._stepping and (update := self._pending.get(optimizer)) is not None and update.due is not None:
             self._direct_step.close()
-            self._updates.check.after_update(optimizer)
-            self._end(optimizer, turn)
+            self._session.updates.finish(optimizer)
+            self._end(optimizer, update)
 
-    def _begin(self, optimizer: Optimizer, call: str, *, has_closure: bool = False) -> _Turn:
+    def _begin(self, optimizer: Optimizer, call: str, *, has_closure: bool = False) -> _PendingUpdate:
         self._refuse_inside(call)
         loop = self._loop
         weights = parameters_of([optimizer])
         loop.zeros.take_back(weights)
         loop.zeros.inside_closure = has_closure
-        if (turn := self._turns.get(optimizer)) is None:
-            check_optimizer(optimizer, masters=self._precision.masters is not None)
-            turn = self._turns[optimizer] = _Turn()
-        if turn.due is None:
+        if (update := self._pending.get(optimizer)) is None:
+            check_optimizer(optimizer, masters=self._session.precision.masters is not None)
+            update = _PendingUpdate()
+            self._pending[optimizer] = update
+        if update.due is None:
             gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
-            if turn.batches == loop.batches:  # its gradients come from elsewhere, or its closure will make them
-                turn.due = bool(gradients) or not self.is_enabled()
+            if update.batches == loop.batches:  # its gradients come from elsewhere, or its closure will make them
+                update.due = bool(gradients) or not self.is_enabled()
                 if gradients and not has_closure:
                     self._warn_of_no_protection()
             else:
                 # With several optimizers, the batch that counted may have been another one's.
                 any_left = any(finite.peak(g) != 0 for g in gradients) if loop.skipped else bool(gradients)
-                turn.due = loop.counted > turn.counted and any_left
-            turn.checked = self.is_enabled() and turn.batches != loop.batches and loop.has_checked(gradients)
-            self._surely_finite &= turn.checked or not turn.due
-        if turn.size != len(weights):
-            turn.size = len(weights)
+                update.due = loop.counted > update.counted and any_left
+            update.checked = self.is_enabled() and update.batches != loop.batches and loop.has_checked(gradients)
+            self._surely_finite &= update.checked or not update.due
+        if update.size != len(weights):
+            update.size = len(weights)
             loop.adopt(weights)
-        return turn
+        return update
 
-    def _end(self, optimizer: Optimizer, turn: _Turn) -> None:
+    def _end(self, optimizer: Optimizer, update: _PendingUpdate) -> None:
         loop = self._loop
         self._latest = optimizer
-        loop.updated = bool(turn.due)
+        loop.updated = bool(update.due)
         loop.zeros.inside_closure = False
-        turn.batches = loop.batches
-        turn.counted = loop.counted
-        turn.due = None
-        turn.unscaled = False
+        update.batches = loop.batches
+        update.counted = loop.counted
+        update.due = None
+        update.unscaled = False
         if self._numbered_at != loop.batches:  # two optimizers that step for one batch make one step
             self._numbered_at = loop.batches
             self._host.step += 1
@@ -240,26 +234,27 @@ class GuardScaler(GradScaler):
         # An ordinary scaler refuses fp16 gradients, and with masters they are meant to be clipped in fp32.
         widen_gradients(parameters_of([optimizer]))
         self._inner.unscale_(optimizer)
-        self._turns[optimizer].unscaled = self._inner_needs_update = True
-        if self._precision.masters is None:
+        self._pending[optimizer].unscaled = True
+        self._inner_needs_update = True
+        if self._session.precision.masters is None:
             match_gradient_dtypes(parameters_of([optimizer]))
 
-    def _apply(self, optimizer: Optimizer, turn: _Turn, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, optimizer: Optimizer, update: _PendingUpdate, *args: Any, **kwargs: Any) -> Any:
         fused = private_training.unscales_by_itself(optimizer)
-        if not (turn.unscaled or fused):
+        if not (update.unscaled or fused):
             self._unscale(optimizer)
         self._inner_needs_update = self.is_enabled()
-        if turn.checked and not fused and "closure" not in kwargs:
+        if update.checked and not fused and "closure" not in kwargs:
             return optimizer.step(*args, **kwargs)  # the scaler would stall the device to learn what the guard knows
         return self._inner.step(optimizer, *args, **kwargs)
 
     def _change(self, **settings: float) -> None:
-        if self._precision.scale is not None:
-            self._precision.scale.load_state_dict({**self._inner.state_dict(), **settings})
+        if self._session.precision.scale is not None:
+            self._session.precision.scale.load_state_dict({**self._inner.state_dict(), **settings})
 
     def _refuse_inside(self, call: str) -> None:
         self._loop.refuse_if_closed()
-        if self._loop.engine.current is not None:
+        if self._session.current is not None:
             raise UsageError(
                 f"{call} was called inside a protected function, which may run several times for a batch. Keep the "
                 "forward and backward passes in it, and move unscaling, clipping and the update after it."

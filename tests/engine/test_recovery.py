@@ -200,7 +200,7 @@ def test_a_narrow_pin_needs_no_run_of_the_whole_model_in_fp32():
 
 
 def test_a_failed_diagnosis_says_so_and_protects_the_weights(monkeypatch):
-    monkeypatch.setattr("amp_recipes.audit.audit.Tracer", None)  # a simulated fault in the guard itself
+    monkeypatch.setattr("amp_recipes.audit.schedule.Tracer", None)  # a simulated fault in the guard itself
     guard, model = AmpGuard(audit_every=0), Toy(overflowing_mlp(), regression(2))
     fit(model, guard)
     assert [(incident.cause, incident.action) for incident in guard.incidents] == 2 * [("unknown", "skipped")]

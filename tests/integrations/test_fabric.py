@@ -16,8 +16,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from amp_recipes import AmpGuard, CpuFp16, attach, keep_in_fp32
-from amp_recipes.engine.support import UnsupportedSetup
 from amp_recipes.incident import UsageError
+from amp_recipes.run.support import UnsupportedSetup
 from tests.hosts.driver import adam, assert_same_training, sgd
 from tests.hosts.fabric_driver import Fabric
 from tests.hosts.lightning_driver import Lightning

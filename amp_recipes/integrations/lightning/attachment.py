@@ -1,42 +1,41 @@
-"""Attach the engine to a Trainer for one run. Every method that is replaced meanwhile is listed here.
+"""Attach a session to a Trainer for one run. Every method that is replaced meanwhile is listed here.
 
 Only objects of this Trainer are patched, never classes. Callback hooks would not do: none can run a step again, and
 the Tuner suspends them. Three more are replaced for a moment in each step: the closure's ``closure`` and the results'
-``log`` (`private.py`), and the scaler's ``step`` (`optimizer.py`). After a run, only the Trainer's
-``save_checkpoint`` may stay replaced (`checkpoint.py`).
+``log`` (`private.py`), and the scaler's ``step`` (`optimizer.py`). Manual optimization adds the scaler's methods and
+the optimizers' ``step`` (`by_hand.py`). After a run, only the Trainer's ``save_checkpoint`` may stay replaced
+(`checkpoint.py`).
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from amp_recipes.engine.engine import Engine
-from amp_recipes.engine.journal import Journal
-from amp_recipes.engine.last_saves import finish_checkpoints, save_before_stop
-from amp_recipes.engine.options import Options
-from amp_recipes.engine.precision import Precision, half_weight_dtypes
-from amp_recipes.engine.run_state import RunState
-from amp_recipes.engine.support import UnsupportedSetup, check_model, check_sharding
+from amp_recipes.engine.session import Session
 from amp_recipes.incident import NumericsError
 from amp_recipes.integrations.hosted import writes_one_file
 from amp_recipes.integrations.lightning import checkpoint, private, spawn, support
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
-from amp_recipes.integrations.lightning.host import TrainerHost, parallel_of
+from amp_recipes.integrations.lightning.host import TrainerDdp, TrainerHost
 from amp_recipes.integrations.lightning.loggers import TrainerReporter
 from amp_recipes.integrations.lightning.package import class_of
-from amp_recipes.integrations.lightning.precision import PluginContexts, precision_of
+from amp_recipes.integrations.lightning.precision import PluginContexts
 from amp_recipes.integrations.lightning.stepping import Stepping
+from amp_recipes.integrations.precision_names import dtype_named
 from amp_recipes.numerics.finite import HALF_DTYPES
-from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.run.options import Options
+from amp_recipes.run.precision import half_weight_dtypes
+from amp_recipes.run.run_state import RunState
+from amp_recipes.run.support import UnsupportedSetup
 from amp_recipes.snapshot.gradients import parameters_of
-from amp_recipes.torch_hooks import device_asserts
 from amp_recipes.torch_hooks.patching import patch
 
 
@@ -45,9 +44,6 @@ class Attachment:
 
     Args:
         callbacks: The guard's, which share ``record``.
-
-    Attributes:
-        engine: None until the strategy is set up.
     """
 
     def __init__(self, trainer: Trainer, options: Options, record: RunState, callbacks: list[Callback]) -> None:
@@ -57,14 +53,11 @@ class Attachment:
         self._record = record
         self._module = trainer.lightning_module
         self._fitting = trainer.state.fn == "fit"
-        self._precision: Precision | None = None
-        self.engine: Engine | None = None
-        self.closed = False
         self._stopped_alone = False
         record.begin_run(self._module)
         self._host = TrainerHost(trainer, callbacks[0])
-        self.journal = Journal(self._host, record, TrainerReporter(trainer, save_batches=options.save_batches))
-        self.journal.note_usage(model="lightning_module")
+        self.session = Session(self._host, options, record, TrainerReporter(trainer, save_batches=options.save_batches))
+        self.session.journal.note_usage(model="lightning_module")
         self._patches = ExitStack()
         self._step_patches = ExitStack()
         checkpoint.SavesAfterRun.remove(trainer)
@@ -85,12 +78,13 @@ class Attachment:
         patch(stack, strategy, "lightning_module_state_dict", self._model_state)
         patch(stack, strategy, "save_checkpoint", self._save_checkpoint)
 
-    def _patch_steps(self, stack: ExitStack, engine: Engine) -> None:
+    def _patch_steps(self, stack: ExitStack) -> None:
         trainer = self._trainer
         strategy = self._trainer.strategy
         plugin = self._trainer.precision_plugin
-        contexts = PluginContexts(engine.precision, strategy.root_device)
-        steps = Stepping(trainer, engine, self._host)
+        precision = self.session.precision
+        contexts = PluginContexts(precision, strategy.root_device)
+        steps = Stepping(trainer, self.session, host=self._host, patches=stack)
         self._logs = steps.logs
         stack.callback(steps.logs.drop)
         for stage in ("train", "val", "test", "predict"):
@@ -112,48 +106,42 @@ class Attachment:
         patch(stack, strategy, "backward", steps.backward)
         patch(stack, plugin, "backward", steps.differentiate)
         patch(stack, plugin, "optimizer_step", steps.optimizer_step)
-        if engine.precision.half_weight_dtypes:
-            feed_averaged_models(stack, trainer, engine.precision.masters)  # the averaging callbacks' transfers
+        if precision.half_weight_dtypes:
+            feed_averaged_models(stack, trainer, precision.masters)  # the averaging callbacks' transfers
 
     def close(self, error: BaseException | None = None) -> None:
         """End the run, which ``error`` may have done."""
-        if self.closed:
+        if self.session.closed:
             return
-        with closing(self.journal), device_asserts.unless_lost(error):
-            try:
-                if isinstance(error, NumericsError):
-                    self._save_before_stop(error)
-            finally:
-                self.closed = True
-                self._patches.close()
-            finish_checkpoints(self._host, self.journal)
-            self._stop_engine(device_lost=error is not None and device_asserts.advise_if_lost(error))
-            checkpoint.SavesAfterRun.install(self._trainer, self._callback, self._record)
+        with ExitStack() as stack:
+            stack.callback(checkpoint.SavesAfterRun.install, self._trainer, self._callback, self._record)
+            stack.callback(self.session.close, error)
+            stack.callback(self._step_patches.close)
+            stack.callback(self._patches.close)
+            if isinstance(error, NumericsError):
+                self._save_before_stop(error)
 
     def follow_model(self) -> None:
         """A hook may have added modules, or halved the model, since it was set up."""
-        assert self.engine is not None
-        self.engine.state.refresh()
-        if not self.engine.precision.half_weight_dtypes and half_weight_dtypes(self.engine.state.tree):
-            self._stop_engine()
-            self._precision = precision_of(self._trainer, ModuleTree(self._module), self._options, self._record)
-            self._start_engine(self._precision)
-
-    def check_weights_now(self) -> None:
-        if self.engine is not None:
-            self.engine.updates.check.check_weights_now()
+        session = self.session
+        session.state.refresh()
+        if not session.precision.half_weight_dtypes and half_weight_dtypes(session.state.tree):
+            self._step_patches.close()
+            session.stop()
+            self._prepare()
+            self._start()
 
     def check_logged(self) -> None:
         """A collective. The two batches of a sanity check may well lack a class."""
         stage = self._trainer.state.stage
-        if self.engine is not None and stage is not None and stage.value not in ("sanity_check", "predict"):
-            self.engine.check_logged(stage.value, self._logs.not_from_steps(self._trainer.callback_metrics))
+        if self.session.running and stage is not None and stage.value not in ("sanity_check", "predict"):
+            self.session.check_logged(stage.value, self._logs.not_from_steps(self._trainer.callback_metrics))
 
     def _join_evaluation(self) -> None:
         """A rank that had no batches still joins the collectives that end an evaluation."""
-        if self.engine is not None and not self._host.tuning:
-            self.check_weights_now()
-            self.engine.pool_evaluation()
+        if self.session.running and not self._host.tuning:
+            self.session.check_weights()
+            self.session.pool_evaluation()
             self.check_logged()
 
     def _on_exception(self, original: Callable[[BaseException], None], exception: BaseException) -> None:
@@ -167,52 +155,47 @@ class Attachment:
         narrows = self._options.master_weights and class_of(self._trainer.precision_plugin, "plugins.HalfPrecision")
         with self._record.masters.narrowing(self._module) if narrows else nullcontext():
             module = original(module)
-        tree = ModuleTree(self._module)
-        check_sharding(tree, masters=self._options.master_weights and self._fitting)
-        check_model(tree)
-        self._precision = precision_of(self._trainer, tree, self._options, self._record)
+        self._prepare()
         return module
 
     def _set_up_strategy(self, original: Callable[[Trainer], None], trainer: Trainer) -> None:
         original(trainer)
-        if self._precision is None:
+        if not self.session.prepared:
             raise UnsupportedSetup(
                 f"amp-recipes does not support {type(trainer.strategy).__name__}: its setup does not call the "
                 "precision plugin's convert_module. Call super().setup(trainer) in it."
             )
-        self._start_engine(self._precision)
+        self._start()
 
     def _set_up_optimizers(self, original: Callable[[Trainer], None], trainer: Trainer) -> None:
-        with nullcontext() if self._precision is None else self._precision.pins.plain_classes():
+        with self.session.precision.pins.plain_classes() if self.session.prepared else nullcontext():
             original(trainer)
 
-    def _start_engine(self, precision: Precision) -> None:
+    def _prepare(self) -> None:
+        dtype = dtype_named(str(self._trainer.precision))
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        self.session.prepare(self._module, dtype, scaler=scaler, trains=self._fitting, wrap_root=False)
+
+    def _start(self) -> None:
         trainer = self._trainer
-        parallel = parallel_of(self._trainer, precision.pins)
-        self.engine = Engine(self._host, self._options, precision, parallel, self.journal, private.MODULE_CONSTANTS)
-        if parallel.is_sharded:
-            self._step_patches.callback(parallel.release)
-        self._step_patches.enter_context(device_asserts.ordinary_errors(trainer.strategy.root_device))
-        self._patch_steps(self._step_patches, self.engine)
+        session = self.session
+        masters = session.precision.masters
+        model = trainer.strategy.model
+        ddp = TrainerDdp(trainer, model, session.precision.pins) if isinstance(model, DistributedDataParallel) else None
+        together = trainer.world_size > 1
+        session.start(trainer.strategy.root_device, together=together, ddp=ddp, constants=private.MODULE_CONSTANTS)
+        self._patch_steps(self._step_patches)
         if not self._fitting:
             return
-        support.check_optimizers(trainer, masters=precision.masters is not None)
-        self.engine.divergence.check_optimizers()
+        if masters is None:
+            support.refuse_fp16_gradients(trainer)
+        session.check_optimizers()
         if private.detects_anomalies(trainer):
             rank_zero_warn(
                 "detect_anomaly=True no longer raises on NaN gradients: the guard handles them. Turn it off."
             )
-        if precision.masters is not None and parallel.ranks.size > 1:
-            parallel.ranks.broadcast(precision.masters.tensors(self._module))  # DDP has shared only the rounded values
-
-    def _stop_engine(self, *, device_lost: bool = False) -> None:
-        """The tensors of a lost device are left as they are. The record has the scale as of its last change."""
-        self._step_patches.close()
-        if self.engine is not None:
-            self.engine.divergence.close()
-        if self._precision is not None and not device_lost:
-            self._precision.remove()
-        self.engine = self._precision = None
+        if masters is not None and together:
+            session.parallel.ranks.broadcast(masters.tensors(self._module))  # DDP has shared only the rounded values
 
     # Checkpoints
 
@@ -226,24 +209,17 @@ class Attachment:
 
     def _save_before_stop(self, error: NumericsError) -> None:
         trainer: Any = self._trainer
-        if self._fitting and self.engine is not None and not (self._stopped_alone or trainer.fast_dev_run):
-            save = partial(checkpoint.save_at_stop, trainer)
-            save_before_stop(error, save, model=self._module, host=self._host, journal=self.journal)
+        if self._fitting and not (self._stopped_alone or trainer.fast_dev_run):
+            self.session.save_before_stop(error, partial(checkpoint.save_at_stop, trainer))
 
     def _load_model(self, original: Callable[..., None], loaded: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         checkpoint.read(self._record, loaded, resuming=self._fitting)
         if self._fitting:
-            self.journal.resume()
-        if self.engine is not None:  # the Tuner goes back to where it began
-            self.engine.follow_record()
+            self.session.journal.resume()
+        self.session.follow_record()  # the Tuner goes back to where it began
         original(loaded, *args, **kwargs)
         if self._fitting and self._trainer.ckpt_path:
-            self._host.checkpoints.resumed_from(
-                self._trainer.ckpt_path,
-                self._module,
-                step=loaded.get("global_step", 0),
-                high=self._record.course.rise is not None,
-            )
+            self.session.resumed_from(self._trainer.ckpt_path, self._module, step=loaded.get("global_step", 0))
         if self._options.master_weights and "state_dict" in loaded:  # a sharded one has gone straight to the model
             widen_averaged_models(self._trainer)  # their state is loaded next
             weights = checkpoint.trained_weights(loaded) if self._fitting else loaded["state_dict"]
@@ -251,7 +227,7 @@ class Attachment:
 
     def _load_optimizers(self, original: Callable[[dict[str, Any]], None], loaded: dict[str, Any]) -> None:
         """An optimizer casts the state that it loads to its weights' dtype, so show it the masters."""
-        masters = self._precision.masters if self._precision else None
+        masters = self.session.precision.masters if self.session.prepared else None
         with ExitStack() as stack:
             for optimizer in self._trainer.optimizers if masters is not None else ():
                 half = [p for p in parameters_of([optimizer]) if p.dtype in HALF_DTYPES and p.requires_grad]
@@ -259,7 +235,7 @@ class Attachment:
             original(loaded)
 
     def _model_state(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        self.check_weights_now()
+        self.session.check_weights()
         state = original()
         if self._options.master_weights:
             self._record.masters.fill_state(self._module, state)
@@ -268,10 +244,8 @@ class Attachment:
     def _save_checkpoint(
         self, original: Callable[..., None], saved: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if self._precision is not None:
-            self._precision.save_scale()
-        if self.engine is None:
-            return original({**saved, checkpoint.KEY: self._record.state_dict()}, filepath, *args, **kwargs)
-        with self.engine.divergence.saving(filepath, one_file=writes_one_file(self._trainer.strategy)) as target:
-            saved[checkpoint.KEY] = self.engine.divergence.state_dict()
-            original(saved, target, *args, **kwargs)
+        session = self.session
+        one_file = writes_one_file(self._trainer.strategy)
+        with session.saving(filepath, one_file=one_file) if session.running else nullcontext(filepath) as path:
+            saved[checkpoint.KEY] = session.state_dict()
+            original(saved, path, *args, **kwargs)

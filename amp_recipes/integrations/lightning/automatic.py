@@ -12,8 +12,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
-from amp_recipes.engine.attempt import Abandon
-from amp_recipes.engine.step import Step
+from amp_recipes.engine import checks
+from amp_recipes.engine.step import Abandon, Step
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.private import ClosureParts, is_accumulating, result_without_graph
 from amp_recipes.integrations.lightning.training import TrainingWork
@@ -51,11 +51,11 @@ class AutomaticWork(TrainingWork):
                 return self.missing_loss.check(step)
             if step.trial.backward and closure.backward is not None:
                 return closure.backward(loss)
-            return step.check_loss([loss])
+            return checks.check_loss(step, [loss])
         self.result = result
         if loss is None:
             self.missing_loss.check(step)
-            if step.current.failed:
+            if step.failed:
                 return
             closure.warn_of_no_loss()
         if closure.zero_grad is not None:
@@ -65,22 +65,22 @@ class AutomaticWork(TrainingWork):
             closure.backward(loss)
             return self._warn_if_scaled_gradients_changed(step)
         if loss is not None:
-            step.check_loss([loss])
-        if not step.current.failed:
-            step.current.recoverable = False
+            checks.check_loss(step, [loss])
+        if not step.failed:
+            step.commit()
             self.send_logs(step)
 
     @override
     def run_backward(self, step: Step, loss: Tensor, backward: Callable[[], None]) -> None:
-        with step.backward_pass(loss, last=True, widen=not self.syncs_gradients):
+        with checks.backward_pass(step, loss, last=True, widen=not self.syncs_gradients):
             backward()
         if step.trial is not None:
             return
-        if step.current.failed:
+        if step.failed:
             raise Abandon  # the hooks that follow must not see these gradients
         if self._has_backward_hook and step.loss_scale is not None and step.loss_scale.scaler is None:
             self._writes = write_count(step.gradients.present())
-        with step.current.inspection.unobserved():
+        with step.unobserved():
             self.send_logs(step)
 
     @override

@@ -1,4 +1,4 @@
-"""What the public callbacks share: they bring their options to one engine, and show its record."""
+"""What the public callbacks share: they bring their options to one session, and show its record."""
 
 from __future__ import annotations
 
@@ -8,20 +8,18 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from amp_recipes.engine import options
-from amp_recipes.engine.run_state import RunState, ShowsRecord
-from amp_recipes.engine.support import UnsupportedSetup
 from amp_recipes.integrations.lightning import checkpoint, spawn
 from amp_recipes.integrations.lightning.attachment import Attachment
 from amp_recipes.integrations.lightning.package import EitherCallback
-from amp_recipes.integrations.lightning.sanity_check import SanityCheck
+from amp_recipes.run import options
+from amp_recipes.run.run_state import RunState, ShowsRecord
+from amp_recipes.run.support import UnsupportedSetup
 
 
 class GuardCallback(ShowsRecord, EitherCallback):
-    """The first of these among a Trainer's callbacks attaches the engine for all of them."""
+    """The first of these among a Trainer's callbacks attaches the session for all of them."""
 
     _attachment: Attachment | None = None
-    _sanity_check: SanityCheck | None = None
 
     def __init__(self, given: Mapping[str, Any], unknown: Iterable[str], **abilities: bool) -> None:
         self._options = {**options.checked(type(self).__name__, given, unknown), **abilities}
@@ -57,21 +55,19 @@ class GuardCallback(ShowsRecord, EitherCallback):
 
     @override
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._attachment is not None and self._attachment.engine is not None:
-            self._sanity_check = SanityCheck(self._attachment.engine, self._attachment.journal)
+        if self._attachment is not None and self._attachment.session.running:
+            self._attachment.session.begin_sanity_check()
 
     @override
     def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        check = self._sanity_check
-        self._sanity_check = None
-        if check is not None:
-            check.end(trainer.global_step)
+        if self._attachment is not None and self._attachment.session.running:
+            self._attachment.session.end_sanity_check()
 
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refuse_if_added_late(trainer)
         if self._attachment is not None:
-            self._attachment.check_weights_now()  # a collective, which a rank without batches would miss
+            self._attachment.session.check_weights()  # a collective, which a rank without batches would miss
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -82,14 +78,14 @@ class GuardCallback(ShowsRecord, EitherCallback):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._attachment is not None:
-            self._attachment.check_weights_now()
+            self._attachment.session.check_weights()
             self._attachment.check_logged()
-            self._attachment.journal.status(max(trainer.global_step - 1, 0))
+            self._attachment.session.journal.status(max(trainer.global_step - 1, 0))
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._attachment is not None and self._attachment.engine is not None:
-            self._attachment.engine.pool_evaluation()
+        if self._attachment is not None and self._attachment.session.running:
+            self._attachment.session.pool_evaluation()
 
     on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
@@ -103,7 +99,7 @@ class GuardCallback(ShowsRecord, EitherCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, saved: dict[str, Any]) -> None:
-        if (self._attachment is None or self._attachment.closed) and _guards_of(trainer)[0] is self:
+        if (self._attachment is None or self._attachment.session.closed) and _guards_of(trainer)[0] is self:
             checkpoint.write_after_run(self._record, pl_module, saved)
 
     def on_after_setup(self, **_: Any) -> None:
@@ -130,12 +126,11 @@ class GuardCallback(ShowsRecord, EitherCallback):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_attachment": None, "_sanity_check": None}
+        return {**vars(self), "_attachment": None}
 
     def _close(self, error: BaseException | None = None) -> None:
         attachment = self._attachment
         self._attachment = None
-        self._sanity_check = None
         if attachment is not None:
             attachment.close(error)
 

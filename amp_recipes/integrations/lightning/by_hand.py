@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import wraps
 from types import MethodType
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amp_recipes.engine.engine import Engine
+from amp_recipes.engine.session import Session
 from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.optimizer import OptimizerSteps, Route, do_nothing
 from amp_recipes.integrations.lightning.package import class_of
@@ -27,10 +27,10 @@ class ByHand:
     for the whole run, since a hook may finish what the step began.
     """
 
-    def __init__(self, engine: Engine, optimizers: OptimizerSteps) -> None:
-        self._engine = engine
+    def __init__(self, session: Session, optimizers: OptimizerSteps, patches: ExitStack) -> None:
+        self._session = session
         self._optimizers = optimizers
-        self._scaler = None if engine.precision.scale is None else engine.precision.scale.scaler
+        self._scaler = None if session.precision.scale is None else session.precision.scale.scaler
         self._unscaled: set[int] = set()  # the ids of optimizers, since the last `scaler.update`
         self._needs_update = False
         self._scaled_in_hook = False  # the guard sees no pass outside a step, so its gradients keep the scale
@@ -39,7 +39,7 @@ class ByHand:
         methods |= {"unscale_": self._unscale, "step": self._step_through_scaler}
         if self._scaler is not None:
             for name, method in methods.items():
-                patch(engine.precision.patches, self._scaler, name, torch.compiler.disable(method))
+                patch(patches, self._scaler, name, torch.compiler.disable(method))
 
     @contextmanager
     def stepping(self, work: ManualWork) -> Iterator[None]:
@@ -64,24 +64,16 @@ class ByHand:
             self._scaler.update()
 
     def _scale(self, original: Callable[[Any], Any], outputs: Any) -> Any:
-        step = self._engine.current
+        step = self._session.current
         if self._in_manual_backward:
             return original(outputs)
         if step is None or not isinstance(step.work, ManualWork):
             self._scaled_in_hook = True
             return original(outputs)
-        if not isinstance(outputs, Tensor):
-            each = map(partial(self._scale, original), outputs)
-            return type(outputs)(each) if isinstance(outputs, list | tuple) else each
-        if step.trial is None:
-            scaled = original(outputs)
-        else:
-            scaled = outputs * torch.full((), step.scale, dtype=torch.float32, device=outputs.device)
-        step.work.scaled.note(scaled, outputs)
-        return scaled
+        return step.work.scaled.scale(step, outputs, original)
 
     def _get_scale(self, original: Callable[[], float]) -> float:
-        step = self._engine.current
+        step = self._session.current
         return step.scale if step is not None and step.trial is not None and not step.evaluating else original()
 
     def _unscale(self, original: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
@@ -112,16 +104,18 @@ class ByHand:
 
     def _update(self, original: Callable[..., None], new_scale: float | Tensor | None = None) -> None:
         if self._optimizers.updating:
-            self._needs_update = self._scaled_in_hook = False
+            self._needs_update = False
+            self._scaled_in_hook = False
             return original(new_scale)
-        step = self._engine.current
+        step = self._session.current
         self._unscaled.clear()
         if step is not None and step.trial is not None:
             return
         if self._needs_update or (new_scale is not None and self._may_count()):
             original(new_scale)
-            self._engine.updates.count(surely_finite=False)
-        self._needs_update = self._scaled_in_hook = False
+            self._session.updates.count(surely_finite=False)
+        self._needs_update = False
+        self._scaled_in_hook = False
 
     @torch.compiler.disable
     def _step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -146,15 +140,15 @@ class ByHand:
 
     def _keeps_scale(self, optimizer: Optimizer) -> bool:
         """Whether the guard has left the gradients of ``optimizer`` as the scaler made them."""
-        if (step := self._engine.current) is None:
+        if (step := self._session.current) is None:
             return self._scaled_in_hook
         if isinstance(step.work, ManualWork) and step.work.keeps_scale:
             return True
         return set(map(id, step.gradients.weights)).isdisjoint(map(id, parameters_of([optimizer])))
 
     def _may_count(self) -> bool:
-        step = self._engine.current
-        return step is None or (step.trial is None and not step.current.failed)
+        step = self._session.current
+        return step is None or (step.may_count)
 
 
 def _patch_step(stack: ExitStack, optimizer: Optimizer, replacement: Callable[..., Any]) -> None:

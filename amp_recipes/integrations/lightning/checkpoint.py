@@ -12,11 +12,11 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from amp_recipes.checkpoints.files import unused
-from amp_recipes.engine.run_state import RunState
-from amp_recipes.engine.state_format import KEY, checked_record
 from amp_recipes.incident import NumericsError
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.precision.pins.pins import merge_pins
+from amp_recipes.run.run_state import RunState
+from amp_recipes.run.state_format import KEY, checked_record
 from amp_recipes.torch_hooks.patching import patch
 
 

@@ -9,10 +9,10 @@ from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from amp_recipes.engine.evaluation import Evaluation
-from amp_recipes.engine.precision import Precision
 from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning.batch_iterator import Batches
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
+from amp_recipes.run.precision import Precision
 
 
 class EvaluationWork(Evaluation):
@@ -26,7 +26,8 @@ class EvaluationWork(Evaluation):
         method: Callable[..., Any],
         arguments: tuple[Any, ...],
     ) -> None:
-        self._batches = batches = Batches(arguments[0], trainer.strategy.root_device)
+        batches = Batches(arguments[0], trainer.strategy.root_device)
+        self._batches = batches
 
         def call() -> Any:
             logs.hold()

@@ -11,14 +11,12 @@ from lightning.pytorch import Callback, Trainer
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from amp_recipes.checkpoints.checkpoints import Checkpoints
 from amp_recipes.distributed.ddp import Ddp
-from amp_recipes.distributed.fsdp import Fsdp
-from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.incident import Position
 from amp_recipes.integrations.lightning.private import averaged_model, rebuild_ddp
-from amp_recipes.numerics.sharding import units_of
 from amp_recipes.precision.pins.pins import Pins
 
 
@@ -31,6 +29,8 @@ class TrainerHost:
     Attributes:
         batch_index: That of the latest step.
     """
+
+    saves_on_one_rank = False
 
     def __init__(self, trainer: Trainer, callback: Callback) -> None:
         self._trainer: Any = trainer
@@ -84,21 +84,29 @@ class TrainerHost:
         return [average for average in map(averaged_model, self._trainer.callbacks) if average is not None]
 
 
-def parallel_of(trainer: Trainer, pins: Pins) -> Parallel:
-    strategy = trainer.strategy
+class TrainerDdp(Ddp):
+    """The strategy owns the wrapper, so it is swapped instead of changed in place."""
+
+    def __init__(self, trainer: Trainer, wrapper: DistributedDataParallel, pins: Pins) -> None:
+        self._strategy = trainer.strategy
+        super().__init__(
+            wrapper,
+            trainer.strategy.root_device,
+            pins,
+            retyped=pins.retyped,
+            bypass=self._swapped_out,
+            renew=lambda _: rebuild_ddp(trainer),
+        )
+
+    @override
+    def release(self) -> None:
+        """The strategy drops the wrapper when the run ends, so it needs no new reducer."""
+        self._watch.remove()
 
     @contextmanager
-    def bypass(wrapper: DistributedDataParallel) -> Iterator[None]:
-        strategy.model = strategy.lightning_module  # the strategy would talk to the reducer itself
+    def _swapped_out(self, wrapper: DistributedDataParallel) -> Iterator[None]:
+        self._strategy.model = self._strategy.lightning_module  # the strategy would talk to the reducer itself
         try:
             yield
         finally:
-            strategy.model = wrapper
-
-    if units_of(pins.tree.root):
-        return Fsdp(pins.tree.root, strategy.root_device)
-    if not isinstance(strategy.model, DistributedDataParallel):
-        return Parallel(strategy.root_device, together=trainer.world_size > 1)
-    device = strategy.root_device
-    retyped = pins.retyped
-    return Ddp(strategy.model, device, pins, retyped=retyped, bypass=bypass, renew=lambda _: rebuild_ddp(trainer))
+            self._strategy.model = wrapper

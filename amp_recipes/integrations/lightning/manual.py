@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from itertools import takewhile
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from amp_recipes.distributed.ranks import warn
+from amp_recipes.engine import checks
 from amp_recipes.engine.scaled_losses import ScaledLosses
 from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
@@ -69,8 +70,10 @@ class ManualWork(TrainingWork):
         self.output: Any = {"loss": torch.tensor(math.nan)}
         self._applied: Counter[int] = Counter()  # updates, by the id of their optimizer
         self._requested: Counter[int] = Counter()
-        self._left_out_an_update = self._salvaging = False
-        self._count = self._count_after = manual_step_count(trainer).state_dict()
+        self._left_out_an_update = False
+        self._salvaging = False
+        self._count = manual_step_count(trainer).state_dict()
+        self._count_after = self._count
         self._trainable = [weight.requires_grad for weight in self.weights]  # toggle_optimizer changes them
 
     @property
@@ -80,14 +83,12 @@ class ManualWork(TrainingWork):
 
     def is_due(self, step: Step, optimizer: Optimizer) -> bool:
         """Whether this attempt may count, and the next update of ``optimizer`` was not applied in an earlier one."""
-        may_count = step.trial is None and not step.current.failed
-        return may_count and self._requested[id(optimizer)] >= self._applied[id(optimizer)]
+        return step.may_count and self._requested[id(optimizer)] >= self._applied[id(optimizer)]
 
     def may_update(self, step: Step, optimizer: Optimizer) -> bool:
         set_by_hand = self._passes == {_Pass.RETURNED}
         if set_by_hand and step.ranks.size == 1:
-            with step.current.inspection.unobserved():
-                step.check_gradients()
+            checks.check_gradients(step)
         due = self.is_due(step, optimizer)
         self._requested[id(optimizer)] += 1
         if not due or (self._salvaging and not _has_gradients(step, optimizer)):
@@ -97,9 +98,7 @@ class ManualWork(TrainingWork):
         if unchecked and _would_apply_nan(optimizer):
             warn("An update was left out, since a backward pass outside manual_backward gave non-finite gradients.")
             return False
-        step.has_updated = True
-        step.replays_exactly = False
-        step.gradients.release(parameters_of([optimizer]))
+        step.note_update(parameters_of([optimizer]))
         return True
 
     @override
@@ -117,14 +116,14 @@ class ManualWork(TrainingWork):
         finally:
             self.scaled = ScaledLosses()
         if self._salvaging:
-            return step.check_loss([])
+            return checks.check_loss(step, [])
         if step.trial is not None:
             return self._check_end(step)
         self.output = {key: value.detach() if isinstance(value, Tensor) else value for key, value in output.items()}
         self._count_after = manual_step_count(self.trainer).state_dict()
         self._left_out_an_update = self._requested != self._applied
         self._check_end(step)
-        if not step.current.failed:
+        if not step.failed:
             self.output = output
             self.send_logs(step)
 
@@ -133,15 +132,13 @@ class ManualWork(TrainingWork):
         self._passes.add(_Pass.CHECKED)
         self._in_manual_backward = True
         try:
-            result = super().backward(step, original, loss, *args, **kwargs)
+            return super().backward(step, original, loss, *args, **kwargs)
         finally:
             self._in_manual_backward = False
-        step.current.recoverable = True  # the other ranks will wait in a further check
-        return result
 
     @override
     def run_backward(self, step: Step, loss: Tensor, backward: Callable[[], None]) -> None:
-        with step.backward_pass(loss):
+        with checks.backward_pass(step, loss):
             backward()
             # With a static graph, Lightning would average the first gradients later, when they may have become fp32.
             if ddp := class_of(self.trainer.strategy, "strategies.DDPStrategy"):
@@ -162,8 +159,8 @@ class ManualWork(TrainingWork):
         if is_scaled:
             self.scaled.check(step, call.roots)
         else:
-            step.check_loss(call.roots)
-        with nullcontext() if is_scaled else self._without_scale(step), step.backward_pass(*call.roots):
+            checks.check_loss(step, call.roots)
+        with checks.backward_pass(step, *call.roots, scaled=is_scaled):
             return call.run()
 
     @override
@@ -199,32 +196,20 @@ class ManualWork(TrainingWork):
 
     def _check_end(self, step: Step) -> None:
         if _Pass.CHECKED in self._passes:
-            step.check_loss([])
+            checks.check_loss(step, [])
         else:
             self.missing_loss.check(step, has_trained=bool(self._passes or self._requested))
 
     def _run_on_this_rank(self, step: Step, call: BackwardCall, scale: float) -> Any:
         """DDP does not see such a pass, so the other ranks need not make it, and a shared check could hang."""
         gradients = step.gradients
-        unobserved = step.current.inspection.unobserved
-        with unobserved():
+        with step.unobserved():
             gradients.before_backward(factor=scale)
         result = call.run()
-        with unobserved():
+        with step.unobserved():
             gradients.after_backward(widen=scale != 1.0)
             multiply_gradients(gradients.weights, 1 / scale)
         return result
-
-    @contextmanager
-    def _without_scale(self, step: Step) -> Iterator[None]:
-        loss_scale = step.loss_scale
-        step.loss_scale = None
-        self.unscales_gradients = False  # a trial may have a scale of its own
-        try:
-            yield
-        finally:
-            step.loss_scale = loss_scale
-            self.unscales_gradients = True
 
 
 _on_backward = torch.compiler.disable(ManualWork.on_backward)  # the step may be compiled

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from amp_recipes.engine.engine import Engine
+from amp_recipes.engine.session import Session
 from amp_recipes.integrations.lightning import private
 from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.package import classes
@@ -77,12 +77,14 @@ class OptimizerSteps:
         has_backward_hook: Whether any ``on_after_backward`` is overridden.
     """
 
-    def __init__(self, trainer: Trainer, engine: Engine) -> None:
-        self._engine = engine
-        self._precision = engine.precision
-        self._updates = engine.updates
+    def __init__(self, trainer: Trainer, session: Session) -> None:
+        self._session = session
+        self._precision = session.precision
+        self._updates = session.updates
         self._movers: WeakSet[Optimizer] = WeakSet()  # those that have moved the weights before a closure
-        self.counted = self.updating = self.skipped = False
+        self.counted = False
+        self.updating = False
+        self.skipped = False
         module = trainer.lightning_module
         self._automatic = module.automatic_optimization
         hooks = {type(holder).on_after_backward for holder in (module, *trainer.callbacks)}  # type: ignore[attr-defined]
@@ -101,7 +103,7 @@ class OptimizerSteps:
         **kwargs: Any,
     ) -> Any:
         """If it can, the closure runs first, so that the optimizer is not called at all if nothing counted."""
-        step = self._engine.current
+        step = self._session.current
         scale = self._precision.scale
         manual = step.work if step is not None and isinstance(step.work, ManualWork) else None
 
@@ -109,7 +111,7 @@ class OptimizerSteps:
             return manual.may_update(step, optimizer) if step and manual else self.counted or not self._automatic
 
         def has_failed() -> bool:
-            return step.current.failed if step and manual else self._automatic and not self.counted
+            return step.failed if step and manual else self._automatic and not self.counted
 
         def call(closure: Callable[[], Any]) -> Any:
             return original(optimizer, closure=closure, **kwargs)
@@ -128,7 +130,7 @@ class OptimizerSteps:
         if self.skipped:
             return result
         with self._unobserved():
-            self._updates.check.after_update(optimizer)
+            self._updates.finish(optimizer)
             if (result is not None or not self._automatic) and (route is Route.PLUGIN or not has_scaler):
                 self.skipped = not self._updates.count(surely_finite=self._gradients_stay_finite)
         return output
@@ -225,7 +227,7 @@ class OptimizerSteps:
             patch(stack, scale.scaler, "step", lambda _, optimizer, **kwargs: optimizer.step(**kwargs))
         # Automatic optimization leaves the gradients scaled and manual optimization unscaled; only a scaler unscales.
         meets_scaler = scale.scaler is not None and route is not Route.DIRECT
-        step = self._engine.current
+        step = self._session.current
         are_scaled = self._automatic or (
             step is not None and isinstance(step.work, ManualWork) and step.work.keeps_scale
         )
@@ -257,11 +259,12 @@ class OptimizerSteps:
         stack.enter_context(self._updates.applying(optimizer))
         standing_in = parameters_of([optimizer]) if idle else []
         for index in idle:
-            weights[index].grad = standing_in[index].grad = None
+            weights[index].grad = None
+            standing_in[index].grad = None
 
     def _unobserved(self) -> AbstractContextManager[Any]:
-        step = self._engine.current
-        return nullcontext() if step is None else step.current.inspection.unobserved()
+        step = self._session.current
+        return nullcontext() if step is None else step.unobserved()
 
     def _may_skip_reading(self, scaler: GradScaler, optimizer: Optimizer) -> bool:
         """``scaler.step`` stalls the device to learn whether the gradients are finite, which the guard knows."""

@@ -7,31 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
-from amp_recipes.engine.options import Options
-from amp_recipes.engine.precision import Precision, trains_in_fp16, warn_of_unused_settings
-from amp_recipes.engine.run_state import RunState
-from amp_recipes.integrations.precision_names import dtype_named
-from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.precision.loss_scale import LossScale
-
-
-def precision_of(trainer: Trainer, tree: ModuleTree, options: Options, record: RunState) -> Precision:
-    dtype = dtype_named(str(trainer.precision))
-    scale = _make_scale(trainer, tree, options) if trainer.state.fn == "fit" else None
-    return Precision(tree, options, record, dtype=dtype, scale=scale, wrap_root=False)
-
-
-def _make_scale(trainer: Trainer, tree: ModuleTree, options: Options) -> LossScale | None:
-    settings = options.scale_settings
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if scaler is not None and scaler.is_enabled():
-        return LossScale(settings, scaler)
-    if scaler is None and options.scales_half_weights and (trains_in_fp16(tree) or trainer.precision == "16-true"):
-        return LossScale(settings)
-    warn_of_unused_settings(options, str(trainer.precision))
-    return None
+from amp_recipes.run.precision import Precision
 
 
 class PluginContexts:

@@ -6,7 +6,7 @@ import uuid
 import weakref
 from typing import Any
 
-from amp_recipes.engine.run_state import RunState
+from amp_recipes.run.run_state import RunState
 
 _by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 

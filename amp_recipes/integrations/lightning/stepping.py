@@ -1,16 +1,16 @@
-"""Hand each of Lightning's steps, backward passes and updates to the engine."""
+"""Hand each of Lightning's steps, backward passes and updates to the session."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amp_recipes.engine.engine import Engine
+from amp_recipes.engine.session import Session
 from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning import private
 from amp_recipes.integrations.lightning.automatic import AutomaticWork
@@ -28,21 +28,22 @@ from amp_recipes.torch_hooks.device_asserts import keeping_first_error
 class Stepping:
     """Each public method stands in for the one of Lightning's that it gets as ``original``."""
 
-    def __init__(self, trainer: Trainer, engine: Engine, host: TrainerHost) -> None:
+    def __init__(self, trainer: Trainer, session: Session, *, host: TrainerHost, patches: ExitStack) -> None:
         self._trainer = trainer
-        self._engine = engine
+        self._session = session
         self._host = host
+        self._patches = patches
         self._automatic = trainer.lightning_module.automatic_optimization
-        self._optimizers = OptimizerSteps(trainer, engine)
-        self._by_hand = None if self._automatic else ByHand(engine, self._optimizers)
+        self._optimizers = OptimizerSteps(trainer, session)
+        self._by_hand = None if self._automatic else ByHand(session, self._optimizers, patches)
         self.logs = HeldLogs(trainer)
 
     def evaluation_step(self, original: Callable[..., Any], *arguments: Any) -> Any:
-        self._engine.updates.check.check_weights_now()
+        self._session.check_weights()
         self._host.batch_index = next((index for index in arguments[1:2] if isinstance(index, int)), None)
-        work = EvaluationWork(self._trainer, self.logs, self._engine.precision, original, arguments)
+        work = EvaluationWork(self._trainer, self.logs, self._session.precision, original, arguments)
         try:
-            self._engine.evaluate(work)
+            self._session.evaluate(work)
             if work.is_void:
                 self.logs.send_void()
             else:
@@ -60,7 +61,9 @@ class Stepping:
 
     def manual_step(self, original: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
         work = ManualWork(self._trainer, self.logs, original, arguments)
-        by_hand = self._by_hand = self._by_hand or ByHand(self._engine, self._optimizers)  # a hook may have switched
+        if self._by_hand is None:  # a hook has switched to manual optimization
+            self._by_hand = ByHand(self._session, self._optimizers, self._patches)
+        by_hand = self._by_hand
         with by_hand.stepping(work):
             step = self._train(work)
         if step.abandoned:
@@ -70,19 +73,19 @@ class Stepping:
         return work.output
 
     def training_step(self, original: Callable[..., Any], *arguments: Any) -> Any:
-        return original(*self._engine.precision.step_arguments(arguments))
+        return original(*self._session.precision.step_arguments(arguments))
 
     def backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with nullcontext() if self._by_hand is None else self._by_hand.manual_backward():
-            if (step := self._engine.current) is not None and isinstance(step.work, TrainingWork):
+            if (step := self._session.current) is not None and isinstance(step.work, TrainingWork):
                 return step.work.backward(step, original, *args, **kwargs)
             return original(*args, **kwargs)
 
     def differentiate(self, original: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if (step := self._engine.current) is not None and isinstance(step.work, TrainingWork):
+        if (step := self._session.current) is not None and isinstance(step.work, TrainingWork):
             return step.work.differentiate(step, original, loss, *args, **kwargs)
         # A manual backward pass in some other hook is not guarded, but its gradients must be unscaled like the rest.
-        precision = self._engine.precision
+        precision = self._session.precision
         scale = precision.scale.value if precision.scale and precision.scale.scaler and not self._automatic else 1.0
         gradients = Gradients(parameters_of(self._trainer.optimizers), in_fp32=precision.masters is not None)
         gradients.before_backward(factor=scale, reduced=self._trainer.world_size > 1)
@@ -103,7 +106,7 @@ class Stepping:
     def _train(self, work: TrainingWork) -> Step:
         self._host.batch_index = self._trainer.fit_loop.epoch_loop.batch_idx
         try:
-            step = self._engine.train(work)
+            step = self._session.train(work)
         except BaseException:
             self.logs.drop()
             raise

@@ -10,9 +10,9 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
 
-from amp_recipes.engine.host import Work
+from amp_recipes.engine import checks
 from amp_recipes.engine.missing_loss import MissingLoss
-from amp_recipes.engine.step import Step
+from amp_recipes.engine.step import Step, Work
 from amp_recipes.integrations.lightning.batch_iterator import Batches
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.snapshot.gradients import parameters_of
@@ -38,7 +38,7 @@ class TrainingWork(Work):
 
     def backward(self, step: Step, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The strategy's scales the loss and calls the hooks around the pass itself. A trial goes without the hooks."""
-        step.check_loss([loss])
+        checks.check_loss(step, [loss])
         if step.trial is None:
             return original(loss, *args, **kwargs)
         scaled = loss.float() * step.scale if step.loss_scale else loss
@@ -53,7 +53,7 @@ class TrainingWork(Work):
 
     @abstractmethod
     def run_backward(self, step: Step, loss: Tensor, backward: Callable[[], None]) -> None:
-        """Call ``backward`` inside ``step.backward_pass``."""
+        """Call ``backward`` inside ``checks.backward_pass``."""
 
     def send_logs(self, step: Step) -> None:
         if step.skipping or step.tolerated:

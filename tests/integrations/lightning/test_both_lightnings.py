@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional as F
 
 from amp_recipes import AmpGuard, CpuFp16, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck, attach
-from amp_recipes.engine.support import UnsupportedSetup
+from amp_recipes.run.support import UnsupportedSetup
 from tests.reporting.scripted import Board
 from tests.toys import loader, mlp, overflowing_mlp, regression, summary, trainer
 

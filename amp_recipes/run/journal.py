@@ -8,18 +8,18 @@ from dataclasses import replace
 from typing import Any
 
 from amp_recipes.distributed.ranks import warn
-from amp_recipes.engine.host import Host
-from amp_recipes.engine.run_state import RunState
 from amp_recipes.incident import Action, AuditReport, Incident, NumericsError
 from amp_recipes.precision.loss_scale import LossScale
 from amp_recipes.precision.underflow import underflow_warning
 from amp_recipes.reporting.messages.phrases import as_text
 from amp_recipes.reporting.reporter import Reporter
 from amp_recipes.reporting.scalars import gauge_scalars
+from amp_recipes.run.host import Host
+from amp_recipes.run.run_state import RunState
 
 
 class Journal:
-    """The guard's voice during one run. It is silent while the host rehearses.
+    """The guard's voice during one run. It is silent while the host tunes.
 
     Attributes:
         unshared: Incidents that the other ranks do not know of yet.
@@ -34,10 +34,6 @@ class Journal:
         self._warned_of_underflow = False
 
     @property
-    def tuning(self) -> bool:
-        return self._host.tuning
-
-    @property
     def has_charts(self) -> bool:
         return self._reporter.has_charts
 
@@ -47,12 +43,12 @@ class Journal:
 
     def resume(self) -> None:
         """The record has just been loaded. The summary covers its incidents too, since their pins still hold."""
-        if not self.tuning:
+        if not self._host.tuning:
             self._reporter.resume(self.record.incidents, self.record.status())
 
     def publish(self, incident: Incident, batch: Any = None, *, shared: bool = True) -> None:
         """Enter an incident, and raise if it is a stop. One that other ranks do not know of waits until they do."""
-        if self.tuning:
+        if self._host.tuning:
             return
         if batch is not None:
             self._reporter.save_batch(incident, batch)
@@ -75,7 +71,7 @@ class Journal:
                 raise NumericsError(incident)
 
     def say(self, step: int, text: str) -> None:
-        if not self.tuning:
+        if not self._host.tuning:
             self._reporter.notice(f"step {step}: {as_text(text)}")
 
     def begin_scale(self, scale: LossScale) -> None:
@@ -95,7 +91,7 @@ class Journal:
             self._reporter.log([(self._host.step, {"train_loss": loss})])
 
     def gauges(self, step: int, readings: Mapping[str, float]) -> None:
-        if readings and not self.tuning:
+        if readings and not self._host.tuning:
             self._reporter.log([(step, gauge_scalars(readings))])
 
     def surviving(self, output: str) -> AbstractContextManager[None]:
@@ -104,7 +100,7 @@ class Journal:
 
     def underflow(self, step: int) -> None:
         """Warn, once in a run, that the gradients are lost."""
-        if not self.tuning and not self._warned_of_underflow:
+        if not self._host.tuning and not self._warned_of_underflow:
             self._warned_of_underflow = True
             warn(underflow_warning(step, self.record.status().loss_scale))
 
@@ -112,24 +108,21 @@ class Journal:
         """Log the totals at the first step, and at those at which the host logs."""
         step = self._host.step
         every = self._host.log_every
-        if not self.tuning:
+        if not self._host.tuning:
             self._reporter.begin_batch(step, batches=self.record.batches, skipped=self.record.skipped_batches)
         if step != self._last_status and (self._last_status is None or (every and (step + 1) % every == 0)):
             self.status()
 
     def status(self, step: int | None = None) -> None:
-        if not self.tuning:
+        if not self._host.tuning:
             self._last_status = self._host.step if step is None else step
             self._reporter.status(self._last_status, self.record.status())
 
     def audit(self, step: int, report: AuditReport) -> None:
-        if not self.tuning:
+        if not self._host.tuning:
             self._reporter.audit(step, report)
         if report.grad_underflow == 1:
             self.underflow(step)
 
     def summarise(self) -> None:
         self._reporter.summarise()
-
-    def close(self) -> None:
-        self._reporter.close()

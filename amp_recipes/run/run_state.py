@@ -100,9 +100,6 @@ class RunState(_stored.Stored):
         self.rule = RollbackRule()
         self.gradients = GradientHistory()
 
-    def audit_in(self, batches: int) -> None:
-        self.until_audit = batches
-
     def note_scale(self, step: int, scale: LossScale) -> bool:
         """Record the loss scale, and return whether it has changed."""
         if self.scale_history and self.scale_history[-1][1] == scale.value:

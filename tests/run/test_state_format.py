@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from amp_recipes import AmpGuard
-from amp_recipes.engine.run_state import RunState
 from amp_recipes.integrations.lightning import checkpoint
+from amp_recipes.run.run_state import RunState
 from tests.toys import Toy, assert_same_state, fit, mlp, regression, trainer
 
 ENTRY = torch.load(Path(__file__).parents[1] / "fixtures" / "format_1.ckpt", weights_only=True)["amp_recipes"]

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from amp_recipes.audit.reference import Fp32Reference
+from amp_recipes.audit.store import Original
 from amp_recipes.diagnosis.inspection import Inspection
 from amp_recipes.diagnosis.outcome import Trial
-from amp_recipes.engine.host import Work
-from amp_recipes.engine.options import Options
-from amp_recipes.engine.precision import Precision
-from amp_recipes.engine.run_state import RunState
 from amp_recipes.incident import AuditReport
 from amp_recipes.numerics.autograd_graph import nodes_behind
-from amp_recipes.numerics.module_tree import Scope
+from amp_recipes.numerics.module_tree import ModuleTree, Scope
 from amp_recipes.numerics.nested import tensors_in
 from amp_recipes.torch_hooks import private_autograd
 from amp_recipes.tracing.meter import Meter
@@ -47,25 +44,44 @@ class _Latest:
     batches: int = 0
 
 
-class Audit:
+class Countdown(Protocol):
+    """The run keeps it: a resumed run must audit the same training batches, since an audit may pin."""
+
+    batches: int
+    until_audit: int
+
+
+class Audits:
     """Errors grow with training and with the length of a sequence, so both bring the next audit.
 
-    Training's countdown is in the record: a resumed run must audit the same batches, since an audit may pin.
+    Args:
+        dtypes: The half-precision dtypes in which the model computes.
+        originals: Returns what was rounded before the step, given its batch.
+        every: The batches between two audits: 0 for no audits, and None for ever longer gaps.
 
     Attributes:
         reported: The lines whose rounding has had its incident, and no cure.
     """
 
-    def __init__(self, options: Options, record: RunState, precision: Precision) -> None:
-        tree = precision.pins.tree
-        uses_half = bool(precision.dtypes)
-        self._every = options.audit_every
-        self._may_replay = options.replay
-        self._precision = precision
-        self._enabled = options.audits and (uses_half and not tree.compiled if self._every is None else self._every > 0)
-        self._record = record
+    def __init__(
+        self,
+        tree: ModuleTree,
+        countdown: Countdown,
+        *,
+        dtypes: Collection[torch.dtype],
+        originals: Callable[[Iterable[Tensor]], list[Original]],
+        every: int | None,
+        may_replay: bool,
+        always_by_replay: bool,
+    ) -> None:
         self._tree = tree
-        self._always_by_replay = options.only_explains
+        self._countdown = countdown
+        self._dtypes = dtypes
+        self._originals = originals
+        self._every = every
+        self._may_replay = may_replay
+        self._always_by_replay = always_by_replay
+        self._enabled = (bool(dtypes) and not tree.compiled) if every is None else every > 0
         self._latest: dict[Hashable, _Latest] = {}
         self._measured: tuple[AuditReport, Mapping[str, Scope]] | None = None
         self.reported: set[Line] = set()
@@ -75,15 +91,15 @@ class Audit:
         """Whether the attempt that counts stays untraced. Compiled code gives other numbers under the tracer."""
         return self._always_by_replay or bool(self._tree.compiled)
 
-    def begin(self, work: Work) -> bool:
+    def begin(self, kind: Hashable, inputs: Any, *, training: bool) -> bool:
         """Count a batch, and return whether it is to be audited."""
         if not self._enabled:
             return False
-        trained = self._record.batches
-        latest = self._latest.get(work.kind)
-        length = _length_of(work.inputs) if self._every is None else 1
-        if work.stage == "train":
-            due = self._record.until_audit <= 0
+        trained = self._countdown.batches
+        latest = self._latest.get(kind)
+        length = _length_of(inputs) if self._every is None else 1
+        if training:
+            due = self._countdown.until_audit <= 0
         elif latest is None:
             due = True
         else:
@@ -91,18 +107,18 @@ class Audit:
             due = trained - latest.trained >= self._gap(latest.trained) or latest.batches >= self._gap(_LONGEST_GAP)
         due |= latest is not None and length >= 2 * latest.length
         if due or latest is None:
-            self._latest[work.kind] = _Latest(max(length, latest.length if latest else 1), trained)
+            self._latest[kind] = _Latest(max(length, latest.length if latest else 1), trained)
         return due
 
     def tracer(self, how: Trial, fields: Mapping[str, Tensor]) -> Tracer:
-        reference = Fp32Reference(self._precision.originals(fields.values()), how.mending) if how.reference else None
+        reference = Fp32Reference(self._originals(fields.values()), how.mending) if how.reference else None
         return Tracer(self._tree, fields, Meter(underflow=how.sample), reference)
 
     def sparing_backward(self, tracer: Tracer | None) -> AbstractContextManager[None]:
         """Only fp16's gradients have anything to show an audit, and under a tracer a few take another formula."""
         if tracer is None:
             return nullcontext()
-        if torch.float16 in self._precision.dtypes:
+        if torch.float16 in self._dtypes:
             return private_autograd.intercepting_backward(partial(_sparing_other_formulas, tracer))
         return private_autograd.around_backward(tracer.set_aside)
 
@@ -112,18 +128,16 @@ class Audit:
         suspected = any(suspect.line not in self.reported for suspect in seen.suspects)
         return self._may_replay and (self.by_replay or bool(seen.overflows) or suspected)
 
-    def end(self, work: Work, tracer: Tracer | None, pins: Mapping[str, Scope]) -> None:
-        """This batch has had its audit, under ``tracer`` if one ran to the end."""
-        if work.stage != "train":
-            return
-        if self._record.until_audit <= 0:  # a long batch is one rank's affair, and the countdown is everyone's
-            self._record.audit_in(self._gap(self._record.batches))
+    def end(self, tracer: Tracer | None, pins: Mapping[str, Scope]) -> None:
+        """This training batch has had its audit, under ``tracer`` if one ran to the end."""
+        if self._countdown.until_audit <= 0:  # a long batch is one rank's affair, and the countdown is everyone's
+            self._countdown.until_audit = self._gap(self._countdown.batches)
         self._measured = None if tracer is None else (tracer.meter.report(), pins)
 
     def end_batch(self, pins: Mapping[str, Scope]) -> AuditReport | None:
         """After a training batch: what its audit measured, unless a new pin has outdated that."""
         if self._enabled:
-            self._record.audit_in(min(self._record.until_audit, self._gap(_LONGEST_GAP)) - 1)
+            self._countdown.until_audit = min(self._countdown.until_audit, self._gap(_LONGEST_GAP)) - 1
         measured = self._measured
         self._measured = None
         return measured[0] if measured is not None and measured[1] == pins else None

@@ -12,9 +12,9 @@ from torch import Tensor
 from typing_extensions import NotRequired, TypedDict  # noqa: UP035  (pydantic needs these before Python 3.12)
 
 from amp_recipes.divergence.loss_history import LossHistory
-from amp_recipes.engine.run_state import HISTORIES, PLAIN_FIELDS, RunState
 from amp_recipes.incident import Cause, Incident
 from amp_recipes.numerics.module_tree import Scope
+from amp_recipes.run.run_state import HISTORIES, PLAIN_FIELDS, RunState
 
 _FROM_NUMPY = BeforeValidator(lambda n: int(n) if isinstance(n, Integral) and not isinstance(n, int) else n)
 _COUNT = Annotated[int, Field(strict=True, ge=0), _FROM_NUMPY]

@@ -6,8 +6,8 @@ import pytest
 
 from amp_recipes.diagnosis.outcome import Outcome
 from amp_recipes.diagnosis.verdict import Verdict
-from amp_recipes.engine.policy import Facts, Policy, Remedy, decide
 from amp_recipes.incident import Cause
+from amp_recipes.run.policy import Facts, Policy, Remedy, decide
 
 NAN, RAISED, FINITE = Outcome(bad_result="NaN"), Outcome(error="RuntimeError: no"), Outcome()
 BAD_GRADIENTS = Outcome(bad_gradients=("net",))

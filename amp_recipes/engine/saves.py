@@ -5,25 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch import nn
-
-from amp_recipes.engine.host import Host
-from amp_recipes.engine.journal import Journal
 from amp_recipes.incident import Cause, NumericsError
+from amp_recipes.run.host import Host
+from amp_recipes.run.journal import Journal
+from amp_recipes.run.setup import Setup
 
 _BAD_WEIGHTS = (Cause.STATE, Cause.OPTIMIZER, Cause.DIVERGENCE)
 
 
-def save_before_stop(
-    error: NumericsError, save: Callable[[], str | None], *, model: nn.Module, host: Host, journal: Journal
-) -> None:
-    """Call ``save``, unless the weights are bad, and add the path that it returns to the message. A collective."""
-    record = journal.record
+def save_before_stop(setup: Setup, error: NumericsError, save: Callable[[], str | None]) -> None:
+    """Add the path that ``save`` returns to the message."""
+    record = setup.record
     incident = error.incident
-    if incident.cause in _BAD_WEIGHTS or record.ruined_by is not None or record.course.diverging or not host.step:
+    weights_are_bad = incident.cause in _BAD_WEIGHTS or record.ruined_by is not None or record.course.diverging
+    if weights_are_bad or not setup.host.step:
         return
     skipped_in_a_row = record.skipped_in_a_row
-    record.begin_run(model)  # or the resumed run would be out of patience at once
+    record.begin_run(setup.state.tree.root)  # or the resumed run would be out of patience at once
     try:
         path = save()
     except Exception as failure:  # the stop is the error to raise
@@ -34,7 +32,7 @@ def save_before_stop(
         sentence = f"The weights from before the stop are saved in {path}."
     finally:
         record.skipped_in_a_row = skipped_in_a_row
-    journal.say(incident.step, sentence)
+    setup.journal.say(incident.step, sentence)
     error.incident = replace(incident, message=f"{incident.message}\n  {sentence}")
     error.args = (error.incident,)
     record.incidents[:] = [error.incident if each is incident else each for each in record.incidents]

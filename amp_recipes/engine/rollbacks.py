@@ -6,47 +6,28 @@ import math
 import os
 import tempfile
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from amp_recipes.diagnosis.outcome import Trial
-from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.divergence.lr_cap import groups_of, rate_of
 from amp_recipes.divergence.restore_point import Layout, RestorePoint, Run
 from amp_recipes.divergence.rollback_rule import stretch_for
 from amp_recipes.divergence.storage import NoRoom, Storage, size_in_words
-from amp_recipes.engine.host import Host
-from amp_recipes.engine.journal import Journal
-from amp_recipes.engine.options import Options
-from amp_recipes.engine.precision import Precision
-from amp_recipes.snapshot.model_state import ModelState
+from amp_recipes.engine.step import Step
+from amp_recipes.run.setup import Setup
 from amp_recipes.torch_hooks.device_asserts import is_lost
 from amp_recipes.torch_hooks.process_settings import without_warnings
-
-if TYPE_CHECKING:
-    from amp_recipes.engine.step import Step
 
 
 class Rollbacks:
     """The ranks see the same losses, so they take their restore points and go back to them together."""
 
-    def __init__(
-        self,
-        host: Host,
-        options: Options,
-        precision: Precision,
-        state: ModelState,
-        parallel: Parallel,
-        journal: Journal,
-    ) -> None:
-        self._host = host
-        self._options = options
-        self._precision = precision
-        self._state = state
-        self._parallel = parallel
-        self._journal = journal
-        self._record = journal.record
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._host = setup.host
+        self._record = setup.record
         self._point = RestorePoint(self._make_room)
         self._stated_size = 0
         self._resumed = False
@@ -60,7 +41,7 @@ class Rollbacks:
         return stretch_for(max(self._host.planned_steps or 0, self._host.step))
 
     def follow_record(self) -> None:
-        """A checkpoint from the midst of a rise brings the restore point with it."""
+        """A checkpoint from the midst of a spike brings the restore point with it."""
         self._point.rest = {}
         self._resumed = self._host.step > 0
         if (saved := self._record.restore_point) is not None:
@@ -70,7 +51,7 @@ class Rollbacks:
     def saved_point(self) -> dict[str, Any] | None:
         """For a checkpoint. A calm run takes a new one as it resumes, and so must one whose ranks hold shards."""
         calm = self._record.rule.is_calm and self._record.course.rise is None
-        return self._point.state_dict() if self.has_point and not calm and not self._parallel.is_sharded else None
+        return self._point.state_dict() if self.has_point and not calm and not self._setup.parallel.is_sharded else None
 
     @property
     def scheduled_rate(self) -> float:
@@ -88,7 +69,7 @@ class Rollbacks:
         return not self.has_point and has_history and rule.is_calm and course.rise is None
 
     def take_point(self) -> None:
-        scale = self._precision.scale
+        scale = self._setup.precision.scale
         groups = groups_of(self._host.optimizers)
         problem = None
         rates = [self._record.rate_limit.capped(index, rate_of(group)) for index, group in enumerate(groups)]
@@ -96,7 +77,7 @@ class Rollbacks:
             self._point.take(self._run(), step=self._host.step, rates=rates, scale=scale and scale.value)
         except NoRoom as error:
             problem = str(error)
-        if problem := next(filter(None, self._parallel.ranks.gather(problem)), None):
+        if problem := next(filter(None, self._setup.parallel.ranks.gather(problem)), None):
             raise NoRoom(problem)
         self._resumed = False
         self._record.rule.took_point(self.scheduled_rate)
@@ -129,36 +110,37 @@ class Rollbacks:
             if weight.grad is not None:  # of earlier micro-batches
                 weight.grad.detach().zero_()
         torch.clear_autocast_cache()
-        if (scale := self._precision.scale) is not None and point["scale"]:
+        if (scale := self._setup.precision.scale) is not None and point["scale"]:
             scale.set(point["scale"])
-            self._journal.note_scale(scale)
+            self._setup.journal.note_scale(scale)
         record.rate_limit.begin(point["rates"], self.stretch, record.rollbacks)
         record.rule.went_back()
         record.count_rollback()
         limit = record.rate_limit
+        most = self._setup.options.max_rollbacks
         return (
             f"The weights and the optimizer went back to step {point['step']}; the data and the schedule go on. The "
             f"learning rate warms up again over {limit.warm_up} steps, and stays at {max(limit.caps, default=0):.3g} "
-            f"or less for {limit.doubling} steps. This is rollback {record.rollbacks} of {self._options.max_rollbacks}."
+            f"or less for {limit.doubling} steps. This is rollback {record.rollbacks} of {most}."
         )
 
     def close(self) -> None:
         self._point.close()
 
     def _run(self) -> Run:
-        self._parallel.reshard()
-        return Run(self._state, list(self._host.optimizers), self._host.averages, self._precision.masters)
+        self._setup.parallel.reshard()
+        return Run(self._setup.state, list(self._host.optimizers), self._host.averages, self._setup.precision.masters)
 
     def _make_room(self, layout: Layout) -> Storage:
-        chosen = self._options.restore_point_dir
-        sharers = self._parallel.ranks.size
+        chosen = self._setup.options.restore_point_dir
+        sharers = self._setup.parallel.ranks.size
         with suppress(KeyError):
             sharers = int(os.environ["LOCAL_WORLD_SIZE"])
         storage = Storage(layout, chosen or tempfile.gettempdir(), on_disk=chosen is not None, sharers=sharers)
         if storage.size > 1.1 * self._stated_size:
             self._stated_size = storage.size
-            each = " on each rank" * (self._parallel.ranks.size > 1)
-            self._journal.say(
+            each = " on each rank" if self._setup.parallel.ranks.size > 1 else ""
+            self._setup.journal.say(
                 self._host.step, f"the restore point takes {size_in_words(storage.size)}{each}, {storage.place}."
             )
         return storage

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from amp_recipes.audit.stalled_ema import StalledCopies
 from amp_recipes.audit.store import Original
 from amp_recipes.distributed.ranks import warn
-from amp_recipes.engine.options import Options
-from amp_recipes.engine.run_state import RunState
-from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
+from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name, is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, Scope
 from amp_recipes.numerics.sharding import gathered_dtypes, units_of
 from amp_recipes.precision.loss_scale import LossScale, ScaleSettings
@@ -24,6 +22,8 @@ from amp_recipes.precision.pins import regions
 from amp_recipes.precision.pins.batch_cast import BatchCast
 from amp_recipes.precision.pins.pins import Pins, merge_pins
 from amp_recipes.reporting.messages.phrases import listing, percent
+from amp_recipes.run.options import Options
+from amp_recipes.run.run_state import RunState
 from amp_recipes.snapshot.gradients import match_gradient_dtypes
 from amp_recipes.torch_hooks import private_tensors
 from amp_recipes.tracing.origin import Site
@@ -44,7 +44,6 @@ class Precision:
     Attributes:
         masters: None unless they are asked for and the model has half-precision weights.
         dtypes: The half-precision dtypes in which the model computes.
-        patches: Those of the host's scaler, which end with the run.
     """
 
     def __init__(
@@ -60,7 +59,6 @@ class Precision:
         self._options = options
         self._record = record
         self.scale = scale
-        self.patches = ExitStack()
         self.half_weight_dtypes = half_weight_dtypes(tree)
         self.dtypes = self.half_weight_dtypes | ({dtype, *gathered_dtypes(tree).values()} & set(HALF_DTYPES))
         wanted = options.master_weights and self.half_weight_dtypes and not units_of(tree.root)
@@ -131,7 +129,6 @@ class Precision:
 
     def remove(self) -> None:
         """Leave the model in the dtypes that it would have without the guard."""
-        self.patches.close()
         self.stalled_copies.stop()
         self.save_scale()
         self.pins.leave_exact_values()
@@ -149,6 +146,16 @@ def trains_in_fp16(tree: ModuleTree) -> bool:
     return torch.float16 in (*weights, *gathered_dtypes(tree).values())
 
 
-def warn_of_unused_settings(options: Options, precision: str) -> None:
+def make_loss_scale(
+    tree: ModuleTree, options: Options, dtype: torch.dtype, scaler: GradScaler | None
+) -> LossScale | None:
+    """Follow the host's ``scaler``. Without one, the guard itself scales the loss of a run in fp16."""
+    if scaler is not None:
+        is_scaled = scaler.is_enabled()
+    else:
+        is_scaled = options.scales_half_weights and (dtype == torch.float16 or trains_in_fp16(tree))
+    if is_scaled:
+        return LossScale(options.scale_settings, scaler)
     if options.scale_settings != ScaleSettings():
-        warn(f"The loss scale's settings are ignored: this run, in {precision}, has no loss scale.")
+        warn(f"The loss scale's settings are ignored: this run, in {dtype_name(dtype)}, has no loss scale.")
+    return None

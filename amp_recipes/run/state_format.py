@@ -17,7 +17,7 @@ def checked_record(state: Any, holder: str, remedy: str) -> Mapping[str, Any]:
         holder: What to call it in the message.
         remedy: What the user can do without it.
     """
-    from amp_recipes.engine import schemas
+    from amp_recipes.run import schemas
 
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and (version == 0 or version > FORMAT_VERSION):
@@ -34,6 +34,6 @@ def checked_record(state: Any, holder: str, remedy: str) -> Mapping[str, Any]:
 
 
 def check_scaler(state: Any) -> None:
-    from amp_recipes.engine import schemas
+    from amp_recipes.run import schemas
 
     schemas.check(schemas.Scaler, state, "The scaler's state", "leave the state out")

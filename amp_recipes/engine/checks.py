@@ -1,0 +1,156 @@
+"""The cheap checks, which a `Work` calls as it runs. Each reads from the device once.
+
+Training calls ``step.mark_gradients()`` once it has zeroed them. For each loss it then calls :func:`check_loss`,
+multiplies it by ``step.scale``, and differentiates it inside :func:`backward_pass`. Evaluation runs inside
+:func:`watching_outputs`, and calls :func:`check_results`.
+
+A backward pass runs even after a non-finite loss: its gradients may be useful, and DDP expects it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from amp_recipes.engine.step import Abandon, Step
+from amp_recipes.numerics import finite
+from amp_recipes.snapshot.gradients import multiply_gradients
+
+
+def check_loss(step: Step, losses: Sequence[Tensor], *, scaled: bool = False) -> None:
+    """Check the losses, if there are any, and the buffers."""
+    with step.unobserved():
+        scalars = [loss.detach() if loss.dim() == 0 else loss.detach().sum(dtype=torch.float32) for loss in losses]
+        _check_forward(step, losses, losses=scalars, scale=step.scale if scaled else 1.0)
+
+
+def watching_outputs(step: Step) -> AbstractContextManager[None]:
+    """Have the modules' outputs checked too. Without replays, a harmless NaN could not be told from the others."""
+    return step.current.inspection.watching_outputs() if step.setup.options.replay else nullcontext()
+
+
+def check_results(step: Step, results: Sequence[Tensor]) -> None:
+    """Check an evaluation's results, the buffers and the metrics."""
+    step.join_if_communicated()
+    with step.unobserved():
+        _check_forward(step, results, others=results)
+    if step.trial is not None:
+        step.current.results = results
+
+
+@contextmanager
+def backward_pass(
+    step: Step, *losses: Tensor, scaled: bool = True, last: bool = False, widen: bool = False
+) -> Iterator[None]:
+    """Go around a backward pass: protect the gradients so far, and check the new ones.
+
+    Args:
+        scaled: Whether the losses carry the loss scale.
+        last: Whether the step is over if this pass is healthy, so that nothing need be kept to restore it.
+        widen: Whether half-precision gradients become fp32 at once, since more will be added to them.
+    """
+    gradients = step.gradients
+    scale = step.scale if scaled else 1.0
+    removed_scale = scale if step.work.unscales_gradients else 1.0
+    with step.unobserved():
+        gradients.before_backward(factor=removed_scale, reduced=step.averages)
+    with ExitStack() as stack:
+        if step.trial is None and step.current.inspection.tracer is None:
+            stack.enter_context(step.reads.underflow.watching(losses))
+        if step.trial is None and step.ranks.rank in step.skipping:
+            stack.enter_context(gradients.discarding())
+        if torch.is_anomaly_enabled():
+            stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
+        yield
+    with step.unobserved():
+        _check_gradients(step, (), scale)
+        if step.may_count and step.recovering and step.averages:  # replays go round DDP
+            step.ranks.average_gradients(gradients.weights)
+        if not last:
+            step.current.recoverable = True  # the other ranks will wait in a further check
+        elif step.may_count:
+            step.commit()
+            gradients.release(gradients.weights)
+        gradients.after_backward(widen=widen or removed_scale != 1.0)
+        multiply_gradients(gradients.weights, 1 / removed_scale)
+        if step.trial is None:
+            step.reads.readings.gradients(gradients.weights, scale / removed_scale)
+
+
+def check_gradients(step: Step, returned: Sequence[Tensor | None] = ()) -> None:
+    """Check the weights' gradients outside :func:`backward_pass`, and those that ``autograd.grad`` has ``returned``.
+
+    What is computed from bad ones, such as a gradient penalty, is not blamed on the forward pass.
+    """
+    with step.unobserved():
+        _check_gradients(step, [gradient for gradient in returned if gradient is not None], step.scale)
+    inspection = step.current.inspection
+    if inspection.found.bad_gradients:
+        inspection.judges_forward = False
+    step.current.recoverable = True
+
+
+def _check_gradients(step: Step, returned: Sequence[Tensor], scale: float) -> None:
+    attempt = step.current
+    inspection = attempt.inspection
+    parallel = step.setup.parallel
+    held = parallel.whole_gradients()
+    gradients = [*step.gradients.present(), *returned, *(gradient for _, gradient in held)]
+    if attempt.trial is not None:
+        if attempt.trial.backward:
+            inspection.gradients(step.gradients.weights, returned, held)
+            (squared,) = parallel.alone.sum_scalars(finite.squared_norms(gradients))
+            attempt.gradient_norms.append(math.sqrt(squared) / scale)
+        return
+    norm = step.reads.after_backward(step.ranks, gradients, scale)
+    attempt.gradient_norms.append(norm)
+    if not math.isfinite(norm):
+        inspection.gradients(step.gradients.weights, returned, held)
+        inspection.bad_weights = parallel.in_graph(inspection.bad_weights)
+        attempt.failed |= any(step.ranks.gather(bool(inspection.found.bad_gradients)))
+
+
+def _check_forward(
+    step: Step,
+    results: Sequence[Tensor],
+    *,
+    losses: Sequence[Tensor] = (),
+    others: Sequence[Tensor] = (),
+    scale: float = 1.0,
+) -> None:
+    attempt = step.current
+    inspection = attempt.inspection
+    if inspection.tracer is not None and inspection.tracer.reference is not None:
+        inspection.tracer.reference.end_pass([*results, *step.snapshot.checked(metrics=True)])
+    if attempt.trial is not None:
+        step.end_trial_if_another_rank_raised()
+        if attempt.trial.only_loss and losses:
+            attempt.losses.append(sum(map(float, losses)) / scale)
+            raise Abandon
+        return inspection.forward(results)
+
+    judged = inspection.judges_forward and step.ranks.rank not in step.skipping
+    sums = step.reads.after_forward(
+        step.ranks,
+        losses=losses if judged else (),
+        others=inspection.finite_probes(others) if judged else (),
+        training=not step.evaluating,
+        audit_found=step.auditing and step.audits.needs_replays(inspection),
+    )
+    if sums.raised:
+        attempt.failed = True
+        step.abandoned = True
+        raise Abandon
+    attempt.recoverable = step.ranks.size == 1  # the others go on to their backward pass
+    if losses:
+        attempt.losses.append(sums.loss / scale)
+    if sums.audit_found:  # it takes the way of a failure
+        attempt.failed = True
+    if not math.isfinite(sums.loss + sums.others):
+        if judged:
+            inspection.forward(results)
+        attempt.failed |= any(step.ranks.gather(not inspection.found.forward_ok))

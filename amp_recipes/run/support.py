@@ -1,0 +1,101 @@
+"""Everything that the engine refuses to guard, in any host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NoReturn
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.numerics.sharding import units_of, unsupported_sharding
+from amp_recipes.precision.pins.pins import first_quantized
+from amp_recipes.reporting.messages.phrases import as_text
+from amp_recipes.run.options import Options
+from amp_recipes.torch_hooks import private_compile
+
+_SHARDS = "it cannot restore or pin a step whose weights are sharded in that way"
+_OTHER_FORMAT = "it cannot move layers of that format to fp32"
+_FOREIGN = {  # by the start of a host's name for its strategy or its precision
+    "DeepSpeed": _SHARDS,
+    "FSDP": _SHARDS,
+    "Megatron": _SHARDS,
+    "XLA": "it cannot trace a graph that runs elsewhere",
+    "DataParallel": "it cannot trace the threads that run the model's copies",
+    "Bitsandbytes": _OTHER_FORMAT,
+    "TransformerEngine": _OTHER_FORMAT,
+    "fp8": _OTHER_FORMAT,
+}
+
+
+class UnsupportedSetup(ValueError):
+    """The guard cannot work with this loop or model."""
+
+
+def check_framework(names: Iterable[str], ways_out: str) -> None:
+    """Refuse a host by its ``names`` for its strategy and its precision, and say in its terms what would work."""
+    for name in names:
+        bare = name.removeprefix("SingleDevice").removeprefix("nn.").lower()
+        for start, reason in _FOREIGN.items():
+            if bare.startswith(start.lower()):
+                refuse(name, ways_out, reason)
+
+
+def refuse(name: str, ways_out: str, reason: str = _SHARDS) -> NoReturn:
+    raise UnsupportedSetup(f"amp-recipes does not support {as_text(name)}: {as_text(reason)}. {ways_out}")
+
+
+def check_model(tree: ModuleTree, options: Options, *, trains: bool) -> None:
+    if other := unsupported_sharding(tree.root):
+        refuse(other, "Shard the model with fully_shard alone (FSDP2), over all ranks.")
+    if found := first_quantized(tree.root.named_parameters()):
+        layers = "bitsandbytes' 8-bit and 4-bit layers, as in QLoRA"
+        refuse(layers, "Load the base model in half precision.", f"{found}, which cannot move to fp32")
+    for path, module in tree.root.named_modules():
+        if private_compile.uses_cuda_graphs(module) and not options.only_explains:
+            refuse(
+                f"CUDA graphs, which {path or 'the model'} uses",
+                "Compile with mode='default' or 'max-autotune-no-cudagraphs'.",
+                "a captured graph can be neither traced nor pinned",
+            )
+    if options.master_weights and trains and units_of(tree.root):
+        _refuse_half_shards(tree)
+
+
+def _refuse_half_shards(tree: ModuleTree) -> None:
+    for name, weight in tree.root.named_parameters():
+        if weight.requires_grad and weight.dtype in HALF_DTYPES:
+            raise UnsupportedSetup(
+                f"Master weights do not support shards in half precision, such as {as_text(name)}. Keep the shards in "
+                f"fp32 and pass MixedPrecisionPolicy(param_dtype={weight.dtype}) to fully_shard, or set "
+                "master_weights=False."
+            )
+
+
+def check_optimizer(optimizer: Optimizer, *, masters: bool) -> None:
+    if masters and hasattr(optimizer, "consolidate_state_dict"):
+        raise UnsupportedSetup(
+            f"Master weights do not support {type(optimizer).__name__}, which shards the half-precision weights. "
+            "Use an optimizer that is not sharded, or keep the weights in fp32 with '16-mixed' or 'bf16-mixed'."
+        )
+
+
+def wrapper_of(model: nn.Module) -> DistributedDataParallel | None:
+    """The DDP around the whole of ``model``, if any."""
+    root = ModuleTree(model).root
+    found = None
+    for path, module in model.named_modules():
+        if isinstance(module, DistributedDataParallel):
+            if ModuleTree(module).root is not root or module.process_group is not dist.group.WORLD:
+                raise UnsupportedSetup(
+                    f"Guard supports one DistributedDataParallel around the whole model, in the default process group; "
+                    f"the one at {path or 'the root'!r} is not such. Wrap the model once, or give each part a Guard."
+                )
+            found = module
+        elif isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            check_framework(["nn.DataParallel"], "Use DistributedDataParallel.")
+    return found
