@@ -4,8 +4,6 @@ A pickle holds a format version, a key of `_PLACES` and plain data. So code may 
 public functions and the attributes of a `Stored` object change only with a new version and a migration.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from collections.abc import Callable, Mapping

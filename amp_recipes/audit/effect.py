@@ -1,7 +1,5 @@
 """Whether a flaw that leaves every value finite changes what a step gives."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """How far a result is from the one that fp32 gives, as a share from 0 to 1."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Judge what an audit has found in a step whose results are all finite."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

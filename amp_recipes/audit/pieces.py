@@ -1,7 +1,5 @@
 """Run an op in fp32 on a piece of its tensors, so that an audit takes little memory beside a large step's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from contextlib import nullcontext

@@ -4,8 +4,6 @@ Only torch's ops run twice, never the model's code, so nothing draws again, coun
 error is local, since a value that is off when it passes from one module to another counts as exact from there on.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Judge the suspects of an audit: does a small part in fp32 remove the error, and does the step's result change?"""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """When and how a healthy step is traced, to find what goes wrong while every result stays finite."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 A frozen teacher also stays behind its student. What tells the two apart is that nobody writes to the teacher.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

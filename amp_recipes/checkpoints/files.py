@@ -1,7 +1,5 @@
 """Link, copy and replace checkpoints. One is a file or a folder, and may be remote."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Find the cause of a failed step by replaying it."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping

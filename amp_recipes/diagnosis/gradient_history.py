@@ -1,7 +1,5 @@
 """The recent gradient norms, by which a rescued batch is told from an outlier."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 _WINDOW = 32  # backward passes for the norms, and batches for the outliers

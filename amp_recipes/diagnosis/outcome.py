@@ -1,7 +1,5 @@
 """How to replay a step, and what came of it. Both are plain data, so that ranks can exchange them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Find the smallest part of a model that must run in fp32 for a step to be healthy."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace

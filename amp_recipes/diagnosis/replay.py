@@ -1,7 +1,5 @@
 """Run a step again from its snapshot in another way, and say what came of it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager

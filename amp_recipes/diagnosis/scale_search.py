@@ -1,7 +1,5 @@
 """Find the loss scale at which a step's gradients fit."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 from dataclasses import replace

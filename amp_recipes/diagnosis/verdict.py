@@ -1,7 +1,5 @@
 """Why a step failed."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ Only a step's first attempt goes through DDP. Replays call the module itself, an
 gradients by hand, so the reducer never sees a backward pass that it did not expect.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any

@@ -4,8 +4,6 @@ A rank that raises in a forward pass leaves the others waiting for the next unit
 gathers that they make, one by one, and tells them at the check that follows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any

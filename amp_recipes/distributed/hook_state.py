@@ -1,7 +1,5 @@
 """Keep a failed step out of what DDP's communication hook remembers, such as the error that it feeds back."""
 
-from __future__ import annotations
-
 import inspect
 from functools import partial
 from types import FunctionType

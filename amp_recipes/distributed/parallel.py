@@ -1,7 +1,5 @@
 """Processes whose model has no wrapper: one device, or several that only evaluate."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any

@@ -1,7 +1,5 @@
 """Agreement between the processes of a run. On a single process every method is the identity."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar

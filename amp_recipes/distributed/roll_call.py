@@ -5,8 +5,6 @@ come there too, after just the collectives that it has made itself. They cannot 
 one that it left out. So a thread of theirs answers for them, through the process group's store.
 """
 
-from __future__ import annotations
-
 import json
 import threading
 import time

@@ -1,7 +1,5 @@
 """The history of the loss, and the spikes in it that cannot be mistaken for a hard batch or a new task."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from statistics import median

@@ -1,7 +1,5 @@
 """Hold the learning rate down after a rollback, where no scheduler sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field

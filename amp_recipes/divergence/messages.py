@@ -1,7 +1,5 @@
 """A divergence in words."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from statistics import median
 

@@ -1,7 +1,5 @@
 """A copy of all that training changes, which is restored in place."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

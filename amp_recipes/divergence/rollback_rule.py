@@ -4,8 +4,6 @@ No threshold on the loss can tell a ruined run from a new domain or a loss term 
 can, since they do no better on those.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from statistics import median
 

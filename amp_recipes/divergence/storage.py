@@ -1,7 +1,5 @@
 """Room for a restore point, away from the device: in CPU memory, or else in a file."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import shutil

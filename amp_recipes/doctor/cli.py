@@ -1,7 +1,5 @@
 """Run the doctor's checks, time a healthy step, and print a verdict and a block for a bug report."""
 
-from __future__ import annotations
-
 import argparse
 import copy
 import logging

@@ -1,7 +1,5 @@
 """The result of one of the doctor's checks."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from typing import NamedTuple
 

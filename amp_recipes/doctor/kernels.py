@@ -1,7 +1,5 @@
 """Compare the device's half-precision kernels with fp32 on the CPU. No fault is simulated here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext

@@ -7,8 +7,6 @@ multiplies it by ``step.scale``, and differentiates it inside :func:`backward_pa
 A backward pass runs even after a non-finite loss: its gradients may be useful, and DDP expects it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Follow the loss from update to update, and tell when the run has diverged."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The work of a validation, test or inference step, in any host."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any

@@ -1,7 +1,5 @@
 """The sentences that say what the guard did."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from amp_recipes.diagnosis.verdict import Verdict

@@ -1,7 +1,5 @@
 """Incidents that belong to no step, so that nothing can be run again: they are reported."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any

@@ -1,7 +1,5 @@
 """A training step that ends without a loss: it has passed over its batch on purpose, or it has met a NaN."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A GradScaler drops the update of a batch that overflows, and so shields a run fr
 scale each time, so after a few such batches it applies them. The guard skips and accepts the same batches.
 """
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 from statistics import fmean, median

@@ -1,7 +1,5 @@
 """When the gauges are read, and where their figures go."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """The two reads from the device in a healthy step, and all that rides on them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

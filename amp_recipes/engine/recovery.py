@@ -1,7 +1,5 @@
 """The life of a failed step: restore it, find the cause, apply a remedy, and run the batch again."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from contextlib import suppress

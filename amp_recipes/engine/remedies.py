@@ -1,7 +1,5 @@
 """The one place where a remedy is applied and its incident is written. `policy.py` chooses it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """`on_divergence="roll_back"`: keep a restore point, try it on new batches while the loss is high, and go back."""
 
-from __future__ import annotations
-
 import math
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """The checkpoints at the end of a run: one of healthy weights before a stop, and the last good one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Scale the losses that the user gives to a scaler, and tell whether a backward pass carries the scale."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

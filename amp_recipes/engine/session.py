@@ -1,7 +1,5 @@
 """`Session`, which every host drives: it sets a run up, takes its batches and updates, and ends it."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """The one way to an optimizer's update, in every host."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 

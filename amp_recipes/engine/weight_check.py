@@ -1,7 +1,5 @@
 """Check the weights before the first step and after each update, without a read of its own."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 

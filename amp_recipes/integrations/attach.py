@@ -1,7 +1,5 @@
 """`attach`: a guard for accelerate, Fabric or transformers. None of them is imported unless it is in use."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import nn

@@ -1,7 +1,5 @@
 """What the guards of accelerate, Fabric and transformers share."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """`diagnose`: a session that only explains, and leaves everything as it was."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The work of `diagnose`: a function of the user's that returns a loss, differentiates it, or only infers."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext

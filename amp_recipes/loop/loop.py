@@ -1,7 +1,5 @@
 """Drive the session from a plain loop, and say so when the loop leaves something unprotected."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress

@@ -1,7 +1,5 @@
 """Show the open guards' scalers each step of any optimizer, through torch's global hooks."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Callable, Iterator

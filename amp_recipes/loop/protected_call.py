@@ -1,7 +1,5 @@
 """The work of a plain loop: a function of the user's that holds forward and backward passes."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial

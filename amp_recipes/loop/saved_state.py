@@ -1,7 +1,5 @@
 """What a plain loop saves of its guard: the record, and the fp32 values that loading would round."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary

@@ -1,7 +1,5 @@
 """The updates of a plain loop: a `GradScaler` that reports to the session."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Zeros in place of the gradients that a skipped batch did not leave."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

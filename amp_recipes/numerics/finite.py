@@ -1,7 +1,5 @@
 """Is a tensor finite? Cheaply for every step, and exactly for a failed one."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable

@@ -5,8 +5,6 @@ same strides in each list (``ForeachUtils.h``). One exception would cost a launc
 So do the tensors of a CPU, which has no launches to save.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

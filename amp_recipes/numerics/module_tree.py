@@ -1,7 +1,5 @@
 """A model's modules by the paths that its author knows, and the way from a stack frame to one of them."""
 
-from __future__ import annotations
-
 import difflib
 import functools
 import itertools

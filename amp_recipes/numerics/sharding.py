@@ -1,7 +1,5 @@
 """Models whose weights are spread over the ranks: FSDP2's are supported, and all others refused by name."""
 
-from __future__ import annotations
-
 import operator
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Cut large tensors into pieces, so that looking at them takes little memory beside them."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The loss scale: when it grows, how far it may fall, and where it is kept."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Mapping, Sequence

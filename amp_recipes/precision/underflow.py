@@ -1,7 +1,5 @@
 """Notice when fp16 rounds the gradients to zero, which no check for NaN can see."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial

@@ -1,7 +1,5 @@
 """The command line behind ``python train.py`` and ``amp-recipes``."""
 
-from __future__ import annotations
-
 import argparse
 import logging
 import os

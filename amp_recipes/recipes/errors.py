@@ -1,7 +1,5 @@
 """What the recipes tell the user: notes, warnings, and mistakes that need no traceback."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable
 from difflib import get_close_matches

@@ -1,7 +1,5 @@
 """The usual forum remedy for ``model.half()``, to compare with master weights."""
 
-from __future__ import annotations
-
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer

@@ -1,7 +1,5 @@
 """Keeps the score of a run by watching it from outside, the same with a guard as without."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

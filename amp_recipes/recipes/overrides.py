@@ -1,7 +1,5 @@
 """Check the command line's arguments and the YAML files that they choose. Answer a mistake with what works."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import re

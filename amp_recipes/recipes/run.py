@@ -1,7 +1,5 @@
 """Run a recipe, once or in each of its variants, and sum up how it went."""
 
-from __future__ import annotations
-
 import math
 import shlex
 import time

@@ -1,7 +1,5 @@
 """Messages for the person who watches the run."""
 
-from __future__ import annotations
-
 import logging
 import sys
 from collections import Counter

@@ -1,7 +1,5 @@
 """Draws an audit's headroom by layer, with Pillow, which TensorBoard needs for any image."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """``incidents.jsonl``, with one JSON object for each incident, and the failed batches beside it."""
 
-from __future__ import annotations
-
 import io
 import json
 import os

@@ -1,7 +1,5 @@
 """What a line of the incident log may hold. Only readers import this, since pydantic is slow to load."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Strict, ValidationError

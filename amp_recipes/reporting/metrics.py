@@ -3,8 +3,6 @@
 They are measured at the steps at which the host logs, and stay on the device until a read that happens in any case.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 

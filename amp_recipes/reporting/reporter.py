@@ -1,7 +1,5 @@
 """Hands each record to every output, and keeps an output's failure away from the run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any

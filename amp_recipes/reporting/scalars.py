@@ -1,7 +1,5 @@
 """The ``amp/`` scalars, for any logger."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 

@@ -1,7 +1,5 @@
 """What a run that had incidents says at its end: what happened, every pin, and the lines that keep them."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Mapping

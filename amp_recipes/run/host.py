@@ -1,7 +1,5 @@
 """What the engine asks of the training loop that it guards."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 

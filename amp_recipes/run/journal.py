@@ -1,7 +1,5 @@
 """Enter what happens in the record, and pass it on to the reporter."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The options of every guard, checked; and merged, where one Trainer has several callbacks."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Every rule that picks a remedy. Nothing here runs a model or changes anything."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto

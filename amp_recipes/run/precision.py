@@ -1,7 +1,5 @@
 """The precision of one run: its pins, its master weights and its loss scale."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TypeVar

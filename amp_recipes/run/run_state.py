@@ -1,7 +1,5 @@
 """What the guard knows about a model beyond one run, and the form in which a checkpoint holds it."""
 
-from __future__ import annotations
-
 import copy
 import weakref
 from collections import Counter

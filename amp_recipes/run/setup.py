@@ -1,7 +1,5 @@
 """What all the parts of the engine work on."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from amp_recipes.distributed.parallel import Parallel

@@ -1,7 +1,5 @@
 """Check a stored state before anything is loaded from it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Everything that the engine refuses to guard, in any host."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NoReturn
 

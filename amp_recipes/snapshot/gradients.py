@@ -1,7 +1,5 @@
 """Keep the gradients summed so far safe from the next backward pass."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Python objects that hold state: what is in each kind, and how to copy one level of it and restore that in place."""
 
-from __future__ import annotations
-
 import functools
 import random
 import sys

@@ -1,7 +1,5 @@
 """Take a batch out of torchmetrics' metrics, by private names that `test_honest_metrics.py` covers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress

@@ -1,7 +1,5 @@
 """Where a model keeps state, and which of it is copied before a step."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 from itertools import filterfalse
 from typing import Any, NamedTuple

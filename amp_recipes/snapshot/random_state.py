@@ -1,7 +1,5 @@
 """The global random generators of torch, Python and NumPy."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Remember Python objects and tensors, and restore them in place, so that every reference to them stays good."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any

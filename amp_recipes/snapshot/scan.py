@@ -4,8 +4,6 @@ A scan visits all that the model holds. It keeps a fingerprint of each container
 of each array in CPU memory. So a change is found later on, and a tensor's first change can still be undone.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator

@@ -1,7 +1,5 @@
 """What one step may change in the model, the batch and the random generators, and the way back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

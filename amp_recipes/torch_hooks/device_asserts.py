@@ -1,7 +1,5 @@
 """Device-side asserts, which end the use of an accelerator: prevent those that NaN causes, and survive the others."""
 
-from __future__ import annotations
-
 import functools
 import math
 import sys

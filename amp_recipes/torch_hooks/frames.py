@@ -1,7 +1,5 @@
 """Keep stack frames from holding a step's tensors. Before Python 3.13, `f_locals` is a copy that stays in its frame."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 import traceback

@@ -1,7 +1,5 @@
 """Replace a method on one object, until an `ExitStack` closes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial

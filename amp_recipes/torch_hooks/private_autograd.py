@@ -1,7 +1,5 @@
 """Private API of torch's autograd, and the entry to its backward passes."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence

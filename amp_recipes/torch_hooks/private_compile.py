@@ -1,7 +1,5 @@
 """Private API of `torch.compile`."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

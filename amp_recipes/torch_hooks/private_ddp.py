@@ -1,7 +1,5 @@
 """Private API of DDP and of process groups. `tests/distributed/test_in_step.py` fails when one of them moves."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch.distributed as dist

@@ -3,8 +3,6 @@
 Importing Dynamo takes seconds, so import this file only for a model that is compiled.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

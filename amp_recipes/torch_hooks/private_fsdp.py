@@ -1,7 +1,5 @@
 """Every use of FSDP2's private API. `tests/distributed/test_fsdp.py` fails when one of them moves."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator

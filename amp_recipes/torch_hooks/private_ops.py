@@ -1,7 +1,5 @@
 """Private API of torch's dispatcher and operators."""
 
-from __future__ import annotations
-
 import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -1,7 +1,5 @@
 """Private API of torch's tensors and modules."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any

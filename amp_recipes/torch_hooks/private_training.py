@@ -1,7 +1,5 @@
 """Private API of torch's optimizers, `GradScaler` and TensorBoard writer."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

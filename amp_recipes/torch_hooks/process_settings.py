@@ -1,7 +1,5 @@
 """Change a setting of the whole process for a while, safely beside other threads that do the same."""
 
-from __future__ import annotations
-
 import threading
 import warnings
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Watch the modules' outputs inside compiled code, with a hook that becomes a part of its graph."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any

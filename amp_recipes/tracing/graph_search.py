@@ -1,7 +1,5 @@
 """Locate a fault that does not repeat, from the failed attempt's saved tensors and its bad gradients."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections import Counter

@@ -1,7 +1,5 @@
 """Measure, during a traced step, how much of the dtype's range each module uses."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Which part of its arguments an op needs for a part of its result."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Where a non-finite value came from."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field

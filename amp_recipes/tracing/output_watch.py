@@ -1,7 +1,5 @@
 """Watch the modules' outputs where there are no gradients: the ``argmax`` of NaN logits looks like any other."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any

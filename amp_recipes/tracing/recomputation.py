@@ -1,7 +1,5 @@
 """What an op should have computed: its result in the next wider dtype, a piece at a time."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator

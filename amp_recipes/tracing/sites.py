@@ -1,7 +1,5 @@
 """Tell which module, op and line is running, in the backward pass too."""
 
-from __future__ import annotations
-
 import bisect
 import functools
 import sys

@@ -1,7 +1,5 @@
 """A result that is far from fp32's. Plain data, so that ranks can exchange it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

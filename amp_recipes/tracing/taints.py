@@ -1,7 +1,5 @@
 """The origins that each non-finite tensor of a traced step carries: its taint."""
 
-from __future__ import annotations
-
 import math
 import traceback
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Find the non-finite value that a step has looked at, and then kept to itself."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

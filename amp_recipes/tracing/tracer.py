@@ -1,7 +1,5 @@
 """Watch every op of a step, to follow each non-finite value from the op that made it to wherever it ends up."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

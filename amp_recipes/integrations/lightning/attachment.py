@@ -7,8 +7,6 @@ the optimizers' ``step`` (`by_hand.py`). After a run, only the Trainer's ``save_
 (`checkpoint.py`).
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial

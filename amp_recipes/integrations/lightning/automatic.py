@@ -1,7 +1,5 @@
 """A training step under automatic optimization: one micro-batch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Keep weight averaging exact with master weights, and working when a half-precision model has some fp32 weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial

@@ -1,7 +1,5 @@
 """What the public callbacks share: they bring their options to one session, and show its record."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

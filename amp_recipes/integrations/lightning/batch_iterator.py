@@ -1,7 +1,5 @@
 """What a step that takes `dataloader_iter` gets in its place."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

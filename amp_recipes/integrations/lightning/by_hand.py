@@ -1,7 +1,5 @@
 """Under manual optimization, the user's own calls of the scaler and of unwrapped optimizers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps

@@ -1,7 +1,5 @@
 """The public callbacks. They work alone and together, in any order; `docs/callbacks.md` is their reference."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from amp_recipes.integrations.lightning.base import GuardCallback

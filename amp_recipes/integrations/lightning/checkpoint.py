@@ -3,8 +3,6 @@
 That key is not under "callbacks": a Trainer without the guard would warn of it, and a weights-only checkpoint lack it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any

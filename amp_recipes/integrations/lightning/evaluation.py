@@ -1,7 +1,5 @@
 """A validation, test or predict step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Hold back what a step logs until it is known which attempt counts."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from typing import Any

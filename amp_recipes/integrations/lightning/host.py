@@ -1,7 +1,5 @@
 """The Trainer, as the engine sees it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

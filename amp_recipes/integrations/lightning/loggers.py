@@ -1,7 +1,5 @@
 """Report to a Trainer's loggers and its log directory."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from lightning.pytorch import Trainer

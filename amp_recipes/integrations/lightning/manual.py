@@ -1,7 +1,5 @@
 """A training step under manual optimization, with any number of backward passes and updates in it."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Connect Lightning's precision plugin with the run's pins, masters and scale."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any

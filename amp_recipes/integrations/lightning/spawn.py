@@ -1,7 +1,5 @@
 """Pass a spawned worker's record back to the callbacks of the main process."""
 
-from __future__ import annotations
-
 import uuid
 import weakref
 from typing import Any

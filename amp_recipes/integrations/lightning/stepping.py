@@ -1,7 +1,5 @@
 """Hand each of Lightning's steps, backward passes and updates to the session."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any

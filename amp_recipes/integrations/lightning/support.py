@@ -1,7 +1,5 @@
 """Refuse, at set-up, what the guard cannot protect."""
 
-from __future__ import annotations
-
 import torch
 from lightning.pytorch import Trainer
 

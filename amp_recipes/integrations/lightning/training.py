@@ -1,7 +1,5 @@
 """What automatic and manual optimization have in common: the batch, the logs and the backward pass."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any

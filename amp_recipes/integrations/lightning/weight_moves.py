@@ -1,7 +1,5 @@
 """Whether an optimizer has moved its weights before it calls its closure."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -3,8 +3,6 @@
 A kernel is registered for all threads, and registering takes long. So the kernels stay, and ask at each call.
 """
 
-from __future__ import annotations
-
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """The way from half-precision weights to their masters and back, in a few launches and with little further memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """fp32 master copies of weights that are held in fp16 or bf16."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any

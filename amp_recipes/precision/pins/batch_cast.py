@@ -1,7 +1,5 @@
 """A host's cast of the batch to half precision, and the fields that are spared it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Pins that are the model's own: they outlive a guard, and follow the model through a cast or a pickle."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar

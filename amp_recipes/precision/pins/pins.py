@@ -1,7 +1,5 @@
 """Which modules of a model run in fp32, and what that asks of the modules around them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any

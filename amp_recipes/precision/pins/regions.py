@@ -6,8 +6,6 @@ state when it runs a forward pass again, and ``torch.compile`` follows it. An ac
 bare ``autocast("cuda")`` inherits it unchecked, while the CPU's refuses a mark.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """Carry a run's pins over to the module that is served: a part of the model, a copy, or a merged PEFT model."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Mapping

@@ -4,8 +4,6 @@ torch has two sets of switches for that. Kernels follow the new one, ``fp32_prec
 which ``cudnn.flags`` and Inductor call, raise unless the two agree. So both are set.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any

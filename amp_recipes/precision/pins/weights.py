@@ -1,7 +1,5 @@
 """The weights and buffers of pinned modules: which can move to fp32, and moving them there and back."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 
 import torch

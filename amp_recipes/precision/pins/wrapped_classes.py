@@ -6,8 +6,6 @@ itself, as with accelerate's hooks, is wrapped there. A wrapper looks up the mod
 may keep it after the mode has changed.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress

@@ -1,7 +1,5 @@
 """Find and read the user's image files, and divide them into a training and a validation part."""
 
-from __future__ import annotations
-
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence

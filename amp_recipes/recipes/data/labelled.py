@@ -1,7 +1,5 @@
 """Images with one label each."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What the recipes' data modules share: the loaders, and the names of the classes."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds the classes in segmentation masks, whichever of Pillow's modes each was saved in."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

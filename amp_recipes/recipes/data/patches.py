@@ -1,7 +1,5 @@
 """Patches of photographs, each beside a copy at half its resolution."""
 
-from __future__ import annotations
-
 import random
 from functools import partial
 from pathlib import Path

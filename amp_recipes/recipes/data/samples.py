@@ -1,7 +1,5 @@
 """Real images that come with scikit-learn: handwritten digits, two photographs, and the one drawn on the other."""
 
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass
 from functools import cache, lru_cache

@@ -1,7 +1,5 @@
 """Frames with a class for each pixel. The frames keep their raw pixel values."""
 
-from __future__ import annotations
-
 from functools import partial
 from pathlib import Path
 

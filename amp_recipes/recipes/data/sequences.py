@@ -1,7 +1,5 @@
 """Generated sequences of tokens, which only a model that can tell positions apart can predict."""
 
-from __future__ import annotations
-
 import random
 from functools import partial
 

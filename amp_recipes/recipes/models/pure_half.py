@@ -1,7 +1,5 @@
 """An MLP that regresses a number from an image."""
 
-from __future__ import annotations
-
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss

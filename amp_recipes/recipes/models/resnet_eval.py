@@ -1,7 +1,5 @@
 """A pretrained ResNet-18, frozen and in eval mode, under a new head."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch

@@ -1,7 +1,5 @@
 """The optimizer that most of the recipes share."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

@@ -1,7 +1,5 @@
 """A ShuffleNet backbone, an Identity neck, and a decoder that fuses two scales."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate

@@ -1,7 +1,5 @@
 """Three wide convolutions and a pixel-shuffle head, which double an image's resolution."""
 
-from __future__ import annotations
-
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, l1_loss
 from torchmetrics.image import PeakSignalNoiseRatio

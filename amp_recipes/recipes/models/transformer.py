@@ -1,7 +1,5 @@
 """A small causal transformer with rotary positions."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention

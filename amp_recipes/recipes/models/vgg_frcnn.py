@@ -1,7 +1,5 @@
 """torchvision's Faster R-CNN on a VGG16-BN backbone."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torchmetrics.detection import MeanAveragePrecision

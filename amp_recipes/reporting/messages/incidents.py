@@ -1,7 +1,5 @@
 """Put a verdict into words: what happened, where, why, what was done, and what to change for good."""
 
-from __future__ import annotations
-
 import torch
 
 from amp_recipes.diagnosis.verdict import Outlier, Rounding, Verdict

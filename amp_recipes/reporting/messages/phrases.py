@@ -1,7 +1,5 @@
 """How messages name things: lists, shares, ops, lines, modules and pins."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
