@@ -4,7 +4,7 @@ Only a step's first attempt goes through DDP. Replays call the module itself, an
 gradients by hand, so the reducer never sees a backward pass that it did not expect.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -25,17 +25,6 @@ from amp_recipes.torch_hooks import private_ddp
 from amp_recipes.torch_hooks.patching import patch
 
 
-def _bypass_in_place(wrapper: DistributedDataParallel) -> ExitStack:
-    def forward(_: Any, *args: Any, **kwargs: Any) -> Any:
-        if wrapper.device_ids:
-            (args,), (kwargs,) = wrapper.to_kwargs(args, kwargs, wrapper.device_ids[0])
-        return wrapper.module(*args, **kwargs)
-
-    stack = ExitStack()
-    patch(stack, wrapper, "forward", forward)
-    return stack
-
-
 @torch.compiler.disable
 def _note_call(wrapper: DistributedDataParallel, _: Any) -> None:
     if dist.is_initialized():
@@ -48,32 +37,19 @@ def _refuse_to_share_buffers(wrapper: DistributedDataParallel, _: Any) -> None:
 
 
 class Ddp(Parallel):
-    """By default the wrapper is changed in place, since the user holds it. A host that owns it can swap it instead.
+    """The wrapper is changed in place, since the user holds it. A host that owns it can override how.
 
     Args:
         retyped: What ``pins.retyped`` was when the wrapper was made.
-        bypass: While it lasts, calls of the model do not go through the wrapper's reducer.
-        renew: Returns the wrapper, or its successor, with a new reducer.
     """
 
     wraps = True
 
-    def __init__(
-        self,
-        wrapper: DistributedDataParallel,
-        device: torch.device,
-        pins: Pins,
-        *,
-        retyped: int = 0,
-        bypass: Callable[[DistributedDataParallel], AbstractContextManager[Any]] = _bypass_in_place,
-        renew: Callable[[DistributedDataParallel], DistributedDataParallel] = private_ddp.renew_reducer,
-    ) -> None:
+    def __init__(self, wrapper: DistributedDataParallel, device: torch.device, pins: Pins, *, retyped: int = 0) -> None:
         super().__init__(device, together=True)
         self.wrapper = wrapper
         self._pins = pins
         self._retyped = retyped
-        self._bypass = bypass
-        self._renew = renew
         self._retired = False
         self._bypassed = False
         self._watch = wrapper.register_forward_pre_hook(_note_call)
@@ -143,7 +119,7 @@ class Ddp(Parallel):
         was_bypassed = self._bypassed
         self._bypassed = True
         try:
-            with self._bypass(wrapper):
+            with self._bypass():
                 yield
         finally:
             self._bypassed = was_bypassed
@@ -152,6 +128,23 @@ class Ddp(Parallel):
     def _join(self, name: Any) -> None:
         if not self._bypassed:
             private_ddp.communicate_as_before_forward(self.wrapper, **name)
+
+    def _bypass(self) -> AbstractContextManager[Any]:
+        """While it lasts, calls of the model do not go through the wrapper's reducer."""
+        wrapper = self.wrapper
+
+        def forward(_: Any, *args: Any, **kwargs: Any) -> Any:
+            if wrapper.device_ids:
+                (args,), (kwargs,) = wrapper.to_kwargs(args, kwargs, wrapper.device_ids[0])
+            return wrapper.module(*args, **kwargs)
+
+        stack = ExitStack()
+        patch(stack, wrapper, "forward", forward)
+        return stack
+
+    def _renewed(self) -> DistributedDataParallel:
+        """Return the wrapper, or its successor, with a new reducer."""
+        return private_ddp.renew_reducer(self.wrapper)
 
     def _find_hooks(self) -> None:
         """Pick up new communication hooks. One may be registered at any time, and none is ever taken away."""
@@ -166,7 +159,7 @@ class Ddp(Parallel):
             hook_state.restart()
         with torch.inference_mode(False), torch.enable_grad():
             hooks = private_ddp.communication_hooks(self.wrapper)
-            self.wrapper = self._renew(self.wrapper)
+            self.wrapper = self._renewed()
             if not private_ddp.communication_hooks(self.wrapper):
                 for hook, state in hooks:
                     self.wrapper.register_comm_hook(state, hook)

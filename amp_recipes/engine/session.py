@@ -20,8 +20,7 @@ from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.engine import saves
 from amp_recipes.engine.divergence_watch import DivergenceWatch
 from amp_recipes.engine.findings import Findings
-from amp_recipes.engine.readings import Readings
-from amp_recipes.engine.reads import Reads
+from amp_recipes.engine.reads import Readings, Reads
 from amp_recipes.engine.recovery import Recovery
 from amp_recipes.engine.remedies import Remedies
 from amp_recipes.engine.step import Step, Work

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch.optim import Optimizer
 
 from amp_recipes.engine.divergence_watch import DivergenceWatch
-from amp_recipes.engine.readings import Readings
+from amp_recipes.engine.reads import Readings
 from amp_recipes.engine.weight_check import WeightCheck
 from amp_recipes.precision.masters.masters import match_optimizer_state
 from amp_recipes.precision.pins import regions

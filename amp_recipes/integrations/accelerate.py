@@ -13,8 +13,7 @@ from torch import nn
 from typing_extensions import override
 
 from amp_recipes.incident import UsageError
-from amp_recipes.integrations.hosted import HostedGuard, refuse_second_guard
-from amp_recipes.integrations.precision_names import dtype_named
+from amp_recipes.integrations.hosted import HostedGuard, dtype_named, refuse_second_guard
 from amp_recipes.run.support import check_framework, wrapper_of
 
 if TYPE_CHECKING:

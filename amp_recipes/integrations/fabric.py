@@ -11,8 +11,13 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from amp_recipes.incident import UsageError
-from amp_recipes.integrations.hosted import HostedGuard, lightning_names, refuse_second_guard, writes_one_file
-from amp_recipes.integrations.precision_names import dtype_named
+from amp_recipes.integrations.hosted import (
+    HostedGuard,
+    dtype_named,
+    lightning_names,
+    refuse_second_guard,
+    writes_one_file,
+)
 from amp_recipes.run.state_format import KEY
 from amp_recipes.run.support import UnsupportedSetup, check_framework, refuse, wrapper_of
 

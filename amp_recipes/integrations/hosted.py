@@ -1,4 +1,4 @@
-"""What the guards of accelerate, Fabric and transformers share."""
+"""What the adapters share: how they recognise a host and its precision, and the base of the guards of `attach`."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +15,13 @@ from amp_recipes.loop.guard import Guard
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.reporting.scalars import counters
 from amp_recipes.torch_hooks.patching import patch
+
+_HALF_DTYPES = {"16": torch.float16, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def dtype_named(precision: str) -> torch.dtype:
+    """The dtype of accelerate's ``"fp16"``, Lightning's ``"16-mixed"`` and their like; fp32 for any other."""
+    return _HALF_DTYPES.get(precision.partition("-")[0], torch.float32)
 
 
 def class_names(value: object) -> set[str]:

@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from amp_recipes.engine import checks
+from amp_recipes.engine.checks import ScaledLosses
 from amp_recipes.engine.missing_loss import MissingLoss
-from amp_recipes.engine.scaled_losses import ScaledLosses
 from amp_recipes.engine.step import Abandon, Step, Work
 from amp_recipes.incident import UsageError
 from amp_recipes.numerics.autograd_graph import nodes_behind

@@ -19,15 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp_recipes.engine.session import Session
 from amp_recipes.incident import NumericsError
-from amp_recipes.integrations.hosted import writes_one_file
-from amp_recipes.integrations.lightning import checkpoint, private, spawn, support
+from amp_recipes.integrations.hosted import dtype_named, writes_one_file
+from amp_recipes.integrations.lightning import checkpoint, private, spawn
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
-from amp_recipes.integrations.lightning.host import TrainerDdp, TrainerHost
+from amp_recipes.integrations.lightning.host import TrainerDdp, TrainerHost, check_trainer, refuse_fp16_gradients
 from amp_recipes.integrations.lightning.loggers import TrainerReporter
 from amp_recipes.integrations.lightning.package import class_of
-from amp_recipes.integrations.lightning.precision import PluginContexts
-from amp_recipes.integrations.lightning.stepping import Stepping
-from amp_recipes.integrations.precision_names import dtype_named
+from amp_recipes.integrations.lightning.stepping import PluginContexts, Stepping
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.run.options import Options
 from amp_recipes.run.precision import half_weight_dtypes
@@ -45,7 +43,7 @@ class Attachment:
     """
 
     def __init__(self, trainer: Trainer, options: Options, record: RunState, callbacks: list[Callback]) -> None:
-        support.check_trainer(trainer)
+        check_trainer(trainer)
         self._trainer = trainer
         self._options = options
         self._record = record
@@ -186,7 +184,7 @@ class Attachment:
         if not self._fitting:
             return
         if masters is None:
-            support.refuse_fp16_gradients(trainer)
+            refuse_fp16_gradients(trainer)
         session.check_optimizers()
         if private.detects_anomalies(trainer):
             rank_zero_warn(

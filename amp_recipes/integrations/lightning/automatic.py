@@ -14,7 +14,7 @@ from amp_recipes.engine import checks
 from amp_recipes.engine.step import Abandon, Step
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.private import ClosureParts, is_accumulating, result_without_graph
-from amp_recipes.integrations.lightning.training import TrainingWork
+from amp_recipes.integrations.lightning.work import TrainingWork
 from amp_recipes.numerics.nested import map_tensors
 from amp_recipes.torch_hooks.private_tensors import write_count
 

@@ -17,12 +17,12 @@ from typing_extensions import override
 
 from amp_recipes.distributed.ranks import warn
 from amp_recipes.engine import checks
-from amp_recipes.engine.scaled_losses import ScaledLosses
+from amp_recipes.engine.checks import ScaledLosses
 from amp_recipes.engine.step import Step
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.private import manual_step_count
-from amp_recipes.integrations.lightning.training import TrainingWork
+from amp_recipes.integrations.lightning.work import TrainingWork
 from amp_recipes.numerics import finite
 from amp_recipes.snapshot.gradients import multiply_gradients, parameters_of
 from amp_recipes.torch_hooks import private_autograd
