@@ -77,7 +77,9 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a run's state in today's format. What is damaged stays so, for the check to name."""
     if state["format_version"] == 1:
         state = _from_format_1(dict(state))
-    return {**state, "gradients": {"norms": [], "outliers": []}} if state["format_version"] < 3 else state
+    if state["format_version"] < 3:
+        state = {**state, "gradients": {"norms": [], "outliers": []}, "without_tf32": bool(state.get("fp32_modules"))}
+    return state
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from amp_recipes.diagnosis.inspection import MASKED_RESULTS
 from amp_recipes.diagnosis.outcome import FirstSeen, Outcome, Trial
-from amp_recipes.diagnosis.pin_search import WHOLE_MODEL, PinSearch
+from amp_recipes.diagnosis.pin_search import PinSearch
 from amp_recipes.diagnosis.replay import MemoryShort, Replayable, replay
 from amp_recipes.diagnosis.scale_search import fitting_scale, weigh_scale_below_one
 from amp_recipes.diagnosis.verdict import Verdict
@@ -26,6 +26,10 @@ from amp_recipes.tracing.origin import Origin, OriginKind, Site
 _RECURRING = 3  # an overflow that vanishes this often in one place is no glitch
 _MOST_NAMED = 8  # modules in one sentence
 _MEMORY_WAS_SHORT = "Memory was short for the replays that locate it, so nothing was pinned. Try a smaller batch."
+_REFUSES_FP32 = (
+    "No pin reaches it: that module's kernel takes only half precision, as FlashAttention's does. "
+    "Use one that takes fp32, such as attn_implementation='sdpa'."
+)
 _MAY_BE_GATHERED = (OriginKind.STATE, OriginKind.RECEIVED, OriginKind.UNSEEN, OriginKind.RAISED)
 
 
@@ -126,13 +130,15 @@ class Diagnostician:
             pins = search.follow(traced)
             if pins is None:
                 try:
-                    reference = replay(step, replace(trial, pins=WHOLE_MODEL, trace=True))
+                    reference = search.in_fp32(traced)
                 except MemoryShort:
                     # Bad data or weights were seen, not inferred; and a part of the model may yet fit in fp32.
                     came_in = origin is not None and origin.kind in (OriginKind.DATA, OriginKind.STATE)
                     if not came_in and (pins := search.widen(traced)) is None:
                         raise
                 else:
+                    if (inside := reference.origin) and inside.pinnable and inside.site.module in search.half_only:
+                        return Verdict(failure, Cause.PRECISION, inside, (reference.rank,), remark=_REFUSES_FP32)
                     if not reference.ok:
                         return self._incurable(step, failure, _more_telling(traced, reference))
                     pins = search.narrow_down(traced, reference)

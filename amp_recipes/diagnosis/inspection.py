@@ -34,6 +34,10 @@ _NOTHING = Outcome()
 _OUTPUT_PLANS: WeakKeyDictionary[ModelState, OutputPlan] = WeakKeyDictionary()  # they outlive the steps
 
 
+def names_half_precision(message: str) -> bool:
+    return any(word in message.lower() for word in ("half", "float16", "fp16", "bf16", "autocast"))
+
+
 def may_be_numerical(error: BaseException) -> bool:
     """Whether a replay could tell anything about ``error``. After a device-side assert the device is lost."""
     lost_device = isinstance(error, torch.AcceleratorError) or is_lost(error)
@@ -171,7 +175,7 @@ class Inspection:
 
     def release(self, error: BaseException) -> None:
         """Free the failed attempt's tensors for the replays. An ordinary bug keeps them, for a debugger."""
-        names_half = any(word in str(error).lower() for word in ("half", "float16", "autocast"))
+        names_half = names_half_precision(str(error))
         if names_half or self.found.out_of_memory or self.found.error_beside_nan or not self.found.error:
             frames.release_variables(error)
 

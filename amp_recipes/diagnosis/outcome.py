@@ -20,6 +20,7 @@ class Trial:
 
     Attributes:
         pins: Modules to run in fp32, beside those that are pinned already.
+        keeps_tf32: Whether they run with the user's setting of TF32, which is otherwise off.
         fields: Fields of the batch to spare the host's cast.
         scale: The loss scale; None for the current one.
         backward: Whether the gradients are judged too.
@@ -43,6 +44,7 @@ class Trial:
     fields: tuple[str, ...] = ()
     reference: bool = False
     mending: tuple[str, ...] = ()
+    keeps_tf32: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from amp_recipes.diagnosis.inspection import names_half_precision
 from amp_recipes.diagnosis.outcome import Outcome, Trial
 from amp_recipes.diagnosis.replay import Replayable, replay
 from amp_recipes.numerics.module_tree import Scope, ancestors
@@ -12,6 +13,7 @@ from amp_recipes.tracing.meter import FP16_MAX
 
 WHOLE_MODEL: Mapping[str, Scope] = {"": "all"}
 _MOST_FOLLOWED = 8  # beyond that, one fp32 run finds all the overflows at once
+_MOST_HALF_ONLY = 3  # classes of modules whose kernels refuse fp32
 _MOST_PRUNING_TRIALS = 24  # in each pass; what is left untried stays pinned
 
 
@@ -20,11 +22,17 @@ def own_pins(paths: Iterable[str]) -> dict[str, Scope]:
 
 
 class PinSearch:
-    """The search for one failed step. ``trial`` says how the step is run, pins aside."""
+    """The search for one failed step. ``trial`` says how the step is run, pins aside.
+
+    Attributes:
+        half_only: The modules that cannot be pinned, since they raise in fp32, as FlashAttention does.
+    """
 
     def __init__(self, step: Replayable, trial: Trial) -> None:
         self._step = step
         self._trial = trial
+        self._widest = WHOLE_MODEL
+        self.half_only: list[str] = []
 
     def follow(self, failure: Outcome) -> dict[str, Scope] | None:
         """Pin the culprit, then the module that fails next, and so on. It takes no more memory than the cure will."""
@@ -39,13 +47,29 @@ class PinSearch:
                 return self.prune(paths, self._heals, needed=paths[-1:])
         return None
 
+    def in_fp32(self, failure: Outcome) -> Outcome:
+        """Trace the step with as much of the model in fp32 as will run in it."""
+        modules = self._step.pins.tree.modules
+        reference = self._run(WHOLE_MODEL, trace=True)
+        for _ in range(_MOST_HALF_ONLY):
+            origin = reference.origin
+            refuses_fp32 = reference.error not in (None, failure.error) and names_half_precision(reference.error or "")
+            if not refuses_fp32 or origin is None or origin.site.module in (None, "", *self.half_only):
+                break
+            kind = type(modules[origin.site.module or ""])
+            self.half_only += [path for path, module in modules.items() if type(module) is kind]
+            self._widest = own_pins(path for path in modules if path not in self.half_only)
+            reference = self._run(self._widest, trace=True)
+        return reference
+
     def narrow_down(self, failure: Outcome, reference: Outcome) -> dict[str, Scope]:
         """Find the pins from ``reference``, a sound run in fp32. That finds upstream rounding, and long chains."""
         too_large = [p for p, peak in reference.peaks.items() if peak > FP16_MAX and p in failure.half_modules]
-        for paths in (too_large, list(dict.fromkeys([*reference.peaks, *failure.peaks]))):
+        for candidates in (too_large, dict.fromkeys([*reference.peaks, *failure.peaks])):
+            paths = [path for path in candidates if path not in self.half_only]
             if paths and self._heals(paths):
                 return self.prune(paths, self._heals)
-        return self.widen(failure) or dict(WHOLE_MODEL)
+        return self.widen(failure) or dict(self._widest)
 
     def widen(self, failure: Outcome) -> dict[str, Scope] | None:
         """Pin the culprit with its children, or the first of its ancestors that cures the step, short of the root."""

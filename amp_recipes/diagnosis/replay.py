@@ -1,7 +1,7 @@
 """Run a step again from its snapshot in another way, and say what came of it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NoReturn, Protocol
@@ -13,7 +13,6 @@ from amp_recipes.diagnosis.inspection import Inspection
 from amp_recipes.diagnosis.outcome import Outcome, Trial, agree
 from amp_recipes.distributed.ranks import RankFailed, Ranks
 from amp_recipes.numerics import finite
-from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.numerics.ops import is_out_of_memory
 from amp_recipes.numerics.slicing import sample
 from amp_recipes.precision.pins.pins import Pins
@@ -87,7 +86,7 @@ def replay(step: Replayable, trial: Trial) -> Outcome:
 
 
 def replay_alone(step: Replayable, trial: Trial) -> Outcome:
-    with _pinned(step, trial.pins):
+    with _pinned(step, trial):
         inspection = step.begin_trial(trial)
         with without_warnings(), ExitStack() as stack:  # the first attempt has given the warnings
             if trial.eager or trial.trace:
@@ -130,13 +129,13 @@ def bad_fields(step: Replayable) -> dict[str, tuple[int, ...]]:
 
 
 @contextmanager
-def _pinned(step: Replayable, pins: Mapping[str, Scope]) -> Iterator[None]:
-    """Try ``pins``. A run may replace a buffer, so the model gets its own back before they retype anything."""
-    if not pins:
+def _pinned(step: Replayable, trial: Trial) -> Iterator[None]:
+    """Try the pins. A run may replace a buffer, so the model gets its own back before they retype anything."""
+    if not trial.pins:
         yield
         return
     step.snapshot.restore()
-    with step.pins.trying(pins):
+    with step.pins.trying(trial.pins, keeps_tf32=trial.keeps_tf32):
         yield
         step.snapshot.restore()
 

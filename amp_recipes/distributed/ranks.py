@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -60,7 +61,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with roll_call().checking(GATHER):
+        with roll_call().checking(GATHER), self._as_current_device():
             dist.all_gather_object(values, value)
         for each in values:
             if isinstance(each, RankFailed):
@@ -88,6 +89,10 @@ class Ranks:
             mean = gradient.to(max((dtype for _, dtype in present), key=lambda dtype: dtype.itemsize)) / self.size
             dist.all_reduce(mean)
             attach_gradient(weight, mean)
+
+    def _as_current_device(self) -> AbstractContextManager[Any]:
+        """NCCL sends objects through the current device, which a script need not have set."""
+        return nullcontext() if self.device.type == "cpu" else torch.get_device_module(self.device).device(self.device)
 
     def _sums(self, groups: Sequence[Sequence[Tensor | float]]) -> list[float]:
         sums = [0.0] * len(groups)

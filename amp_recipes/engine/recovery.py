@@ -17,6 +17,7 @@ from amp_recipes.engine.outliers import judge_rescue
 from amp_recipes.engine.remedies import Decision, Remedies
 from amp_recipes.engine.step import Attempt, Step
 from amp_recipes.incident import Cause
+from amp_recipes.precision.pins.tf32 import allows_tf32
 from amp_recipes.run.policy import Facts, Policy, Remedy, decide
 from amp_recipes.snapshot.random_state import RandomState
 from amp_recipes.torch_hooks.device_asserts import put_down_to
@@ -69,7 +70,7 @@ class Recovery:
 
     def _until_it_ends(self, attempt: Attempt) -> None:
         step = self._step
-        drawn = RandomState(self._step.ranks.device)
+        drawn = RandomState(*step.state.devices)
         among_others = step.ranks.size < self._parallel.ranks.size
         if attempt.error is not None and among_others and not self._runs_alone(attempt):
             raise attempt.error  # the other ranks wait in a collective of the step's own
@@ -204,7 +205,21 @@ class Recovery:
         remedy = decide(verdict, facts, self._policy)
         if remedy in (Remedy.PIN, Remedy.LOWER_SCALE) and (outlier := self._as_outlier(verdict)):
             return self._decide(outlier)
-        return Decision(remedy=remedy, verdict=verdict, facts=facts, policy=self._policy)
+        without_tf32 = remedy is Remedy.PIN and bool(verdict.pins) and not self._cures_in_tf32(verdict)
+        return Decision(remedy=remedy, verdict=verdict, facts=facts, policy=self._policy, without_tf32=without_tf32)
+
+    def _cures_in_tf32(self, verdict: Verdict) -> bool:
+        """TF32 has fp32's range, but rounds as fp16 does."""
+        step = self._step
+        if verdict.rounding is not None or verdict.origin is None or not verdict.origin.overflowed:
+            return False
+        if not allows_tf32(step.state.device.type):
+            return True
+        scale = min(step.loss_scale.value, 1.0) if step.loss_scale is not None else None
+        with suppress(MemoryShort):
+            backward = verdict.failure.forward_ok and not step.evaluating
+            return replay(step, Trial(verdict.pins, scale=scale, backward=backward, eager=True, keeps_tf32=True)).ok
+        return False
 
     def _restore(self) -> None:
         if self._policy.replay or not self._step.evaluating:  # an evaluation that cannot run again must stand

@@ -24,12 +24,13 @@ _RUN_AGAIN = (Remedy.PIN, Remedy.RETRY, Remedy.LOWER_SCALE)
 
 @dataclass(frozen=True, kw_only=True)
 class Decision:
-    """A remedy for a failed step, with what it was chosen from."""
+    """A remedy for a failed step, with what it was chosen from. A pin may need to run ``without_tf32``."""
 
     remedy: Remedy
     verdict: Verdict
     facts: Facts
     policy: Policy
+    without_tf32: bool
 
 
 class Remedies:
@@ -106,14 +107,14 @@ class Remedies:
         record = self._record
         exempt = self._setup.state.exempt
         reported = self._audits.reported
-        pins_before = (dict(record.fp32_modules), list(record.fp32_fields))
+        pins_before = record.pinned()
         exempt_before = set(exempt)
         reported_before = set(reported)
 
         def take_back() -> bool:
             exempt.intersection_update(exempt_before)
             reported.intersection_update(reported_before)
-            if (record.fp32_modules, record.fp32_fields) == pins_before:
+            if record.pinned() == pins_before:
                 return False
             self._setup.precision.keep_only(*pins_before)
             return True
@@ -125,7 +126,7 @@ class Remedies:
         verdict = decision.verdict
         record = self._record
         if remedy is Remedy.PIN:
-            self._setup.precision.pin(verdict.pins, verdict.fields)
+            self._setup.precision.pin(verdict.pins, verdict.fields, without_tf32=decision.without_tf32)
         elif remedy is Remedy.LOWER_SCALE:
             assert step.loss_scale is not None and verdict.scale is not None
             step.loss_scale.set(verdict.scale)

@@ -80,7 +80,7 @@ class Session:
     ) -> None:
         """Refuse what cannot be guarded, and put on the pins that the options and the record hold."""
         tree = ModuleTree(model)
-        check_model(tree, self.options, trains=trains)
+        check_model(model, tree, self.options, trains=trains)
         scale = make_loss_scale(tree, self.options, dtype, scaler) if trains else None
         self.precision = Precision(tree, self.options, self.record, dtype=dtype, scale=scale, wrap_root=wrap_root)
         self.record.model = weakref.ref(tree.root)
@@ -199,10 +199,10 @@ class Session:
         """Give every rank the pins and the incidents that the others found alone. A collective."""
         ranks = self.parallel.ranks
         record = self.record
-        found = ranks.gather((self.journal.take_unshared(), (record.fp32_modules, record.fp32_fields)))
-        for _, pinned in found:
-            if pinned != (record.fp32_modules, record.fp32_fields):
-                self.precision.pin(*pinned)
+        found = ranks.gather((self.journal.take_unshared(), record.pinned()))
+        for _, (modules, fields, without_tf32) in found:
+            if (modules, fields, without_tf32) != record.pinned():
+                self.precision.pin(modules, fields, without_tf32=without_tf32)
         if any(ranks.gather(self.parallel.needs_rebuild)):
             self.parallel.rebuild(list(self.state.tree.root.parameters()))
         self.journal.publish_shared([incident for incidents, _ in found for incident in incidents])

@@ -168,4 +168,7 @@ class WeightCheck:
     def _state_of(self, optimizer: Optimizer) -> Iterator[tuple[Tensor, str, Tensor]]:
         for weight, state in optimizer.state.items():
             if isinstance(state, dict) and id(weight) not in self._masks:
-                yield from ((weight, key, value) for key, value in state.items() if isinstance(value, Tensor))
+                for key, value in state.items():
+                    # bitsandbytes' paged state looks like CPU memory, and reading it would pull it off the device.
+                    if isinstance(value, Tensor) and not getattr(value, "is_paged", False):
+                        yield weight, key, value

@@ -33,8 +33,11 @@ class TrainerGuard(AccelerateGuard):
 
     def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
         self._trainer: Any = trainer
-        args = trainer.args
-        in_use = {"DeepSpeed": args.deepspeed, "FSDP": args.fsdp, "nn.DataParallel": args.n_gpu > 1}
+        in_use = {  # accelerate's config file may ask for the first two without the arguments
+            "DeepSpeed": trainer.args.deepspeed or trainer.is_deepspeed_enabled,
+            "FSDP": trainer.args.fsdp or trainer.is_fsdp_enabled,
+            "nn.DataParallel": trainer.args.n_gpu > 1,
+        }
         check_framework(
             [name for name, used in in_use.items() if used],
             "Use DDP, by starting the script with torchrun, or one device, as with CUDA_VISIBLE_DEVICES=0.",

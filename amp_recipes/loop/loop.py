@@ -19,12 +19,16 @@ from amp_recipes.engine.step import Step
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.protected_call import ProtectedCall
 from amp_recipes.numerics import finite
+from amp_recipes.numerics.nested import tensors_in
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.precision.pins import regions
 from amp_recipes.reporting.messages.phrases import as_text
 from amp_recipes.run.host import PlainHost
 from amp_recipes.run.precision import half_weight_dtypes
-from amp_recipes.torch_hooks import private_autograd, private_ddp, private_tensors
+from amp_recipes.run.support import refuse_cuda_graphs
+from amp_recipes.torch_hooks import private_autograd, private_compile, private_ddp, private_tensors
+
+_SLOW_TO_COPY = 2**23  # bytes, which take a CPU some milliseconds
 
 
 class Loop:
@@ -64,7 +68,7 @@ class Loop:
         self.zeros.take_back()
         identity = _identity_of(function)
         if explores := identity not in self._explored:
-            self._warn_of_graphs(inputs)
+            self._check_first_call(function, inputs)
         with self._checking_set_up():
             self._pool_evaluation()
             work = ProtectedCall(
@@ -195,7 +199,15 @@ class Loop:
         if private_ddp.expects_uneven_inputs(module):
             raise UsageError("Guard does not support DDP's join(). Give every rank the same number of batches.")
 
-    def _warn_of_graphs(self, inputs: Mapping[str, Any]) -> None:
+    def _check_first_call(self, function: Callable[..., Any], inputs: Mapping[str, Any]) -> None:
+        if private_compile.compiles_to_cuda_graphs(function):
+            refuse_cuda_graphs("the protected function")
+        on_cpu = sum(tensor.nbytes for tensor in tensors_in(inputs) if tensor.is_cpu and finite.is_dense(tensor))
+        if on_cpu > _SLOW_TO_COPY and self._device.type != "cpu":
+            self.warn_once(
+                f"The protected function gets {on_cpu / 2**20:.0f} MiB of its batch on the CPU, where the guard's copy "
+                f"of it is slow. Move the batch to {self._device} before the call."
+            )
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.grad_fn is not None:
                 self.warn_once(

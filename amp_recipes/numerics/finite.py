@@ -16,6 +16,7 @@ _REAL_DTYPES = frozenset({*HALF_DTYPES, torch.float32, torch.float64})
 _SMALL = 2**14  # up to this many elements, copying tensors together costs less than a call for each
 _JOINED = 16  # of those at a time, or the copy could be as large as a model's shard
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
+_NORM_DROPS_NAN = ("mps",)  # its inf norm is a plain maximum, unlike its amax
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -125,7 +126,11 @@ def largest_magnitudes(tensors: Iterable[Tensor]) -> list[Tensor]:
         device = group[0].device
         dtype = group[0].dtype
         wide = torch.float32 if dtype in HALF_DTYPES else dtype  # CUDA stacks mixed dtypes one tensor at a time
-        peaks.setdefault((device, wide), []).extend(private_tensors.largest_magnitudes(group, wide))
+        if device.type in _NORM_DROPS_NAN:
+            found = [torch.maximum(-values.amin(), values.amax()).to(wide) for values in group]
+        else:
+            found = list(private_tensors.largest_magnitudes(group, wide))
+        peaks.setdefault((device, wide), []).extend(found)
     return [torch.stack(group) for group in peaks.values()]
 
 

@@ -11,16 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics.finite import is_dense, is_packed
+from amp_recipes.numerics.finite import HALF_DTYPES, is_dense, is_packed
 from amp_recipes.torch_hooks import private_tensors
 
 _ROOM_AN_ELEMENT = 1.2
 _MOST_ROOM = 2**27  # bytes that a batch may take in passing
 _CPU_BATCH = 2**15  # elements; a larger tensor is a batch of its own
+_FUSED_DTYPES = frozenset(  # CUDA's fused copy raises for others, such as the uint16 of token files
+    (*HALF_DTYPES, torch.float32, torch.float64, torch.complex64, torch.complex128, torch.bool)
+) | {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 def can_fuse(tensor: Tensor) -> bool:
-    return not tensor.is_cpu and is_dense(tensor) and is_packed(tensor)
+    return not tensor.is_cpu and tensor.dtype in _FUSED_DTYPES and is_dense(tensor) and is_packed(tensor)
 
 
 def batches(tensors: Sequence[Tensor], *, takes: int, frees: int, spare: int = 0) -> Iterator[list[Tensor]]:
@@ -102,7 +105,7 @@ def sums(wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _match(first: Tensor, second: Tensor) -> bool:
-    if not (can_fuse(first) and is_dense(second)) or first.requires_grad or second.requires_grad:
+    if not (can_fuse(first) and can_fuse(second)) or first.requires_grad or second.requires_grad:
         return False
     same_order = first.stride() == second.stride() or (first.is_contiguous() and second.is_contiguous())
     return same_order and first.shape == second.shape and first.device == second.device

@@ -48,6 +48,13 @@ def without_fabric(model: nn.Module) -> nn.Module:
     return model.module if hasattr(type(model), "mark_forward_method") else model  # type: ignore[return-value]
 
 
+def _computes_on(tensor: Tensor) -> torch.device:
+    mesh = getattr(tensor, "device_mesh", None)
+    if mesh is None or mesh.device_type == tensor.device.type:
+        return tensor.device
+    return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
+
+
 class ModuleTree:
     """The user's own model, without the wrappers of DDP and ``torch.compile``.
 
@@ -79,9 +86,13 @@ class ModuleTree:
 
     @property
     def device(self) -> torch.device:
-        """Where the first weight or buffer is, leaving out any that is offloaded."""
-        tensors = itertools.chain(self.root.parameters(), self.root.buffers())
-        return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+        """The first accelerator on which the model computes, or else the CPU."""
+        return next(iter(self.accelerators()), torch.device("cpu"))
+
+    def accelerators(self) -> list[torch.device]:
+        """Return those that hold a weight or a buffer, or gather one that FSDP keeps in CPU memory."""
+        found = dict.fromkeys(map(_computes_on, itertools.chain(self.root.parameters(), self.root.buffers())))
+        return [device for device in found if device.type not in ("cpu", "meta")]
 
     def path_of(self, module: object) -> str | None:
         return self._paths.get(id(module))

@@ -69,7 +69,11 @@ def is_product(name: str) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    """Only CUDA's allocator has a class for it. The CPU's, MPS's, the driver and cuBLAS raise plain errors."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    wordings = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
+    return isinstance(error, RuntimeError | OSError) and any(words in str(error) for words in wordings)
 
 
 @dataclass

@@ -83,7 +83,7 @@ class Precision:
             reason = "the model has no such modules" if usable else "only AmpGuard and Fp32Fallback apply pins"
             warn(f"The stored fp32 pins of {listing(list(map(repr, ignored)))} are ignored: {reason}.")
         record.fp32_modules = {path: scope for path, scope in record.fp32_modules.items() if path not in ignored}
-        self.pin(self._chosen)
+        self.pin(self._chosen, without_tf32=bool(self._chosen))
         if self.scale is not None and record.loss_scale is not None:
             self.scale.load_state_dict(record.loss_scale)
 
@@ -104,16 +104,19 @@ class Precision:
                 found.append(Original(tensor, partial(masters.value, tensor, slot), sources))
         return found
 
-    def pin(self, further: Mapping[str, Scope], fields: Iterable[str] = ()) -> None:
+    def pin(self, further: Mapping[str, Scope], fields: Iterable[str] = (), *, without_tf32: bool = False) -> None:
+        self._record.without_tf32 |= without_tf32
+        self.pins.keeps_tf32 = not self._record.without_tf32
         self._record.fp32_fields = list(dict.fromkeys([*self.fp32_fields, *fields]))
         self._record.fp32_modules = merge_pins(self._record.fp32_modules, further)
         self.pins.apply(self._record.fp32_modules)
         self._record.fp32_share = self.pins.share()
 
-    def keep_only(self, pins: Mapping[str, Scope], fields: Iterable[str]) -> None:
+    def keep_only(self, pins: Mapping[str, Scope], fields: Iterable[str], without_tf32: bool) -> None:
         """Go back to earlier pins and fields."""
         self._record.fp32_modules = {}
         self._record.fp32_fields = []
+        self._record.without_tf32 = without_tf32
         self.pin(pins, fields)
 
     def step_arguments(self, arguments: T) -> T:

@@ -23,7 +23,7 @@ from amp_recipes.precision.pins.serving import pins_within
 _MOST_SCALE_CHANGES = 10_000
 _MOST_STORED_INCIDENTS = 1000  # incidents.jsonl has them all
 PLAIN_FIELDS = (  # stored as they are
-    *("fp32_modules", "fp32_fields", "loss_scale", "scale_history", "until_audit"),
+    *("fp32_modules", "fp32_fields", "without_tf32", "loss_scale", "scale_history", "until_audit"),
     *("batches", "skipped_batches", "retried_steps", "skipped_in_a_row", "rollbacks"),
 )
 HISTORIES = {"course": LossHistory, "rule": RollbackRule, "rate_limit": LrCap, "gradients": GradientHistory}
@@ -35,6 +35,7 @@ class RunState(_stored.Stored):
 
     Attributes:
         fp32_fields: The fields of the batch that the host must not cast.
+        without_tf32: Whether any pin needs more than fp32's range, so that TF32 is turned off.
         batches: The training batches so far, skipped ones included.
         skipped_in_a_row: By rank; a rank's count goes back to zero when a batch of its own counts.
         loss_scale: The scale's state, as of the last change, save or load.
@@ -47,6 +48,7 @@ class RunState(_stored.Stored):
     incidents: list[Incident] = field(default_factory=list)
     fp32_modules: dict[str, Scope] = field(default_factory=dict)
     fp32_fields: list[str] = field(default_factory=list)
+    without_tf32: bool = False
     fp32_share: float = 0.0
     batches: int = 0
     causes: Counter[Cause] = field(default_factory=Counter)
@@ -73,6 +75,10 @@ class RunState(_stored.Stored):
         # A rank evaluates alone, so the others learn of its replays only from the incident.
         if incident.stage != "train" and incident.action in (Action.PINNED, Action.RETRIED):
             self.count_retry()
+
+    def pinned(self) -> tuple[dict[str, Scope], list[str], bool]:
+        """Return a copy of all that runs in fp32, and how."""
+        return dict(self.fp32_modules), list(self.fp32_fields), self.without_tf32
 
     def count_retry(self) -> None:
         self.retried_steps += 1

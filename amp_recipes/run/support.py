@@ -47,21 +47,26 @@ def refuse(name: str, ways_out: str, reason: str = _SHARDS) -> NoReturn:
     raise UnsupportedSetup(f"amp-recipes does not support {as_text(name)}: {as_text(reason)}. {ways_out}")
 
 
-def check_model(tree: ModuleTree, options: Options, *, trains: bool) -> None:
+def check_model(model: nn.Module, tree: ModuleTree, options: Options, *, trains: bool) -> None:
+    """``model`` is as it was given, with the wrappers that ``tree`` leaves out."""
     if other := unsupported_sharding(tree.root):
         refuse(other, "Shard the model with fully_shard alone (FSDP2), over all ranks.")
     if found := first_quantized(tree.root.named_parameters()):
         layers = "bitsandbytes' 8-bit and 4-bit layers, as in QLoRA"
         refuse(layers, "Load the base model in half precision.", f"{found}, which cannot move to fp32")
-    for path, module in tree.root.named_modules():
+    for module in model.modules():
         if private_compile.uses_cuda_graphs(module) and not options.only_explains:
-            refuse(
-                f"CUDA graphs, which {path or 'the model'} uses",
-                "Compile with mode='default' or 'max-autotune-no-cudagraphs'.",
-                "a captured graph can be neither traced nor pinned",
-            )
+            refuse_cuda_graphs(tree.path_of(module) or "the model")
     if options.master_weights and trains and units_of(tree.root):
         _refuse_half_shards(tree)
+
+
+def refuse_cuda_graphs(user: str) -> NoReturn:
+    refuse(
+        f"CUDA graphs, which {user} uses",
+        "Compile with mode='default' or 'max-autotune-no-cudagraphs'.",
+        "a captured graph can be neither traced nor pinned",
+    )
 
 
 def _refuse_half_shards(tree: ModuleTree) -> None:

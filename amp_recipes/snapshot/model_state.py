@@ -62,6 +62,7 @@ class ModelState:
     def refresh(self) -> None:
         """Look at the model again: it may have new modules."""
         self.tree.refresh()
+        self.devices = list(dict.fromkeys([self.device, *self.tree.accelerators()]))
         modules = dict(self.tree.modules)
         for name, outside in self.scanner.modules.items():
             modules.update({path: m for path, m in outside.named_modules(prefix=name) if self.tree.path_of(m) is None})

@@ -9,25 +9,23 @@ from torch import nn
 
 
 class RandomState:
-    """The generators as they are now, ``device``'s included."""
+    """The generators as they are now, those of ``devices`` included."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, *devices: torch.device) -> None:
         self._python = random.getstate()
         self._numpy = np.random.get_state(legacy=False)  # the legacy form holds only the default generator
         self._torch = torch.get_rng_state()
-        self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self._on_devices = {device: _state_on(device) for device in devices if device.type != "cpu"}
 
     def restore(self) -> None:
         """Set all the generators back. That also reseeds cuDNN's RNN dropout, so all replays agree."""
         self._restore_on_cpu()
-        if self._on_device is not None:
-            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+        for device, state in self._on_devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
 
     def undo_draws(self) -> None:
         """Set the generators back, but not that of a device that drew nothing, which would reseed its RNN dropout."""
-        on_device = self._on_device
-        if on_device is None or on_device.equal(torch.get_device_module(self._device).get_rng_state(self._device)):
+        if all(state.equal(_state_on(device)) for device, state in self._on_devices.items()):
             self._restore_on_cpu()
         else:
             self.restore()
@@ -36,6 +34,10 @@ class RandomState:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch)
+
+
+def _state_on(device: torch.device) -> torch.Tensor:
+    return torch.get_device_module(device).get_rng_state(device)
 
 
 def has_hidden_random_state(modules: Iterable[nn.Module], device: torch.device) -> bool:

@@ -32,7 +32,7 @@ class Snapshot:
     def __init__(self, state: ModelState, batch: Iterable[Any], *, training: bool, spared: Iterable[Any] = ()) -> None:
         self._state = state
         self._training = training
-        self.random = RandomState(state.device)
+        self.random = RandomState(*state.devices)
         self.memento = SavedObjects([*state.spared, *spared])
         self.left: dict[str, None] = {}
         self._scan: ScanResult | None = None

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -52,7 +51,11 @@ def _backend_name(function: Any) -> str | None:
 def uses_cuda_graphs(module: nn.Module) -> bool:
     if "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", ""):
         return True
-    if "cudagraphs" in map(_backend_name, compiled_callables(module)):
-        return True
-    configs: Iterator[Any] = (getattr(c, "get_compiler_config", dict)() or {} for c in compiled_callables(module))
-    return any(config.get("triton.cudagraphs") for config in configs)
+    return any(map(compiles_to_cuda_graphs, compiled_callables(module)))
+
+
+def compiles_to_cuda_graphs(function: Any) -> bool:
+    if type(function) is not FunctionType or not _is_compiled(function):
+        return False
+    config: Any = getattr(function, "get_compiler_config", dict)() or {}
+    return _backend_name(function) == "cudagraphs" or bool(config.get("triton.cudagraphs"))

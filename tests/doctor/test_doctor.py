@@ -10,10 +10,10 @@ import torch
 
 from amp_recipes import Action, Cause, command
 from amp_recipes.doctor import cli
-from amp_recipes.doctor.cli import measure_overhead
 from amp_recipes.doctor.faults import FAULTS, check_fault
 from amp_recipes.doctor.finding import Grade
 from amp_recipes.doctor.kernels import COMMON, REPORTED, check_kernel
+from amp_recipes.doctor.overhead import measure_overhead
 from amp_recipes.recipes.faults import SimulatedFaultyConvolution
 from amp_recipes.torch_hooks.kernel_overrides import wrap_kernel
 from tests.toys import DEVICE
@@ -76,7 +76,7 @@ def test_a_simulated_fault_without_nan_is_seen_too(op, corrupt, grade):
 def test_a_simulated_gtx_16xx_fault_reaches_the_verdict_and_the_bug_report(monkeypatch, capsys, caplog):
     for name, shorter in {"REPORTED": REPORTED[:1], "COMMON": COMMON[:1], "FAULTS": FAULTS[:1]}.items():
         monkeypatch.setattr(cli, name, shorter)
-    monkeypatch.setattr(cli, "measure_overhead", partial(measure_overhead, steps=2))
+    monkeypatch.setattr(cli, "measure_overhead", partial(measure_overhead, blocks=2))
     monkeypatch.setattr(sys, "argv", ["amp-recipes", "doctor", "--device", "cpu"])
     with SimulatedFaultyConvolution([(124, 3, 32, 32)]), pytest.raises(SystemExit, match="1"):
         command.main()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from amp_recipes import AmpGuard, diagnose, keep_in_fp32
-from tests.toys import Apply, Toy, fit, mlp, regression
+from tests.toys import Apply, Toy, fit, mlp, overflowing_mlp, regression
 
 SETTINGS = {
     "old": lambda: torch.set_float32_matmul_precision("high"),
@@ -56,6 +56,20 @@ def test_one_narrow_pin_cures_a_failure_that_simulated_tf32_shares(tf32, functio
     fit(Toy(mlp(Apply(function)), regression(3)), guard := AmpGuard(), scale=8.0)
     assert (list(guard.fp32_modules), guard.status.skipped_batches, len(guard.incidents)) == (["net.1"], 0, 1)
     assert is_on()
+
+
+def test_a_pin_for_an_overflow_keeps_tf32_until_a_later_one_needs_it_off(tf32):
+    seen = []
+
+    def look(x):
+        if not guard.replaying:
+            seen.append(is_on())
+        return rounds_in_forward(x) if len(seen) > 3 else x
+
+    net = overflowing_mlp().append(Apply(look))
+    fit(Toy(net, regression(6)), guard := AmpGuard(audit_every=0), scale=8.0)
+    assert ([incident.action for incident in guard.incidents], guard.status.skipped_batches) == (["pinned"] * 2, 0)
+    assert seen == [True, True, True, True, False, False]
 
 
 def test_diagnose_says_that_its_cure_needs_simulated_tf32_off(tf32):

@@ -20,6 +20,7 @@ IN_BOTH_PASSES = [
     "tests/numerics/test_foreach.py",
     "tests/precision",
     "tests/reporting",
+    "tests/run",
     "tests/snapshot",
     "tests/torch_hooks/test_device_asserts.py",
 ]

@@ -90,6 +90,7 @@ def read(record: RunState, checkpoint: Mapping[str, Any], *, resuming: bool) -> 
         else:
             record.fp32_modules = merge_pins(record.fp32_modules, state["fp32_modules"])
             record.fp32_fields = list(dict.fromkeys([*record.fp32_fields, *state["fp32_fields"]]))
+            record.without_tf32 |= state["without_tf32"]
     elif resuming:
         # Lightning files a scaler under its plugin's class name, and the plugin may be another one now.
         scalers = (v for v in checkpoint.values() if isinstance(v, dict) and {"scale", "growth_factor"} <= v.keys())

@@ -41,6 +41,9 @@ class Pins:
         masters: Where the fp32 values of half-precision weights are kept. With them, norm layers are fp32 too.
         wrap_root: False if the caller enters :meth:`step_region` itself, so the root module can keep its class.
         on_cast: Makes the pins the model's own, which other ``Pins`` leave in place. See :class:`PinMode`.
+
+    Attributes:
+        keeps_tf32: Whether the pins need only fp32's range, which TF32 has too, at several times the speed.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Pins:
     ) -> None:
         self.tree = tree
         self.mapping: dict[str, Scope] = {}
+        self.keeps_tf32 = False
         self._has_masters = masters is not None
         self._wrap_root = wrap_root
         self._on_cast = on_cast
@@ -132,12 +136,15 @@ class Pins:
                 set_mode(module, mode)
 
     @contextmanager
-    def trying(self, further: Mapping[str, Scope]) -> Iterator[None]:
+    def trying(self, further: Mapping[str, Scope], *, keeps_tf32: bool = False) -> Iterator[None]:
         kept = self.mapping
+        kept_tf32 = self.keeps_tf32
         try:
+            self.keeps_tf32 = keeps_tf32
             self.apply(merge_pins(kept, further))
             yield
         finally:
+            self.keeps_tf32 = kept_tf32
             self.apply(kept)
 
     def share(self, further: Mapping[str, Scope] | None = None) -> float:
@@ -156,8 +163,8 @@ class Pins:
         return sum(p.numel() for p in weights.own_weights(self.tree.modules[path]))
 
     def true_fp32(self, device: str) -> AbstractContextManager[None]:
-        """Keep TF32 off while pins are applied or on trial. For a backward pass outside :meth:`step_region`."""
-        return without_tf32(device) if self.mapping else nullcontext()
+        """Keep TF32 off if the pins need that. For a backward pass outside :meth:`step_region`."""
+        return without_tf32(device) if self.mapping and not self.keeps_tf32 else nullcontext()
 
     @contextmanager
     def step_region(self, device: str, *, half_weights: bool = False) -> Iterator[None]:
