@@ -19,6 +19,14 @@ def pair():
         yield processes
 
 
+@pytest.fixture(scope="module")
+def fp16_as_on_cuda():
+    from tests.hosts.hugging_face import like_cuda  # which imports transformers
+
+    with like_cuda():
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     mark_further_combinations_slow(items)

@@ -1,7 +1,6 @@
 import pytest
 
 from tests import simulated
-from tests.hosts.hugging_face import like_cuda
 from tests.hosts.lightning_driver import Lightning, PytorchLightning
 from tests.hosts.plain_driver import PlainLoop
 
@@ -17,12 +16,6 @@ if not simulated.is_loaded():  # the others share those two's work on a device
 @pytest.fixture(params=HOSTS, ids=lambda host: host.__name__)
 def host(request):
     return request.param
-
-
-@pytest.fixture(scope="module")
-def fp16_as_on_cuda():
-    with like_cuda():
-        yield
 
 
 def _applies(item):
