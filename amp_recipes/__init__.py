@@ -6,7 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from amp_recipes.incident import Action, Cause, Incident, NumericsError, UsageError
-from amp_recipes.precision.pins.lasting import keep_in_fp32
+from amp_recipes.precision.pins.lasting import keep_in_fp32, remove_pins
+from amp_recipes.precision.pins.saving import load_pins, save_pins
 
 if TYPE_CHECKING:
     from amp_recipes.integrations.attach import attach
@@ -37,6 +38,9 @@ __all__ = [
     "attach",
     "diagnose",
     "keep_in_fp32",
+    "load_pins",
+    "remove_pins",
+    "save_pins",
 ]
 _MODULES = {
     "Guard": "loop.guard",

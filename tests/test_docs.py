@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import nn
 
+from amp_recipes import remove_pins
 from tests.hosts.hugging_face import forget_accelerate, make_accelerator
 from tests.toys import Toy, mlp, regression
 
@@ -91,7 +92,7 @@ def test_the_readmes_script_gives_its_message_and_is_nan_without_the_guard():
     assert [f"{incident.message}\n" for incident in names["guard"].incidents] == blocks_of("README.md", "text")
     assert names["loss"].isfinite() and names["guard"].status.skipped_batches == 0
     with torch.autocast("cpu", torch.float16):
-        assert names["model"](names["x"]).isnan().any()
+        assert remove_pins(names["model"])(names["x"]).isnan().any()
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")

@@ -88,7 +88,14 @@ print(len(guard.incidents), [name for name in sys.modules if "lightning" in name
 
 
 @pytest.mark.parametrize(
-    "module", ["integrations.lightning.callbacks", "precision.pins.lasting", "loop.diagnose", "loop.guard"]
+    "module",
+    [
+        "integrations.lightning.callbacks",
+        "precision.pins.lasting",
+        "precision.pins.saving",
+        "loop.diagnose",
+        "loop.guard",
+    ],
 )
 def test_the_docstrings_examples_run(module):
     results = doctest.testmod(importlib.import_module(f"amp_recipes.{module}"))

@@ -27,6 +27,10 @@ def same(first: str, second: str) -> bool:
     return bool(url_to_fs(first)[1] == url_to_fs(second)[1])
 
 
+def folder_of(path: str | os.PathLike[str]) -> str:
+    return os.path.dirname(path) or "."
+
+
 def unused(path: str) -> str:
     """Return ``path``, or one with a number added if that is taken."""
     stem, extension = os.path.splitext(path)

@@ -30,6 +30,7 @@ from amp_recipes.incident import NumericsError
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.reporting.reporter import Reporter
+from amp_recipes.reporting.summary import how_it_saves
 from amp_recipes.run.host import Host, now
 from amp_recipes.run.journal import Journal
 from amp_recipes.run.options import Options
@@ -137,9 +138,7 @@ class Session:
         self._diagnosticians: dict[tuple[bool, int], Diagnostician] = defaultdict(
             partial(Diagnostician, judge_audit=judge_audit)
         )
-        for dtype in precision.dtypes:
-            name = str(dtype).removeprefix("torch.")
-            self.journal.note_usage(device=device.type, dtype=name, half_weights=bool(precision.half_weight_dtypes))
+        self.journal.note_usage(saves=how_it_saves(tree.root))
         self.resources.enter_context(device_asserts.ordinary_errors(device))
         self._has_trained = False
         self.running = True
@@ -158,12 +157,12 @@ class Session:
             self._has_trained = False
 
     def stop(self, *, device_lost: bool = False) -> None:
-        """Hand the model back as it would be without the guard. The tensors of a lost device are left as they are."""
+        """Hand the model back, with its pins if the run is over. The tensors of a lost device are left as they are."""
         with ExitStack() as stack:
             if self.running and not device_lost:
                 stack.callback(self.parallel.release)
             if self.prepared and not device_lost:
-                stack.callback(self.precision.remove)
+                stack.callback(self.precision.remove, keep_pins=self.closed)
             if self.running:
                 stack.callback(self._divergence.close)
             self.prepared = False

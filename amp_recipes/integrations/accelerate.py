@@ -25,8 +25,6 @@ _NAMES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1", "MEGATRON_LM": "Megatron-LM
 class AccelerateGuard(HostedGuard):
     """What it uses that accelerate does not document is tested in `tests/integrations/test_undocumented.py`."""
 
-    _call = "attach(accelerator, model, {})"
-
     def __init__(self, accelerator: Accelerator, model: nn.Module, options: Mapping[str, Any]) -> None:
         self._accelerator = accelerator
         self._refuse_unsupported(model)
@@ -45,7 +43,7 @@ class AccelerateGuard(HostedGuard):
         self._patch(accelerator, "unscale_gradients", self._unscale_gradients)
         self._patch(accelerator, "autocast", self._autocast)
         self._patch(accelerator, "accumulate", self._accumulate)
-        self._patch(accelerator, "save_model", self._save)
+        self._patch(accelerator, "save_model", self._save_model)
         self._patch(accelerator, "load_state", self._load_state)
         self._patch(
             accelerator, "log", lambda log, values, *args, **kwargs: log(self._with_counters(values), *args, **kwargs)
@@ -146,9 +144,12 @@ class AccelerateGuard(HostedGuard):
         for optimizer in self._accelerator._optimizers:
             optimizer.scaler = self._given_scaler
 
-    def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._session.refuse_ruined_weights()  # accelerate's own hook comes after it has deleted the oldest checkpoint
-        return original(*args, **kwargs)
+    def _save_model(
+        self, original: Callable[..., None], model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._session.refuse_ruined_weights()
+        original(model, save_directory, *args, **kwargs)
+        self._save_pins(model, save_directory)
 
     def _save_state(
         self, original: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
@@ -160,7 +161,9 @@ class AccelerateGuard(HostedGuard):
             folder = accelerator.project_dir
             path = f"{folder}/checkpoints/checkpoint_{accelerator.save_iteration}"
         with self._saving(path, folder=folder):
-            return original(output_dir, *args, **kwargs)
+            location = original(output_dir, *args, **kwargs)
+            self._save_pins(self._model, location)
+        return location
 
     def _load_state(self, original: Callable[..., Any], input_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         result = self._load_with_any_scaler(original, input_dir, *args, **kwargs)

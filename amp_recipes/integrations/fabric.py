@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from amp_recipes.checkpoints.files import folder_of
 from amp_recipes.incident import UsageError
 from amp_recipes.integrations.hosted import (
     HostedGuard,
@@ -33,8 +34,6 @@ _INPUT_TOO_LARGE = (
 
 class FabricGuard(HostedGuard):
     """What it uses that Fabric does not document is tested in `tests/integrations/test_fabric.py`."""
-
-    _call = "attach(fabric, model, {})"
 
     def __init__(self, fabric: Fabric, model: nn.Module, options: Mapping[str, Any]) -> None:
         plugin: Any = fabric.strategy.precision
@@ -104,6 +103,7 @@ class FabricGuard(HostedGuard):
         self._note_stateful(state)
         with self._saving(path, one_file=writes_one_file(self._fabric.strategy)) as target:
             original(target, {**state, KEY: self.state_dict()}, *args, **kwargs)
+        self._save_pins(self._model, folder_of(path))
 
     def _load(
         self, original: Callable[..., dict[str, Any]], path: Any, state: Any = None, *args: Any, **kwargs: Any

@@ -1,6 +1,5 @@
 """What the adapters share: how they recognise a host and its precision, and the base of the guards of `attach`."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,10 +8,12 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from amp_recipes.checkpoints.files import unused
+from amp_recipes.checkpoints.files import folder_of, unused
 from amp_recipes.incident import NumericsError, UsageError
 from amp_recipes.loop.guard import Guard
 from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.precision.pins.modes import pins_of
+from amp_recipes.precision.pins.pin_file import write_beside_weights
 from amp_recipes.reporting.scalars import counters
 from amp_recipes.torch_hooks.patching import patch
 
@@ -52,6 +53,11 @@ class HostedGuard(Guard):
     """A guard whose host moves, casts and wraps the model after the guard is made, and steps through its scaler."""
 
     @override
+    def _set_up(self, *args: Any, **kwargs: Any) -> None:
+        super()._set_up(*args, **kwargs)
+        self._session.journal.note_usage(host_writes_pins=True)
+
+    @override
     @torch.compiler.disable
     def _train_batch(self, *call: Any) -> Any:
         self._host.loss_factor = self._loss_factor()
@@ -80,7 +86,7 @@ class HostedGuard(Guard):
     def _path_at_stop(self, fallback: str | None = None) -> str | None:
         """Return a new name beside the latest checkpoint, or else in ``fallback``. A collective."""
         newest = self._host.checkpoints.newest_path
-        return self._name_at_stop(fallback if newest is None else os.path.dirname(newest) or ".")
+        return self._name_at_stop(fallback if newest is None else folder_of(newest))
 
     def _name_at_stop(self, folder: str | None) -> str | None:
         path = None if folder is None else unused(f"{folder}/stopped-at-step-{self._host.step}")
@@ -115,6 +121,10 @@ class HostedGuard(Guard):
     def _with_counters(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Add the guard's counters to the user's row. A tracker might refuse a row of their own as out of order."""
         return {**values, **counters(self.status)}
+
+    def _save_pins(self, model: nn.Module, folder: Any) -> None:
+        if self._session.parallel.ranks.rank == 0:
+            write_beside_weights(folder, pins_of(model))
 
     def _saving(self, path: Any, *, folder: str | None = None, one_file: bool = False) -> AbstractContextManager[Any]:
         self._session.refuse_ruined_weights()

@@ -28,9 +28,6 @@ _OWN_FOLDER = "_amp_recipes"  # push_to_hub uploads all of output_dir but "_*" a
 class TrainerGuard(AccelerateGuard):
     """A ``TrainerCallback`` would not do: it sees neither the batch nor the loss."""
 
-    _call = "attach(trainer, {})"
-    _model_name = "trainer.model"
-
     def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
         self._trainer: Any = trainer
         in_use = {  # accelerate's config file may ask for the first two without the arguments
@@ -50,14 +47,13 @@ class TrainerGuard(AccelerateGuard):
         self._host.checkpoints.stays = lambda _: not trainer.args.save_total_limit
         self._cast_for_evaluation = False
         self._latest_loss: Tensor | float = math.nan
-        self._session.journal.note_usage(pins_end="when the guard is closed")
         self._patch(trainer, "train", self._train)
         self._patch(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
         self._patch(trainer.callback_handler, "on_train_end", self._end_training)
         self._patch(trainer, "training_step", self._training_step)
         self._patch(trainer, "prediction_step", self._prediction_step)
         self._patch(trainer, "evaluation_loop", self._evaluation_loop)
-        self._patch(trainer, "save_model", self._save)
+        self._patch(trainer, "save_model", self._save_trainers_model)
         self._patch(trainer, "_save_checkpoint", self._save_checkpoint)
         self._patch(trainer, "_save_scaler", self._save_scaler)
         self._patch(trainer, "_load_scaler", self._load_scaler)
@@ -102,9 +98,11 @@ class TrainerGuard(AccelerateGuard):
         return super()._prepare_model(original, model, *args, **kwargs)
 
     def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A script that only calls ``attach`` never closes its guard, and would get the summary at its exit."""
+        """A script that only calls ``attach`` never closes its guard, so the run ends here."""
         try:
-            return original(*args, **kwargs)
+            output = original(*args, **kwargs)
+            self._session.precision.keep_pins()
+            return output
         finally:
             finish_checkpoints(self._host, self._session.journal)
             remove_if_empty(str(self._output_directory()))
@@ -180,7 +178,17 @@ class TrainerGuard(AccelerateGuard):
         with self._saving_if_stopped():
             self._session.pool_evaluation()
             self._session.check_logged(stage, output.metrics or {})
+        if not trainer.is_in_train:
+            self._session.precision.keep_pins()
         return output
+
+    def _save_trainers_model(
+        self, original: Callable[..., None], output_dir: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """The pins come first, since the Trainer may upload the folder before it returns."""
+        self._session.refuse_ruined_weights()
+        self._save_pins(self._model, output_dir or self._trainer.args.output_dir)
+        original(output_dir, *args, **kwargs)
 
     def _save_checkpoint(
         self, original: Callable[..., None], model: nn.Module, trial: Any, *args: Any, **kwargs: Any

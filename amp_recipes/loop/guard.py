@@ -48,7 +48,7 @@ class Guard(ShowsRecord):
     """Finds, explains and cures non-finite values in a loop of your own. A healthy run is unchanged.
 
     Put the forward and backward passes into a function, which may then run more than once for a batch, and use the
-    guard's scaler. Make the guard once the model is on its device and in its dtype. Its pins last until it is closed.
+    guard's scaler. Make the guard once the model is on its device and in its dtype. Its pins stay on the model.
 
     Example:
         >>> model = nn.Linear(4, 1)
@@ -77,9 +77,6 @@ class Guard(ShowsRecord):
     Attributes:
         scaler: A ``torch.amp.GradScaler``, which is disabled unless something is fp16.
     """
-
-    _call = "Guard(model, ..., {})"
-    _model_name = "model"
 
     def __init__(
         self,
@@ -128,7 +125,6 @@ class Guard(ShowsRecord):
         self._record = RunState()
         self._host = PlainHost()
         session = Session(self._host, chosen, self._record, reporter)
-        session.journal.note_usage(call=self._call, model=self._model_name)
         weakref.finalize(self, session.resources.close)  # a script may never close its guard
         self._session = session
         self._loop = Loop(session, self._host)
@@ -226,7 +222,7 @@ class Guard(ShowsRecord):
         self._state.load(state)
 
     def close(self) -> None:
-        """Check the last update, write the logs, and take the pins off the model. A second call does nothing."""
+        """Check the last update and write the logs. The pins stay on the model. A second call does nothing."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:

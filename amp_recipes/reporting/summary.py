@@ -1,16 +1,16 @@
-"""What a run that had incidents says at its end: what happened, every pin, and the lines that keep them."""
+"""What a run that had incidents says at its end: what happened, and at most one thing to do."""
 
-import json
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn
 
 from amp_recipes.incident import Action, Cause, Incident, Status
-from amp_recipes.numerics.module_tree import Scope, as_scopes
-from amp_recipes.precision.pins.serving import pins_after_merge
 from amp_recipes.reporting.messages.phrases import as_text, counted, message_of, path_in_words, percent, pins_as_code
 
 Kind = tuple[str, Cause, str | None, Action]  # stage, cause, module, action
+Saves = Literal["pretrained", "adapter", "state_dict"]
 
 CAUSE_TITLES = {
     Cause.PRECISION: "fails only in half precision",
@@ -29,6 +29,16 @@ _STAGES = {"train": "training", "validate": "validation", "sanity_check": "valid
 _MOST_KINDS = 8
 _LARGE_SHARE = 0.1
 _FEWEST_FOR_A_SHARE = 10  # so that one bad batch at the start is no alarm
+_LOAD = "call amp_recipes.load_pins(model, folder)"
+_AFTER_SAVING = {
+    "pretrained": "save_pretrained saves a model that loads in fp32, which needs no pins. A bare state_dict has none. "
+    f"To run a loaded model in half precision, {_LOAD}.",
+    "adapter": "A merged model is saved to load in fp32, which needs no pins. An adapter or a bare state_dict loads "
+    f"without them: in half precision, {_LOAD}.",
+    "checkpoint": "Weights that are loaded without a guard have no pins. To run them in half precision, "
+    f"{_LOAD} with the checkpoint's folder.",
+    "state_dict": "A state_dict has no pins. Beside it, call amp_recipes.save_pins(model, folder), for load_pins.",
+}
 
 
 @dataclass(frozen=True)
@@ -53,22 +63,21 @@ class Skips:
 
 @dataclass
 class Usage:
-    """How this run uses its guard.
+    """How this run's model is saved.
 
     Attributes:
-        call: The line that makes the guard, with ``{}`` in the place of further options.
-        model: What the script calls the model that the paths are within.
-        dtype: The name of the half-precision dtype in torch.
-        half_weights: Whether the weights are held in it, or autocast brings it.
-        pins_end: When the pins come off.
+        saves: What the model's own way of saving writes.
+        host_writes_pins: Whether the host's checkpoints get the pins' file.
     """
 
-    call: str = "AmpGuard({})"
-    model: str = "model"
-    device: str = "cuda"
-    dtype: str = "float16"
-    half_weights: bool = False
-    pins_end: str = "now"
+    saves: Saves = "state_dict"
+    host_writes_pins: bool = False
+
+
+def how_it_saves(model: nn.Module) -> Saves:
+    if not hasattr(type(model), "save_pretrained"):
+        return "state_dict"
+    return "adapter" if hasattr(model, "peft_config") else "pretrained"
 
 
 def kind_of(incident: Incident) -> Kind:
@@ -100,32 +109,16 @@ def summarise(kinds: Counter[Kind], status: Status, skips: Skips, usage: Usage, 
         notes.append(f"{skips}.")
     if status.fp32_fields:
         fields = as_text(", ".join(status.fp32_fields))
-        notes.append(f"The cast of the batch must leave {fields} in fp32, in serving too.")
-    notes += _way_to_keep(as_scopes(status.fp32_modules), status.fp32_share, usage)
+        notes.append(f"Only the guard keeps {fields} from the cast of the batch to half precision.")
+    if status.fp32_modules:
+        notes += _about_pins(status, usage)
     return "\n".join([message_of(heading, *lines), *notes])
 
 
-def _way_to_keep(pins: Mapping[str, Scope], share: float, usage: Usage) -> list[str]:
-    if not pins:
-        return []
-    code = pins_as_code(pins)
-    dtype = f"torch.{usage.dtype}"
-    autocast = f"with torch.autocast({json.dumps(usage.device)}, {dtype}): ..."
-    size = f" They hold {percent(share)} of its weights." if share > 0 else ""
-    lines = [
-        f"The pins come off the model {usage.pins_end}.{size}",
-        "To train with them from the first step:",
-        f"    {usage.call.format(f'fp32_modules={code}')}",
-        "To serve the model in half precision:",
-        "    from amp_recipes import keep_in_fp32",
-        f"    keep_in_fp32({usage.model}, {code})",
-        f"    {f'{usage.model}.to({dtype})' if usage.half_weights else autocast}",
-    ]
-    if merged := pins_after_merge(pins):
-        lines += ["After PEFT's merge_and_unload(), pin it with:", f"    keep_in_fp32(merged, {pins_as_code(merged)})"]
-    lines.append("For a part or a copy of that model, guard.fp32_modules_in(module) gives the paths.")
-    if "own" in pins.values():
-        lines.append('"own" pins the code of that module alone, and leaves its children in half precision.')
-    if "" in pins:
-        lines.append('"" is the model itself. If that pin was for code outside it, such as a loss, run that in fp32.')
-    return lines
+def _about_pins(status: Status, usage: Usage) -> list[str]:
+    size = f", {percent(status.fp32_share)} of its weights" if status.fp32_share > 0 else ""
+    saved_as = "checkpoint" if usage.saves == "state_dict" and usage.host_writes_pins else usage.saves
+    kept = f"The pins stay on the model: {pins_as_code(status.fp32_modules)}{size}."
+    if "" in status.fp32_modules:
+        kept += ' Without the guard, "" covers only the model\'s own methods.'
+    return [kept, _AFTER_SAVING[saved_as]]

@@ -18,6 +18,7 @@ from amp_recipes.precision.loss_scale import LossScale, ScaleSettings
 from amp_recipes.precision.masters.masters import slots_in
 from amp_recipes.precision.pins import regions
 from amp_recipes.precision.pins.batch_cast import BatchCast
+from amp_recipes.precision.pins.lasting import left_by_guards, make_lasting
 from amp_recipes.precision.pins.pins import Pins, merge_pins
 from amp_recipes.reporting.messages.phrases import listing, percent
 from amp_recipes.run.options import Options
@@ -83,7 +84,9 @@ class Precision:
             reason = "the model has no such modules" if usable else "only AmpGuard and Fp32Fallback apply pins"
             warn(f"The stored fp32 pins of {listing(list(map(repr, ignored)))} are ignored: {reason}.")
         record.fp32_modules = {path: scope for path, scope in record.fp32_modules.items() if path not in ignored}
-        self.pin(self._chosen, without_tf32=bool(self._chosen))
+        inherited = left_by_guards(self.pins.tree) if usable else {}
+        of_unknown_need = bool(self._chosen or inherited.keys() - record.fp32_modules.keys())
+        self.pin(merge_pins(inherited, self._chosen), without_tf32=of_unknown_need)
         if self.scale is not None and record.loss_scale is not None:
             self.scale.load_state_dict(record.loss_scale)
 
@@ -128,12 +131,20 @@ class Precision:
         if self.scale is not None:
             self._record.loss_scale = self.scale.state_dict()
 
-    def remove(self) -> None:
-        """Leave the model in the dtypes that it would have without the guard."""
+    def keep_pins(self) -> None:
+        """Make the pins so far the model's own, for a guard that stays open after its run."""
+        if self.pins.mapping:
+            make_lasting(self.pins)
+            self.pin({})
+
+    def remove(self, *, keep_pins: bool) -> None:
+        """Leave the model as it would be without the guard, but for its pins if they are to be kept."""
         self.stalled_copies.stop()
         self.save_scale()
-        self.pins.leave_exact_values()
-        self.pins.remove()
+        if keep_pins:
+            make_lasting(self.pins)
+        else:
+            self.pins.remove()
         self._record.masters.move_to_host()
         match_gradient_dtypes(self.pins.tree.root.parameters())
 

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 from amp_recipes import AmpGuard
+from amp_recipes.precision.pins.modes import pins_of
 from tests.integrations.lightning.models import Net, loader, make_batches, make_trainer
 
 FAULTS = {0: {1: "nan"}, 1: {3: "overflow"}}
@@ -20,7 +21,8 @@ class OwnBatches(Net):
 
 def save(model, guard, path):
     incidents = [incident.to_dict() for incident in guard.incidents]
-    torch.save({"state": model.state_dict(), "pins": guard.fp32_modules, "incidents": incidents}, path)
+    pins = {"pins": guard.fp32_modules, "on the model": pins_of(model)}
+    torch.save({"state": model.state_dict(), "incidents": incidents, **pins}, path)
 
 
 class SaveEachRank(L.Callback):

@@ -25,8 +25,8 @@ def test_both_ranks_and_the_main_process_end_with_the_same_weights_pins_and_inci
     expected = pair.run(train, AmpGuard, FAULTS, precision="16-true")[0]
     for name in ("rank0", "rank1", "main"):
         saved = torch.load(tmp_path / f"{name}.pt")
-        assert_same({key: value.half() for key, value in saved["state"].items()}, expected.state)
-        assert saved["pins"] == PIN
+        assert_same({key: value.to(expected.state[key].dtype) for key, value in saved["state"].items()}, expected.state)
+        assert saved["pins"] == saved["on the model"] == PIN
         assert saved["incidents"] == [incident.to_dict() for incident in expected.incidents]
     after = torch.load(tmp_path / "after.ckpt")
     assert after["amp_recipes"]["fp32_modules"] == PIN

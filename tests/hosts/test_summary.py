@@ -1,11 +1,9 @@
-"""A run that had incidents ends with one summary, whose lines work as they stand."""
+"""A run that had incidents ends with one summary, which has at most one thing to do."""
 
 import copy
 import logging
 
 import pytest
-import torch
-from torch import nn
 
 from amp_recipes import keep_in_fp32
 from tests.hosts.plain_driver import PlainLoop
@@ -23,7 +21,9 @@ def test_it_lists_what_happened_and_every_pin(host, caplog):
     assert "2 training batches skipped: NaN or inf in the batch" in summary
     where = f"{run.prefix}0" if run.prefix else "module '0'"
     assert f"1 training batch cured by a pin: fails only in half precision, in {where}" in summary
-    assert f'fp32_modules=["{run.prefix}0"])' in summary
+    kept, to_do = summary.splitlines()[4:]
+    assert kept.startswith(f'The pins stay on the model: ["{run.prefix}0"]')
+    assert ("save_pins(" if host is PlainLoop else "load_pins(") in to_do
 
 
 def test_a_resumed_run_sums_up_the_incidents_and_pins_that_it_came_with(host, caplog, tmp_path):
@@ -39,18 +39,6 @@ def test_a_healthy_run_has_none(caplog):
     with caplog.at_level(logging.WARNING, "amp_recipes"):
         PlainLoop(mlp()).train(regression(2))
     assert summaries(caplog) == []
-
-
-@pytest.mark.cpu_only("it serves on the CPU")
-def test_its_lines_give_a_half_precision_model_that_is_finite(caplog):
-    net, data = mlp(nn.LayerNorm(16)), [[(x * 3e4).clamp(-6e4, 6e4), y] for x, y in regression(2)]
-    net[0].weight.data.mul_(4)
-    with caplog.at_level(logging.WARNING, "amp_recipes"):
-        PlainLoop(net, precision="16-true").train(data)
-    assert not net(data[0][0].half()).isfinite().all()
-    lines = summaries(caplog)[0].partition("To serve the model in half precision:\n")[2].splitlines()[:3]
-    exec("\n".join(line.strip() for line in lines), {"model": net, "torch": torch})
-    assert net(data[0][0].half()).isfinite().all()
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true"])

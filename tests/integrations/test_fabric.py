@@ -15,7 +15,7 @@ from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import nn
 from torch.nn import functional as F
 
-from amp_recipes import AmpGuard, CpuFp16, attach, keep_in_fp32
+from amp_recipes import AmpGuard, CpuFp16, attach, keep_in_fp32, remove_pins
 from amp_recipes.incident import UsageError
 from amp_recipes.run.support import UnsupportedSetup
 from tests.hosts.driver import adam, assert_same_training, sgd
@@ -298,6 +298,7 @@ def test_closing_leaves_nothing_behind(precision):
     train(fabric, guard, model, optimizer, regression(2))
     guard.close()
     assert [{**vars(part), "_models_setup": None} for part in parts] == before
+    remove_pins(model)
     assert list(map(type, net.modules())) == list(map(type, overflowing_mlp().modules()))
     assert len({weight.dtype for weight in net.parameters()}) == 1
     gone = weakref.ref(guard)
@@ -455,6 +456,6 @@ def test_the_summarys_paths_fit_the_model_that_setup_returned():
     with attach(fabric, net) as guard:
         model = fabric.setup(net)
         guard.evaluate(model, x := regression()[0][0])
-    assert not model(x).isfinite().all()
+    assert model(x).isfinite().all() and not remove_pins(model)(x).isfinite().all()
     assert guard.fp32_modules_in(model) == guard.fp32_modules == {"0": "all"}
     assert keep_in_fp32(model, ["0"]).to(torch.float16)(x).isfinite().all()

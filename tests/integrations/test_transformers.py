@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from amp_recipes import AmpGuard, NumericsError, attach
+from amp_recipes import AmpGuard, NumericsError, attach, remove_pins
 from tests.hosts.hugging_face import (
     LLAMA_PIN,
     PROJECTION,
@@ -204,16 +204,16 @@ def test_the_best_model_is_loaded_at_the_end_and_outlasts_the_guard(trainer_of, 
         trainer.train()
     assert trainer.state.best_model_checkpoint.endswith("checkpoint-2")
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2", dtype=torch.float16)
-    assert_equal(weights(trainer.model), weights(saved))
+    assert_equal(weights(remove_pins(trainer.model)), weights(saved))
 
 
-def test_a_saved_model_keeps_its_class_name_and_dtype(trainer_of, tmp_path):
+def test_a_saved_model_with_pins_keeps_its_class_name_and_loads_in_fp32(trainer_of, tmp_path):
     model = llama(overflows=True).half()
     attach(trainer := trainer_of(model, texts()))
     trainer.train()
     trainer.save_model()
     config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["architectures"], config["dtype"]) == (["LlamaForCausalLM"], "float16")
+    assert (config["architectures"], config["dtype"]) == (["LlamaForCausalLM"], "float32")
 
 
 def test_an_evaluation_before_training_is_cured_and_its_pin_stays(trainer_of):
@@ -383,7 +383,7 @@ def test_train_ends_with_the_summary_and_closing_adds_none(trainer_of, caplog):
     guard = attach(trainer := trainer_of(llama(overflows=True), texts(2)))
     trainer.train()
     (said,) = (message for message in caplog.messages if message.startswith("The run had"))
-    assert f'keep_in_fp32(trainer.model, ["{LLAMA_PIN}"])' in said and "when the guard is closed" in said
+    assert f'stay on the model: ["{LLAMA_PIN}"]' in said and "save_pretrained saves a model that loads" in said
     caplog.clear()
     guard.close()
     assert caplog.messages == []

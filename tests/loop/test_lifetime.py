@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from amp_recipes import NumericsError
+from amp_recipes import NumericsError, remove_pins
 from amp_recipes.incident import UsageError
+from amp_recipes.precision.pins.modes import pins_of
 from tests.integrations.lightning import test_no_trace
 from tests.loop.loops import FP16, FP32, adam, batches, guarded, mlp, no_false_alarm, overflowing_mlp, passes, train
 from tests.toys import DEVICE, Apply, summary
@@ -51,7 +52,7 @@ def test_the_search_finds_what_an_open_guard_has_changed():
 
 @pytest.mark.parametrize("weights", [FP32, FP16])
 @pytest.mark.parametrize("ending", [None, KeyError, KeyboardInterrupt, NumericsError])
-def test_nothing_stays_however_the_block_ends(ending, weights):
+def test_nothing_but_the_pins_stays_however_the_block_ends(ending, weights):
     def last(x, y):
         if guard.replaying and ending in (KeyError, KeyboardInterrupt):
             raise KeyboardInterrupt if ending is KeyboardInterrupt else KeyError
@@ -71,7 +72,8 @@ def test_nothing_stays_however_the_block_ends(ending, weights):
         ended = type(error)
     guard.close()
     assert (ended, guard.fp32_modules, guard.replaying) == (ending, {"0": "all"}, False)
-    assert (global_state(), state_of(model)) == before
+    assert pins_of(model) == {"0": "all"}
+    assert (global_state(), state_of(remove_pins(model))) == before
     assert {weight.grad.dtype for weight in model.parameters() if weight.grad is not None} <= {weights}
 
 
@@ -103,8 +105,8 @@ def test_a_second_guard_takes_the_model_over_from_the_first(weights):
         train(second, model, batches(dtype=weights))
         with pytest.raises(UsageError, match="by a newer Guard"):
             train(first, model, batches(dtype=weights))
-    assert summary(second) == [(0, "precision", "0", "pinned")]
-    assert (global_state(), state_of(model)) == before
+    assert (second.incidents, second.fp32_modules) == ([], {"0": "all"})
+    assert (global_state(), state_of(remove_pins(model))) == before
 
 
 def test_a_guard_that_is_never_closed_writes_its_log_and_goes_with_its_model(tmp_path):

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from amp_recipes import NumericsError
+from amp_recipes import NumericsError, remove_pins
 from tests.loop.loops import BF16, FP16, FP32, adam, batches, guarded, mlp, no_false_alarm, overflowing_mlp, train
 from tests.toys import DEVICE, assert_same_state, summary
 
@@ -95,7 +95,7 @@ def test_weights_that_are_loaded_later_win_over_the_masters():
     run = Run().load(Run().train(0, 3).save(), ["guard"])
     run.model.load_state_dict((other := overflowing_mlp().half()).state_dict())
     run.guard.close()
-    assert_same_state(run.model, other)
+    assert_same_state(remove_pins(run.model), other)
 
 
 def test_torchs_scaler_and_the_guards_read_each_others_state():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from amp_recipes import AmpGuard
+from amp_recipes import AmpGuard, remove_pins
 from tests.toys import Toy, fit, mlp, regression, summary, trainer
 
 EXACT = torch.tensor([1.0001, 0.333333, 1e5, 1e-9])
@@ -37,6 +37,7 @@ def test_a_checkpoint_holds_the_exact_buffer_during_the_run_and_after_it(tmp_pat
     fitted.save_checkpoint(tmp_path / "last.ckpt")
     saved = torch.load(tmp_path / "last.ckpt", weights_only=True)["state_dict"]
     assert torch.equal(look.state["net.1.table"], EXACT) and torch.equal(saved["net.1.table"], EXACT)
+    remove_pins(model)
     assert (model.net[1].table.dtype, model.net[1].table.device.type) == (torch.float16, "cpu")
 
 

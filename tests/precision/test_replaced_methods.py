@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
-from amp_recipes import AmpGuard, diagnose, keep_in_fp32
+from amp_recipes import AmpGuard, diagnose, keep_in_fp32, remove_pins
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.precision.pins.pins import Pins
 from tests.toys import Toy, assert_same_state, fit, overflowing_mlp, regression, summary
@@ -220,4 +220,4 @@ def test_the_guard_cures_a_hooked_model_as_it_does_a_plain_one(precision):
     fit(model, guard, precision=precision)
     assert summary(guard) == [(0, "precision", "net.0", "pinned")]
     assert_same_state(model, plain)
-    assert type(model.net[0]) is Custom
+    assert type(remove_pins(model).net[0]) is Custom

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from amp_recipes import AmpGuard, Guard, keep_in_fp32
-from amp_recipes.precision.pins.serving import pins_after_merge, pins_within
+from amp_recipes.precision.pins.serving import pins_within
 from tests.toys import Apply, Toy, assert_same_state, fit, mlp, overflowing_mlp, regression
 
 X = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
@@ -131,20 +131,16 @@ def test_pins_that_are_made_permanent_under_an_open_guard_outlive_it(half_weight
     assert_near(model.half()(X.half()), overflowing_mlp()(X))
 
 
-def test_a_pin_after_the_run_gets_the_values_that_its_end_has_rounded():
+def test_the_end_of_a_run_does_not_round_the_pinned_weights():
     model = Toy(
         with_large_weights(), regression(1), optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.0)
     )
-    fit(model, guard := AmpGuard(), precision="16-true")
-    assert model.net[0].weight.isinf().any()
-    keep_in_fp32(model, guard.fp32_modules).half()
-    assert torch.equal(model.net[0].weight.cpu(), with_large_weights()[0].weight)
+    fit(model, AmpGuard(), precision="16-true")
+    assert torch.equal(model.half().net[0].weight.cpu(), with_large_weights()[0].weight)
 
 
-def test_a_weight_that_was_changed_after_the_run_keeps_its_new_value():
-    Guard(model := mlp().half(), fp32_modules=["0"]).close()
-    nn.init.ones_(model[0].weight)
-    assert keep_in_fp32(model, ["0"])[0].weight.eq(1).all()
+def test_a_model_without_a_pin_is_served_by_the_same_lines():
+    assert_near(keep_in_fp32(mlp(), {}).half()(X), mlp()(X))
 
 
 def test_a_half_precision_lstm_takes_a_pins_result():
@@ -331,26 +327,13 @@ def test_pins_follow_a_merge(pin, merged):
     assert pins_within(served, model, pins) == {merged: "all"}
 
 
-def test_the_summarys_line_fits_the_merged_model(caplog):
-    model = nn.ModuleDict({"net": with_lora()})
-    with Guard(model) as guard:
-        guard.evaluate(fp16()(model.net), TOKENS)
-    line = caplog.messages[-1].partition("merge_and_unload(), pin it with:\n")[2].splitlines()[0]
-    exec(line.strip(), {"keep_in_fp32": keep_in_fp32, "merged": (merged := model.net.merge_and_unload())})
-    assert_near(merged.half()(TOKENS).logits, llama()(TOKENS).logits)
-
-
-def test_the_pins_of_two_peft_models_are_not_mixed():
-    assert pins_after_merge({f"{name}.base_model.model.{DOWN}": "all" for name in ("policy", "critic")}) == {}
-
-
 @pytest.mark.parametrize("pins", [[], ["0"]])
 def test_a_guard_tells_whether_a_served_model_has_pins_enough(pins):
     model = keep_in_fp32(overflowing_mlp(), ["2", *pins]).half()
     with Guard(model) as check, torch.no_grad():
         check.evaluate(model, X)
     assert [list(incident.pins) for incident in check.incidents] == ([] if pins else [["0"]])
-    assert model(X).isfinite().all() == bool(pins)
+    assert model(X).isfinite().all()
 
 
 def test_a_model_that_was_pinned_before_its_merge_stays_pinned():

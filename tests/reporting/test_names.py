@@ -42,13 +42,11 @@ def test_a_pinned_modules_name_and_the_code_that_keeps_the_pin(name, caplog):
     guard = one_step(model_with(name, 3e4), {"x": torch.ones(2, 4)})
     assert_is_text(*caplog.messages, guard.incidents[0].message)
     assert guard.incidents[0].module == name
-    lines = re.findall(r"keep_in_fp32\(model, .*\)", "\n".join(caplog.messages))
-    assert len(lines) == 2
-    for line in lines:
-        model = model_with(name, 3e4)
-        exec(line, {"keep_in_fp32": keep_in_fp32, "model": model})
-        with torch.autocast("cpu", torch.float16):
-            assert model(torch.ones(2, 4)).isfinite().all()
+    (line,) = re.findall(r"keep_in_fp32\(model, .*\)", "\n".join(caplog.messages))
+    model = model_with(name, 3e4)
+    exec(line, {"keep_in_fp32": keep_in_fp32, "model": model})
+    with torch.autocast("cpu", torch.float16):
+        assert model(torch.ones(2, 4)).isfinite().all()
 
 
 def test_a_module_near_the_limit(name, caplog):

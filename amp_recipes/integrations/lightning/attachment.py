@@ -53,7 +53,7 @@ class Attachment:
         record.begin_run(self._module)
         self._host = TrainerHost(trainer, callbacks[0])
         self.session = Session(self._host, options, record, TrainerReporter(trainer, save_batches=options.save_batches))
-        self.session.journal.note_usage(model="lightning_module")
+        self.session.journal.note_usage(host_writes_pins=True)
         self._patches = ExitStack()
         self._step_patches = ExitStack()
         checkpoint.SavesAfterRun.remove(trainer)
@@ -245,3 +245,4 @@ class Attachment:
         with session.saving(filepath, one_file=one_file) if session.running else nullcontext(filepath) as path:
             saved[checkpoint.KEY] = session.state_dict()
             original(saved, path, *args, **kwargs)
+        checkpoint.write_pins(self._trainer, self._record, filepath)

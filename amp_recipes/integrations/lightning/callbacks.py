@@ -51,8 +51,8 @@ class NonFiniteCheck(GuardCallback):
 class Fp32Fallback(GuardCallback):
     """Finds and explains non-finite values, and runs the smallest part of the model that needs it in fp32.
 
-    It is :class:`NonFiniteCheck` with that cure, which is called a pin. Pins last for the run and go into its
-    checkpoints. Afterwards the model is as it was; ``keep_in_fp32`` pins it for good.
+    It is :class:`NonFiniteCheck` with that cure, which is called a pin. Pins go into the run's checkpoints,
+    and stay on the model when it ends; ``remove_pins`` takes them off.
 
     Example:
         >>> from lightning import Trainer

@@ -3,15 +3,18 @@
 That key is not under "callbacks": a Trainer without the guard would warn of it, and a weights-only checkpoint lack it.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from amp_recipes.checkpoints.files import unused
+from amp_recipes.checkpoints.files import folder_of, unused
 from amp_recipes.incident import NumericsError
 from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.precision.pins.modes import pins_of
+from amp_recipes.precision.pins.pin_file import write_beside_weights
 from amp_recipes.precision.pins.pins import merge_pins
 from amp_recipes.run.run_state import RunState
 from amp_recipes.run.state_format import KEY, checked_record
@@ -28,6 +31,12 @@ def write_after_run(record: RunState, module: LightningModule, checkpoint: dict[
         raise NumericsError(record.ruined_by)
     record.masters.fill_state(module, trained_weights(checkpoint))
     checkpoint[KEY] = record.state_dict()
+
+
+def write_pins(trainer: Trainer, record: RunState, filepath: Any) -> None:
+    """Put the file for ``load_pins`` beside a checkpoint. During a run, only the record has a pin of the root."""
+    if trainer.is_global_zero and isinstance(filepath, str | os.PathLike):
+        write_beside_weights(folder_of(filepath), merge_pins(pins_of(trainer.lightning_module), record.fp32_modules))
 
 
 class SavesAfterRun:
@@ -61,10 +70,13 @@ class SavesAfterRun:
                 patch(stack, trainer.strategy, "save_checkpoint", self._write)
             save(*args, **kwargs)
 
-    def _write(self, original: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def _write(
+        self, original: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
+    ) -> None:
         if KEY not in checkpoint:
             write_after_run(self._record, self._trainer.lightning_module, checkpoint)
-        original(checkpoint, *args, **kwargs)
+        original(checkpoint, filepath, *args, **kwargs)
+        write_pins(self._trainer, self._record, filepath)
 
 
 def save_at_stop(trainer: Trainer) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -138,6 +139,14 @@ def rebuild_ddp(trainer: Trainer) -> DistributedDataParallel:
     strategy._pl_static_graph_delay_done = False  # it belongs to the old reducer
     strategy.configure_ddp()
     return strategy.model
+
+
+def launching_trainer() -> Trainer | None:
+    """Return the Trainer of the main process, while its launcher unpickles what a worker has sent."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_qualname == "_MultiProcessingLauncher.launch":
+            return frame.f_locals["trainer"]
+    return None
 
 
 def send_to_main_process(

@@ -6,17 +6,25 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from amp_recipes.numerics import sharding
 from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
 from amp_recipes.numerics.module_tree import ModuleChoice, ModuleTree, Scope, is_within, without_fabric
 from amp_recipes.precision.masters.masters import Masters, slots_in
+from amp_recipes.precision.pins.modes import PinMode, mode_of, pins_of
 from amp_recipes.precision.pins.pins import Pins, first_quantized, merge_pins
-from amp_recipes.precision.pins.weights import NORMS, left_by_guards
-from amp_recipes.precision.pins.wrapped_classes import PinMode, mode_of, set_mode, wrapped_class
+from amp_recipes.precision.pins.pipelines import parts_of
+from amp_recipes.precision.pins.weights import NORMS, forget_dtypes, narrow_for_good
+from amp_recipes.precision.pins.wrapped_classes import set_mode, wrapped_class
 from amp_recipes.snapshot.gradients import match_gradient_dtypes
+from amp_recipes.torch_hooks import private_fsdp
 
 Model = TypeVar("Model", bound=nn.Module)
+ModelOrPipeline = TypeVar("ModelOrPipeline")
 Conversion = Callable[[Tensor], Tensor]
+
+_pinned_by_guards = WeakIdKeyDictionary()  # a set of modules, which need not be hashable
 
 
 def keep_in_fp32(model: Model, modules: ModuleChoice) -> Model:
@@ -59,12 +67,50 @@ def keep_in_fp32(model: Model, modules: ModuleChoice) -> Model:
                 "Pin a module around it.",
                 stacklevel=2,
             )
-    exact = Masters()
-    for (module, name), tensor in slots_in(tree.root):
-        if name in left_by_guards.get(module, ()):
-            exact.offer(tensor, left_by_guards[module][name], (module, name))
-    Pins(tree, masters=exact if pins else None, on_cast=_cast_pinned).apply(pins)
+    Pins(tree, on_cast=_cast_pinned).apply(pins)
     return model
+
+
+def remove_pins(model: ModelOrPipeline) -> ModelOrPipeline:
+    """Take all pins off ``model``, in place, and return it. Close its guard first.
+
+    Weights that a pin had widened go back to half precision, which rounds them and makes inf of any that is too large.
+
+    Example:
+        >>> model = keep_in_fp32(nn.Sequential(nn.Linear(4, 2)).half(), ["0"])
+        >>> remove_pins(model)[0].weight.dtype
+        torch.float16
+
+    Args:
+        model: A module, or a pipeline: an object or a mapping that holds several.
+    """
+    for part in parts_of(model).values():
+        for module in filter(mode_of, part.modules()):
+            narrow_for_good(module)
+            set_mode(module, None)
+            _pinned_by_guards.pop(module, None)
+        for unit in sharding.units_of(part):
+            private_fsdp.set_casts(unit, enabled=True)
+        match_gradient_dtypes(part.parameters())
+    return model
+
+
+def make_lasting(pins: Pins) -> None:
+    """End a run: its pins become the model's own. A model that has none is left as it was found."""
+    tree = ModuleTree(pins.tree.root)  # the user may have changed it since the last step
+    wanted = pins_of(tree.root) if pins.mapping else {}
+    if "" in pins.mapping and not pins.wrap_root:
+        wanted[""] = pins.mapping[""]
+    if wanted:
+        Pins(tree, masters=pins.masters, on_cast=_cast_pinned).apply(_with_whole_adapted_layers(tree, wanted))
+        _pinned_by_guards.update((pins.tree.modules[path], True) for path in pins.mapping if path in pins.tree.modules)
+    pins.remove()
+
+
+def left_by_guards(tree: ModuleTree) -> dict[str, Scope]:
+    """Return the pins that earlier runs have left on a model. The next guard counts them as its own."""
+    modes = {path: mode_of(module) for path, module in tree.modules.items() if module in _pinned_by_guards}
+    return {path: mode.kind for path, mode in modes.items() if mode and mode.kind in ("own", "all")}
 
 
 def blank_module(plain: type, kind: Any, weights: torch.dtype | None, lasting: bool) -> nn.Module:
@@ -93,6 +139,7 @@ def _cast_pinned(model: nn.Module, apply: Callable[..., Any], fn: Conversion, *a
     }
     for module, _ in modes:
         set_mode(module, None)
+        forget_dtypes(module)
     try:
         return apply(fn, *args, **kwargs)
     finally:

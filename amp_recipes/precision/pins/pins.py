@@ -12,9 +12,10 @@ from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, Scope, ancestors
 from amp_recipes.precision.masters.masters import Masters
 from amp_recipes.precision.pins import regions, weights
+from amp_recipes.precision.pins.modes import PinMode, mode_of
 from amp_recipes.precision.pins.tf32 import without_tf32
 from amp_recipes.precision.pins.weights import NORMS
-from amp_recipes.precision.pins.wrapped_classes import PinMode, mode_of, replaced_methods, set_mode
+from amp_recipes.precision.pins.wrapped_classes import replaced_methods, set_mode
 from amp_recipes.torch_hooks import private_autograd, private_fsdp
 
 
@@ -57,8 +58,8 @@ class Pins:
         self.tree = tree
         self.mapping: dict[str, Scope] = {}
         self.keeps_tf32 = False
-        self._has_masters = masters is not None
-        self._wrap_root = wrap_root
+        self.masters = masters
+        self.wrap_root = wrap_root
         self._on_cast = on_cast
         self._found = self._current_modes()
         self._gathered = sharding.gathered_dtypes(tree)
@@ -85,7 +86,7 @@ class Pins:
         own: dict[str, Scope] = {path: mode.kind for path, mode in self._found.items() if mode.kind in ("own", "all")}
         pins = merge_pins(own, mapping)
         in_fp32 = self._covered(pins)
-        pinned = bool(pins) or (self._on_cast is not None and self.any)  # a part of a pinned model may hold no pin
+        pinned = bool(pins) or self._on_cast is not None  # a part of a pinned model may hold no pin
         norms = self._meeting_autocast(NORMS, pinned)
 
         modes = dict(self._found)  # each rule below overrides those before it
@@ -102,12 +103,15 @@ class Pins:
             if isinstance(norm, weights.UPCASTING_NORMS) or private_fsdp.is_under_fsdp(norm):
                 modes[path] = PinMode("norm", self._half[path])
         modes.update({path: PinMode(scope, self._half.get(path)) for path, scope in in_fp32.items()})
-        if self._on_cast is not None:
-            holders = {path: PinMode("holder") for pin in pins for path in ancestors(pin)}
-            modes = {path: mode._replace(on_cast=self._on_cast) for path, mode in (holders | modes).items()}
+        # Under a guard, only those that must learn of a save get a class for that.
+        above = {"", *(path for pin in pins for path in ancestors(pin))} if pinned else set()
+        holders = [path for path in above if self._on_cast or hasattr(type(self.tree.modules[path]), "save_pretrained")]
+        modes = dict.fromkeys(holders, PinMode("holder")) | modes
 
-        self._set_modes(modes)
+        self._set_modes({path: self._with_cast(path, mode) for path, mode in modes.items()})
         self._widened.widen_only([*norms, *in_fp32])
+        if self._on_cast is not None:
+            self._widened.keep_wide(self.tree.modules)
 
     def remove(self) -> None:
         """Leave the model as it was found."""
@@ -115,13 +119,6 @@ class Pins:
         self._adopt_lasting()
         self._set_modes(self._found)
         self._widened.widen_only([])
-
-    def leave_exact_values(self) -> None:
-        """For a later ``keep_in_fp32``: :meth:`remove` rounds the pinned weights again, and makes inf of large ones."""
-        covered = self._covered(self.mapping)
-        for (path, name), tensor in self._widened.tensors().items():
-            if path in covered and is_dense(tensor):
-                weights.left_by_guards.setdefault(self.tree.modules[path], {})[name] = tensor.detach().cpu()
 
     @contextmanager
     def plain_classes(self) -> Iterator[None]:
@@ -157,7 +154,8 @@ class Pins:
 
     def widened(self) -> list[Tensor]:
         """Return the half-precision weights and buffers that are fp32 for now."""
-        return [tensor for tensor in self._widened.tensors().values() if is_dense(tensor)]
+        lasting = (tensor for module in self.tree.modules.values() for tensor, _ in weights.kept_wide(module))
+        return [tensor for tensor in (*self._widened.tensors().values(), *lasting) if is_dense(tensor)]
 
     def own_weights(self, path: str) -> int:
         return sum(p.numel() for p in weights.own_weights(self.tree.modules[path]))
@@ -181,7 +179,7 @@ class Pins:
             if self.any:
                 # Autocast would narrow the pinned ops again in a backward pass that starts inside the step.
                 stack.enter_context(private_autograd.around_backward(regions.without_autocast))
-            if "" in self.mapping and not self._wrap_root:
+            if "" in self.mapping and not self.wrap_root:
                 stack.enter_context(regions.fp32_region(self.mapping[""]))
             yield
 
@@ -198,11 +196,18 @@ class Pins:
         return weights.sole_half_dtype(dtypes) if dtypes else self._half.get("")
 
     def _adopt_lasting(self) -> None:
-        """Keep what ``keep_in_fp32`` has done, if it was called while these pins were on."""
+        """Follow ``keep_in_fp32`` and ``remove_pins``, if they were called while these pins were on."""
         modes = self._current_modes()
         new = {path: mode for path, mode in modes.items() if mode.on_cast and mode != self._found.get(path)}
-        self._found |= new
+        self._found = {path: mode for path, mode in self._found.items() if path in modes} | new
         self._widened.keep_wide(new)
+
+    def _with_cast(self, path: str, mode: PinMode) -> PinMode:
+        """Return ``mode`` as a lasting one, if these pins are lasting or the module came with that very mode."""
+        found = self._found.get(path)
+        if self._on_cast is None and found is not None and found._replace(on_cast=None) == mode:
+            return found
+        return mode if self._on_cast is None else mode._replace(on_cast=self._on_cast)
 
     def _covered(self, pins: Mapping[str, Scope]) -> dict[str, Scope]:
         """Return every module that ``pins`` put in fp32."""
@@ -223,12 +228,12 @@ class Pins:
             return self._weight_dtype is not None or any(p.requires_grad for p in weights.own_weights(module))
 
         found = {path: m for path, m in self.tree.modules.items() if isinstance(m, kinds) and path in self._half}
-        return [path for path, module in found.items() if pinned or (self._has_masters and trains(module))]
+        return [path for path, module in found.items() if pinned or (self.masters is not None and trains(module))]
 
     def _set_modes(self, modes: Mapping[str, PinMode]) -> None:
         modules = self.tree.modules
         wanted = {id(modules[path]): mode for path, mode in modes.items() if path in modules}
-        wrap_root = self._wrap_root or "" in self._found  # the mode that it came with might undo a pin of its own code
+        wrap_root = self.wrap_root or "" in self._found  # the mode that it came with might undo a pin of its own code
         wrapped = [modules[path] for path in modes if path in modules and (path or wrap_root)]
         for module in (*self._wrapped, *wrapped):
             set_mode(module, wanted.get(id(module)))

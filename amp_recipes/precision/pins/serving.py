@@ -32,7 +32,7 @@ def pins_within(module: nn.Module, model: nn.Module | None, pins: Mapping[str, S
     served = ModuleTree(without_fabric(module))
     name = type(module).__name__
     if model is None:
-        found, lost = _follow(pins, served)
+        found, lost = follow_pins(pins, served)
         if lost:
             raise ValueError(
                 f"This {name} has no module {lost[0]!r}, and the model that the guard pinned is not in this process "
@@ -40,13 +40,13 @@ def pins_within(module: nn.Module, model: nn.Module | None, pins: Mapping[str, S
             )
         return found
     trained = ModuleTree(model)
-    found, lost = _follow(pins, trained)
+    found, lost = follow_pins(pins, trained)
     if lost:
         warnings.warn(f"The pins of {lost} are left out: the model no longer has those modules.", stacklevel=3)
     if any(trained.path_of(part) is not None for part in served.modules.values()):
         return _shared(found, trained, served)
     originals = _originals(served, trained)
-    answers = [_follow(_shared(found, trained, original), served)[0] for original in originals.values()]
+    answers = [follow_pins(_shared(found, trained, original), served)[0] for original in originals.values()]
     if not answers or any(answer != answers[0] for answer in answers):
         like = f"could be a copy of any of {list(originals)}" if answers else "is neither a part nor a copy of a part"
         raise ValueError(
@@ -56,22 +56,12 @@ def pins_within(module: nn.Module, model: nn.Module | None, pins: Mapping[str, S
     return answers[0]
 
 
-def pins_after_merge(pins: Mapping[str, Scope]) -> dict[str, Scope]:
-    """Those inside a PEFT model, as paths in the merged one; none if there are several such models."""
-    models: dict[str, dict[str, Scope]] = {}
-    for path, scope in pins.items():
-        outer, _, inner = f".{path}".partition(".base_model.model.")
-        if inner:
-            models[outer] = merge_pins(models.get(outer, {}), {_without_peft(inner): scope})
-    return models.popitem()[1] if len(models) == 1 else {}
-
-
 def _without_peft(path: str) -> str:
     return _ADDED_BY_PEFT.sub("", f".{path}").removeprefix(".")
 
 
-def _follow(pins: Mapping[str, Scope], tree: ModuleTree) -> tuple[dict[str, Scope], list[str]]:
-    """The pins at their paths in ``tree``, which may have been merged, and the paths that lead nowhere."""
+def follow_pins(pins: Mapping[str, Scope], tree: ModuleTree) -> tuple[dict[str, Scope], list[str]]:
+    """Return the pins at their paths in ``tree``, which may have been merged, and the paths that lead nowhere."""
     outermost = {_without_peft(path): path for path in reversed(tree.modules)}
     places = {path: path if path in tree.modules else outermost.get(_without_peft(path)) for path in pins}
     found = merge_pins(*({place: pins[path]} for path, place in places.items() if place is not None))

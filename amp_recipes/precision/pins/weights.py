@@ -4,20 +4,18 @@ from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_recipes.numerics import sharding
 from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, ancestors
 from amp_recipes.precision.masters.masters import Masters, Slot
-from amp_recipes.precision.pins.wrapped_classes import mode_of
+from amp_recipes.precision.pins.modes import mode_of
 from amp_recipes.torch_hooks import private_fsdp, private_tensors
 
 UPCASTING_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NORMS = (*UPCASTING_NORMS, *_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-
-left_by_guards = WeakIdKeyDictionary()  # by module and name, the fp32 values that the end of a run has rounded
+_OWN_DTYPES = "_dtypes_without_pins"  # an attribute of a module whose tensors a lasting pin has widened, by their names
 
 
 class WidenedWeights:
@@ -51,8 +49,10 @@ class WidenedWeights:
                     module.flatten_parameters()  # cuDNN wants the weights in one block
 
     def keep_wide(self, paths: Collection[str]) -> None:
-        """Never narrow these modules' tensors again."""
-        self._half_dtypes = {key: dtype for key, dtype in self._half_dtypes.items() if key[0] not in paths}
+        """Leave these modules' tensors in fp32 until :func:`narrow_for_good`."""
+        for path, name in [key for key in self._half_dtypes if key[0] in paths]:
+            held = vars(self._tree.modules[path])
+            held[_OWN_DTYPES] = {**held.get(_OWN_DTYPES, {}), name: self._half_dtypes.pop((path, name))}
 
     def tensors(self) -> dict[tuple[str, str], Tensor]:
         """Return the widened tensors that the model still has, by path and name."""
@@ -70,6 +70,29 @@ class WidenedWeights:
             tensor.data = tensor.data.to(dtype)
         if isinstance(tensor, nn.Parameter):
             self.retyped += 1
+
+
+def kept_wide(module: nn.Module) -> list[tuple[Tensor, torch.dtype]]:
+    """Return the module's tensors that a pin holds in fp32, each with the dtype that it would have otherwise."""
+    wide = {name: tensor for name, tensor in _widenable(module).items() if tensor.dtype == torch.float32}
+    dtypes = vars(module).get(_OWN_DTYPES)
+    mode = mode_of(module)
+    if dtypes is None and mode and mode.weights and (mode.kind in ("own", "all") or isinstance(module, NORMS)):
+        dtypes = dict.fromkeys(wide, mode.weights)  # as in a copy that was made during a run
+    return [(wide[name], dtype) for name, dtype in (dtypes or {}).items() if name in wide]
+
+
+def narrow_for_good(module: nn.Module) -> None:
+    with torch.inference_mode(False):
+        for tensor, dtype in kept_wide(module):
+            tensor.data = tensor.data.to(dtype)
+    forget_dtypes(module)
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()
+
+
+def forget_dtypes(module: nn.Module) -> None:
+    vars(module).pop(_OWN_DTYPES, None)
 
 
 def can_pin(weight: Tensor) -> bool:

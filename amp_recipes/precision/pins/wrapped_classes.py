@@ -7,10 +7,11 @@ may keep it after the mode has changed.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from types import FunctionType, MethodType
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +19,9 @@ from torch.nn.utils import parametrize
 
 from amp_recipes import _stored
 from amp_recipes.numerics import sharding
-from amp_recipes.precision.pins import regions
+from amp_recipes.precision.pins import derivatives, regions
+from amp_recipes.precision.pins.modes import PinMode, mode_of
+from amp_recipes.precision.pins.pin_file import saving_pins_too
 from amp_recipes.torch_hooks import private_fsdp
 
 _FRAMEWORKS = (
@@ -30,25 +33,6 @@ _FRAMEWORKS = (
 )
 _ENTRY_POINTS = frozenset({"forward", "training_step", "validation_step", "test_step", "predict_step"})
 _NOTES = {"all": "  # pinned to fp32", "own": "  # own code pinned to fp32"}
-
-
-class PinMode(NamedTuple):
-    """The precision in which a module computes.
-
-    Attributes:
-        kind: ``"own"`` and ``"all"`` are pins. ``"half"`` resumes autocast, ``"norm"`` computes in fp32 and answers in
-            the input's dtype, ``"bf16"`` is a recurrent layer's, and a ``"holder"`` only has a pin somewhere below it.
-        weights: The dtype of the module and its children, if they are held in half precision.
-        on_cast: Called in place of ``half`` and ``to``, with the module and its own ``_apply``. Lasting pins have it.
-    """
-
-    kind: Literal["own", "all", "norm", "half", "bf16", "holder"]
-    weights: torch.dtype | None = None
-    on_cast: Callable[..., Any] | None = None
-
-
-def mode_of(module: nn.Module) -> PinMode | None:
-    return getattr(type(module), "_pin_mode", None)
 
 
 def set_mode(module: nn.Module, mode: PinMode | None) -> None:
@@ -142,8 +126,12 @@ def call_in_mode(module: nn.Module, method: Callable[..., Any], /, *args: Any, *
     if kind == "own" and weights is not None:  # its children need an autocast to go back to
         with nullcontext() if torch.compiler.is_compiling() else _explaining_mixed_dtypes(module):
             in_fp32 = functools.partial(regions.call_in_fp32, kind, method)
-            return regions.call_in_half(weights, in_fp32, (args, kwargs), {})
-    return regions.call_in_fp32(kind, method, args, kwargs)
+            result = regions.call_in_half(weights, in_fp32, (args, kwargs), {})
+    else:
+        result = regions.call_in_fp32(kind, method, args, kwargs)
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and regions.active_autocast():
+        derivatives.keep_from_autocast(result)
+    return result
 
 
 @contextmanager
@@ -219,6 +207,12 @@ def wrapped_class(plain: Any, mode: PinMode | None) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return *_stored.call_of("blank_module", plain, kind, weights, on_cast is not None), self.__getstate__()
 
+    @functools.wraps(plain.__init__)
+    def initialise(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        if type(self) is wrapped_class(plain, mode):
+            object.__setattr__(self, "__class__", plain)
+        plain.__init__(self, *args, **kwargs)
+
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         plain.__setattr__(self, name, value)
         if name in methods:
@@ -242,6 +236,12 @@ def wrapped_class(plain: Any, mode: PinMode | None) -> type:
     }
     namespace |= {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
     namespace["__setattr__"] = set_attribute
+    # `type(model)(...)` makes a new model, whose layers have no pins. A slice of a Sequential shares the old ones.
+    if plain.__init__ is not nn.Sequential.__init__:
+        vars(initialise)["__signature__"] = inspect.signature(plain.__init__)  # `load_from_checkpoint` reads it
+        namespace["__init__"] = initialise
+    if hasattr(plain, "save_pretrained"):
+        namespace["save_pretrained"] = saving_pins_too(plain.save_pretrained)
     if computes or plain.__reduce__ is object.__reduce__:  # a traced graph can be pickled only in its own way
         namespace["__reduce_ex__"] = reduce
     namespace |= {"__repr__": describe, "__prepare_scriptable__": _refuse_torchscript}
@@ -254,6 +254,6 @@ def wrapped_class(plain: Any, mode: PinMode | None) -> type:
 
 def _refuse_torchscript(module: nn.Module) -> None:
     raise NotImplementedError(
-        f"TorchScript cannot compile this {type(module).__name__}: keep_in_fp32, or a guard that is still open, "
-        "switches autocast around its methods. Use torch.export or torch.compile, which keep the pins."
+        f"TorchScript cannot compile this {type(module).__name__}: it has pins, from a guard or from keep_in_fp32. "
+        "Use torch.export or torch.compile, which keep them, or call remove_pins(model) first."
     )

@@ -9,6 +9,7 @@ from amp_recipes.precision.pins.tf32 import allows_tf32
 from amp_recipes.reporting.messages.phrases import (
     listing,
     message_of,
+    method_of_root,
     module_in_words,
     operation,
     path_in_words,
@@ -19,6 +20,10 @@ from amp_recipes.reporting.messages.phrases import (
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
 _WITHOUT_TF32 = "That was with TF32 off, which rounds as fp16 does. Without the guard, turn it off yourself."
+_OUTSIDE_THE_MODEL = (
+    "Without the guard, no pin reaches code outside the model, such as a loss. Run that code under "
+    "torch.autocast(device_type, enabled=False), and call .float() on its inputs."
+)
 _ADVICE = {
     Cause.TRANSIENT: "If it keeps happening, suspect the device, its memory or its driver.",
     Cause.DATA: "Repair or filter out those samples where the data is loaded.",
@@ -62,6 +67,7 @@ def write_incident(
         done,
         _usual_remedy(verdict, origin, tree),
         advice or _advice(verdict, action),
+        _OUTSIDE_THE_MODEL if advice is None and _may_pin_outside(verdict, site, tree) else "",
         _WITHOUT_TF32 if verdict.pins and (verdict.rounding or not origin.overflowed) and allows_tf32(device) else "",
     ]
     message = message_of(*lines)
@@ -121,9 +127,14 @@ def _usual_remedy(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
     return "To fix it, normalise that input." if _is_input_cast(origin, tree) and origin.overflowed else ""
 
 
+def _may_pin_outside(verdict: Verdict, site: Site, tree: ModuleTree) -> bool:
+    """A LightningModule's whole step is its own code."""
+    return "" in verdict.pins and not hasattr(tree.root, "training_step") and method_of_root(site, tree) is None
+
+
 def _advice(verdict: Verdict, action: Action) -> str:
     if verdict.pins:
-        aim = "To make the pin permanent" if action is Action.PINNED else "To cure it"
+        aim = "To start a new model with this pin" if action is Action.PINNED else "To cure it"
         return f"{aim}: keep_in_fp32(model, {pins_as_code(verdict.pins)})"
     if verdict.fields:
         return "To fix it, use mixed precision, which does not cast the batch, or pass that field as integers."

@@ -75,12 +75,17 @@ def module_in_words(site: Site, tree: ModuleTree) -> str:
     if path := site.module:
         kind = f" ({type(tree.modules[path]).__name__})" if path in tree.modules else ""
         return f"{path_in_words(path)}{kind}"
+    return method_of_root(site, tree) or path_in_words("")
+
+
+def method_of_root(site: Site, tree: ModuleTree) -> str | None:
+    """Name the method of the model itself in which the site's line lies, if there is one."""
     for base in type(tree.root).__mro__:
         for name, member in vars(base).items():
             code = getattr(member, "__code__", None)
             if code is not None and any(site.source == f"{code.co_filename}:{line}" for *_, line in code.co_lines()):
                 return f"{base.__name__}.{name}"
-    return path_in_words("")
+    return None
 
 
 def describe_pins(pins: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import nn
 
-from amp_recipes import AmpGuard, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck, keep_in_fp32
+from amp_recipes import AmpGuard, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck, keep_in_fp32, remove_pins
 from tests.integrations.lightning.models import (
     PIN,
     Net,
@@ -116,7 +116,7 @@ def test_a_checkpoint_needs_nothing_of_this_package_and_loads_into_the_plain_mod
     assert imported == {"torch", "collections"}
     plain = Net.load_from_checkpoint("saved.ckpt", "cpu", norm=nn.LayerNorm, weights_only=True)
     assert_same(state_of(plain), saved["state_dict"])
-    assert_same(state_of(plain.half()), state_of(model))
+    assert_same(state_of(plain.half()), state_of(remove_pins(model)))
     assert not torch.equal(saved["state_dict"]["head.weight"], model.head.weight.float())  # masters, not their rounding
 
 

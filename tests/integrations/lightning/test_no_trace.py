@@ -1,4 +1,4 @@
-"""After a run, however it ends, nothing of the guard stays in torch, Lightning, the Trainer or the model."""
+"""After a run, however it ends, nothing of the guard but the model's pins stays in torch, Lightning or the Trainer."""
 
 import sys
 from functools import partial
@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback, WeightAveraging
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 
-from amp_recipes import AmpGuard, NumericsError
+from amp_recipes import AmpGuard, NumericsError, remove_pins
 from tests.integrations.lightning.models import (
     Net,
     TwoOptimizers,
@@ -33,8 +33,10 @@ def is_ours(value):
     return isinstance(owner, str) and owner.startswith("amp_recipes")
 
 
-def patched_objects(trainer):
+def patched_objects(trainer, *, running=False):
     """The attributes that hold the guard's code, in all that can be reached from the Trainer through Lightning."""
+    if not running and trainer.lightning_module is not None:
+        remove_pins(trainer.lightning_module)
     found, seen, queue = [], set(), [("trainer", trainer)]
     while queue:
         path, holder = queue.pop()
@@ -78,7 +80,7 @@ def torch_is_left_as_it_was():
 
 def test_the_search_finds_the_patches_of_a_running_guard():
     found = []
-    looking = LambdaCallback(on_train_epoch_end=lambda trainer, _: found.extend(patched_objects(trainer)))
+    looking = LambdaCallback(on_train_epoch_end=lambda trainer, _: found.extend(patched_objects(trainer, running=True)))
     fit(Net(), make_batches(EVENTFUL), AmpGuard(), looking)
     assert {"_make_closure", "optimizer_step", "validation_step"} <= {path.rpartition(".")[2] for path in found}
 
