@@ -126,7 +126,9 @@ class Diagnostician:
             return verdict
         search = PinSearch(step, trial)
         pins = None
-        if traced.half_modules and not self._is_known_math(origin):
+        # An fp32 input that meets the first bf16 weight raises before any op has a half-precision result.
+        meets_half = traced.half_modules or "BFloat16" in (traced.error or "")
+        if meets_half and not self._is_known_math(origin):
             pins = search.follow(traced)
             if pins is None:
                 try:

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from amp_recipes.audit.stalled_ema import Copy
 from amp_recipes.engine.remedies import Remedies
 from amp_recipes.incident import Action, Cause
 from amp_recipes.numerics import finite
@@ -21,18 +20,6 @@ class Findings:
         self._remedies = remedies
         self._names: set[str] = set()
         self._incidents = 0
-
-    def stalled_copy(self, copy: Copy) -> None:
-        """The ranks' weights are equal, so all of them find it."""
-        dtype = finite.dtype_name(copy.tensor.dtype)
-        module = copy.name.partition("[")[0].rpartition(".")[0]
-        message = message_of(
-            f"updates of {copy.name} are rounded away in {dtype}",
-            f"It is a copy of {copy.twin} and was written to {copy.writes} times, yet {copy.unmoved_share:.0%} of "
-            "the values that lag behind did not move. A moving average like this stays near its first weights.",
-            "Nothing was changed. Keep the copy in fp32, and update it from the weights' .float().",
-        )
-        self._remedies.report(Cause.ROUNDING, message, stage="train", phase="update", module=module)
 
     def check_logged(self, stage: str, values: Mapping[str, Any]) -> None:
         """Report each non-finite value of any rank once, unless an incident since the last call may explain it."""

@@ -189,7 +189,7 @@ class Recovery:
         facts = Facts(
             training=not step.evaluating,
             tuning=self._setup.host.tuning,
-            has_masters=self._setup.precision.masters is not None,
+            has_masters=self._setup.precision.brings_autocast,
             can_roll_back=verdict.cause is Cause.DIVERGENCE and math.isfinite(self._divergence.old_loss(step)),
             rollbacks=self._record.rollbacks,
             is_sharded=step.is_sharded,

@@ -94,10 +94,14 @@ class Remedies:
             self._record.ruined_by = incident
         self._journal.publish(incident)
 
-    def report(self, cause: Cause, message: str, *, stage: str, phase: Phase, module: str = "") -> None:
+    def report(
+        self, cause: Cause, message: str, *, stage: str, phase: Phase, module: str | None = "", cured: bool = False
+    ) -> None:
         """Act on what belongs to no step, so that nothing can be run again."""
         host = self._setup.host
         action = decide(Verdict(Outcome(), cause), Facts(training=False), self._setup.options).action
+        if cured and action is Action.REPORTED:
+            action = Action.PINNED
         when = f"step {host.step}" if stage == "train" else f"step {host.step}, {stage}"
         incident = Incident(host.step, stage, phase, cause, module, None, None, action, f"{when}: {message}")
         self._journal.publish(replace(incident, **host.position._asdict()))

@@ -20,6 +20,7 @@ from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.engine import saves
 from amp_recipes.engine.divergence_watch import DivergenceWatch
 from amp_recipes.engine.findings import Findings
+from amp_recipes.engine.half_weights import HalfWeights
 from amp_recipes.engine.reads import Readings, Reads
 from amp_recipes.engine.recovery import Recovery
 from amp_recipes.engine.remedies import Remedies
@@ -126,14 +127,20 @@ class Session:
             may_replay=options.replay,
             always_by_replay=options.only_explains,
         )
-        self._watches_copies = audit_every != 0 and bool(precision.half_weight_dtypes)
         self._divergence = DivergenceWatch(setup)
         self._remedies = Remedies(setup, divergence=self._divergence, audits=self._audits)
         self._findings = Findings(setup, self._remedies)
+        self._half_weights = HalfWeights(setup, self._remedies, watches=audit_every != 0)
         self._weights = WeightCheck(setup, settle=self._remedies.resolve_between_steps)
         readings = Readings(self._host, self.journal)
         self._reads = Reads(setup, weight_check=self._weights, readings=readings)
-        self.updates = Updates(setup, weight_check=self._weights, readings=readings, divergence=self._divergence)
+        self.updates = Updates(
+            setup,
+            weight_check=self._weights,
+            readings=readings,
+            divergence=self._divergence,
+            half_weights=self._half_weights,
+        )
         # By whether a step evaluates, and by how many ranks take it: those must remember the same.
         self._diagnosticians: dict[tuple[bool, int], Diagnostician] = defaultdict(
             partial(Diagnostician, judge_audit=judge_audit)
@@ -146,7 +153,7 @@ class Session:
     def check_optimizers(self) -> None:
         """Refuse, or warn of, the optimizers that the host has shown so far."""
         for optimizer in self._host.optimizers:
-            check_optimizer(optimizer, masters=self.precision.masters is not None)
+            check_optimizer(optimizer, masters=self.precision.needs_masters(optimizer))
         self._divergence.warn_of_several_optimizers()
 
     def follow_record(self) -> None:
@@ -163,6 +170,8 @@ class Session:
                 stack.callback(self.parallel.release)
             if self.prepared and not device_lost:
                 stack.callback(self.precision.remove, keep_pins=self.closed)
+            if self.running and not device_lost:
+                stack.callback(self._half_weights.stop)
             if self.running:
                 stack.callback(self._divergence.close)
             self.prepared = False
@@ -185,7 +194,8 @@ class Session:
             self._remedies.resolve_between_steps(*diverged, now(self._host))
         self.journal.begin_step()
         self._reads.readings.begin_batch()
-        step = self._run(work)
+        with self._half_weights.noting_memory():
+            step = self._run(work)
         self._after_training(step)
         return step
 
@@ -279,6 +289,7 @@ class Session:
 
     @device_asserts.keeping_first_error
     def _run(self, work: Work) -> Step:
+        self._half_weights.before_step()
         step = Step(work, self._setup, reads=self._reads, audits=self._audits)
         outer = self.current
         self.current = step
@@ -313,7 +324,6 @@ class Session:
             self.record.gradients.note(list(filter(math.isfinite, step.current.gradient_norms)))
             if report is not None:
                 self.journal.audit(step.number, report)
-            if self._watches_copies and (copy := self.precision.stalled_copies.after_batch(self.state)):
-                self._findings.stalled_copy(copy)
+            self._half_weights.after_batch()
         if step.recovering and self.parallel.needs_rebuild:
             self.parallel.rebuild(step.gradients.weights)

@@ -135,7 +135,7 @@ class Step:
         self._collectives = private_ddp.collectives_so_far() if parallel.ranks.size > 1 else None
 
         self.snapshot = Snapshot(self.state, work.inputs.values(), training=bool(work.weights), spared=work.spared)
-        self.gradients = Gradients(list(work.weights), in_fp32=setup.precision.masters is not None)
+        self.gradients = Gradients(list(work.weights), in_fp32=setup.precision.sums_in_fp32)
         self._settings = None if self.evaluating else save_settings(setup.host)
         self._restore_whole_gradients = None if self.evaluating else parallel.keep_whole_gradients()
         self._first_scale = self._scale_for(None)

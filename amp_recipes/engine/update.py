@@ -6,10 +6,9 @@ from contextlib import ExitStack, contextmanager
 from torch.optim import Optimizer
 
 from amp_recipes.engine.divergence_watch import DivergenceWatch
+from amp_recipes.engine.half_weights import HalfWeights
 from amp_recipes.engine.reads import Readings
 from amp_recipes.engine.weight_check import WeightCheck
-from amp_recipes.precision.masters.masters import match_optimizer_state
-from amp_recipes.precision.pins import regions
 from amp_recipes.run.setup import Setup
 from amp_recipes.torch_hooks import interrupts
 
@@ -18,31 +17,34 @@ class Updates:
     """A host steps its optimizer inside :meth:`applying`, and then calls :meth:`finish` and :meth:`count`."""
 
     def __init__(
-        self, setup: Setup, *, weight_check: WeightCheck, readings: Readings, divergence: DivergenceWatch
+        self,
+        setup: Setup,
+        *,
+        weight_check: WeightCheck,
+        readings: Readings,
+        divergence: DivergenceWatch,
+        half_weights: HalfWeights,
     ) -> None:
         self._setup = setup
         self._weight_check = weight_check
         self._readings = readings
         self._divergence = divergence
-        self._matched: dict[int, tuple[int, ...]] = {}
+        self._half_weights = half_weights
 
     @contextmanager
     def applying(self, optimizer: Optimizer) -> Iterator[None]:
-        """Let the masters, if there are any, stand in for the weights, and hold the cap on the learning rate."""
-        setup = self._setup
-        masters = setup.precision.masters
+        """Make the update of half-precision weights in fp32, and hold the cap on the learning rate."""
         self._divergence.before_update()
-        self._match_state(optimizer)
         with interrupts.deferred(), ExitStack() as stack:
-            if masters is not None:
-                stack.enter_context(regions.without_autocast())  # a step may call the optimizer inside its autocast
-                stack.enter_context(masters.updating(optimizer, setup.state.tree, keep_dtype=setup.parallel.wraps))
+            stack.enter_context(self._half_weights.updating(optimizer))
             self._cap_and_measure(stack, optimizer)
             yield
 
     def begin_direct_step(self, stack: ExitStack, optimizer: Optimizer) -> None:
         """In place of :meth:`applying`, for a step that is seen only through its hooks. It lasts as ``stack`` does."""
         self._divergence.before_update()
+        if not self._setup.precision.needs_masters(optimizer):
+            stack.enter_context(self._half_weights.updating(optimizer))
         self._cap_and_measure(stack, optimizer)
 
     def finish(self, optimizer: Optimizer) -> None:
@@ -68,11 +70,3 @@ class Updates:
             stack.enter_context(cap.holding(optimizer, self._setup.host.optimizers))
         if self._readings.due:
             stack.enter_context(self._readings.update(optimizer))
-
-    def _match_state(self, optimizer: Optimizer) -> None:
-        """A pin changes the dtype of a weight, and loading changes that of its state."""
-        precision = self._setup.precision
-        layout = (precision.pins.retyped, len(optimizer.param_groups), id(optimizer.state))
-        if precision.half_weight_dtypes and self._matched.get(id(optimizer)) != layout:
-            self._matched[id(optimizer)] = layout
-            match_optimizer_state(optimizer, with_masters=precision.masters is not None)

@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from amp_recipes.incident import UsageError
 from amp_recipes.integrations.hosted import HostedGuard, dtype_named, refuse_second_guard
+from amp_recipes.precision.masters.optimizer_state import loading_whole
 from amp_recipes.run.support import check_framework, wrapper_of
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class AccelerateGuard(HostedGuard):
         self._replace(accelerator, "scaler", self.scaler)
         self._hooks.callback(self._give_scaler_back)
         self._patch(accelerator, "prepare_model", self._prepare_model)
+        self._patch(accelerator, "prepare_optimizer", self._prepare_optimizer)
         self._patch(accelerator, "prepare", self._prepare)
         self._patch(accelerator, "unscale_gradients", self._unscale_gradients)
         self._patch(accelerator, "autocast", self._autocast)
@@ -115,6 +117,12 @@ class AccelerateGuard(HostedGuard):
         self._start(whole, wrapper_of(whole), self._computes_in())
         return prepared
 
+    def _prepare_optimizer(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = original(optimizer, *args, **kwargs)
+        if self._session.options.master_weights and prepared is not optimizer:
+            self._hooks.enter_context(loading_whole(optimizer))
+        return prepared
+
     def _unscale_gradients(self, _: Callable[..., None], optimizer: Any = None) -> None:
         """accelerate's own does nothing outside fp16 autocast, where fp16 weights have a scale all the same."""
         if not self.scaler.is_enabled():
@@ -160,7 +168,7 @@ class AccelerateGuard(HostedGuard):
         if accelerator.project_configuration.automatic_checkpoint_naming:  # which counts all that is in its folder
             folder = accelerator.project_dir
             path = f"{folder}/checkpoints/checkpoint_{accelerator.save_iteration}"
-        with self._saving(path, folder=folder):
+        with self._saving(path, folder=folder), self._state.without_optimizer_state():
             location = original(output_dir, *args, **kwargs)
             self._save_pins(self._model, location)
         return location

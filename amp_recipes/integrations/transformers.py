@@ -199,7 +199,7 @@ class TrainerGuard(AccelerateGuard):
             original(model, trial, *args, **kwargs)
 
     def _save_scaler(self, original: Callable[[str], None], folder: str) -> None:
-        with self._without_incidents_if_pushed():
+        with self._without_incidents_if_pushed(), self._state.without_optimizer_state():
             if self._given_scaler is not None:
                 original(folder)
             elif self._trainer.args.should_save:

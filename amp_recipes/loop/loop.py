@@ -112,7 +112,7 @@ class Loop:
     def region(self) -> AbstractContextManager[None]:
         """What the pins and the masters need around the user's code, inside its autocast."""
         precision = self._session.precision
-        return self._region() if precision.masters is not None or precision.pins.any else nullcontext()
+        return self._region() if precision.brings_autocast or precision.pins.any else nullcontext()
 
     def has_checked(self, gradients: list[Tensor]) -> bool:
         """Whether they are still as they passed the latest batch's check."""
@@ -144,11 +144,11 @@ class Loop:
 
     @contextmanager
     def _region(self) -> Iterator[None]:
-        masters = self._session.precision.masters
+        brings_autocast = self._session.precision.brings_autocast
         pins = self._session.precision.pins
         with ExitStack() as stack:
-            stack.enter_context(pins.step_region(self._device.type, half_weights=masters is not None))
-            if masters is not None:  # their autocast is for the forward passes
+            stack.enter_context(pins.step_region(self._device.type, half_weights=brings_autocast))
+            if brings_autocast:  # which is for the forward passes
                 stack.enter_context(private_autograd.around_backward(regions.without_autocast))
             if "" in pins.mapping:
                 stack.enter_context(regions.fp32_region(pins.mapping[""]))

@@ -1,6 +1,7 @@
 """What a plain loop saves of its guard: the record, and the fp32 values that loading would round."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,8 @@ from torch.optim import Optimizer
 
 from amp_recipes.engine.session import Session
 from amp_recipes.loop.loop import Loop
-from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
+from amp_recipes.precision.masters.optimizer_state import restore_wide
 from amp_recipes.run.host import PlainHost
 from amp_recipes.run.state_format import checked_record
 
@@ -25,6 +27,7 @@ class SavedState:
         self._record = session.record
         self._loaded: dict[str, Mapping[str, Tensor]] = {}  # optimizer state that waits for its optimizer, by weight
         self._seen: WeakKeyDictionary[Optimizer, object] = WeakKeyDictionary()  # each `state`, which loading replaces
+        self._with_optimizer_state = True
 
     @property
     def _model(self) -> nn.Module:
@@ -32,19 +35,19 @@ class SavedState:
 
     def save(self) -> dict[str, Any]:
         self._session.refuse_ruined_weights()
-        masters = self._record.masters.exact_values(self._model, self._session.precision.pins.widened())
-        states = {id(weight): state for each in self._host.optimizers for weight, state in each.state.items()}
-        exact = {
-            name: {
-                key: value.cpu()  # accelerate would load it onto the device of rank zero, on every rank
-                for key, value in states[id(weight)].items()
-                if isinstance(value, Tensor) and value.dtype == torch.float32
-            }
-            for name, weight in self._model.named_parameters()
-            if name in masters and id(weight) in states
-        }
-        further = {"step": self._host.step, "masters": masters, "optimizer_state": {**exact, **self._loaded}}
+        masters = self._record.masters.state_dict(self._model, self._session.precision.pins.widened())
+        wide = self._wide_state() if self._with_optimizer_state else {}
+        further = {"step": self._host.step, **masters, "optimizer_state": {**wide, **self._loaded}}
         return {**self._session.state_dict(), **further}
+
+    @contextmanager
+    def without_optimizer_state(self) -> Iterator[None]:
+        """For a host that stores the optimizers in other files, and loads them whole."""
+        self._with_optimizer_state = False
+        try:
+            yield
+        finally:
+            self._with_optimizer_state = True
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._loop.refuse_if_closed()
@@ -55,7 +58,7 @@ class SavedState:
         self._loaded = dict(state.get("optimizer_state", {}))
         self._seen.clear()
         self._session.precision.pins.remove()  # so that the widened weights take their masters too
-        self._record.masters.offer_state(self._model, state.get("masters", {}))
+        self._record.masters.load_state_dict(self._model, state)
         self._session.follow_record()
         self._session.journal.resume()
 
@@ -73,15 +76,23 @@ class SavedState:
         rounded = False
         for name, weight in self._model.named_parameters():
             state = optimizer.state.get(weight, {})
-            saved = self._loaded.pop(name, {}) if state else {}
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.dtype in HALF_DTYPES:
-                    if key in saved and torch.equal(saved[key].to(value), value):
-                        state[key] = saved[key].to(value.device, copy=True)
-                    else:
-                        rounded = True
-        if rounded and self._session.precision.masters is not None:
+            if state:
+                restore_wide(state, self._loaded.pop(name, {}))
+            rounded |= any(isinstance(value, Tensor) and value.dtype in HALF_DTYPES for value in state.values())
+        if rounded and self._session.precision.brings_autocast:
             self._loop.warn_once(
                 "The optimizer's state was loaded in half precision, which may have rounded much of it to zero. "
                 "Save and load guard.state_dict() or the scaler's with it: those keep it in fp32."
             )
+
+    def _wide_state(self) -> dict[str, dict[str, Tensor]]:
+        """The optimizers' own tensors and no copies, so that a file that holds both stores them once."""
+        precision = self._session.precision
+        widened = set(map(id, precision.pins.widened()))
+        states = {id(weight): state for each in self._host.optimizers for weight, state in each.state.items()}
+        found = {}
+        for name, weight in self._model.named_parameters():
+            if id(weight) in states and is_dense(weight) and (weight.dtype in HALF_DTYPES or id(weight) in widened):
+                tensors = {key: value for key, value in states[id(weight)].items() if isinstance(value, Tensor)}
+                found[name] = {key: t for key, t in tensors.items() if t.dtype == torch.float32 and key != "step"}
+        return {name: tensors for name, tensors in found.items() if tensors}

@@ -168,7 +168,7 @@ class GuardScaler(GradScaler):
             return
         update = self._begin(optimizer, f"{type(optimizer).__name__}.step", has_closure=has_closure)
         scaled = self.is_enabled() and not update.unscaled
-        has_masters = self._session.precision.masters is not None
+        has_masters = self._session.precision.needs_masters(optimizer)
         if update.due and update.batches != self._loop.batches and (scaled or has_masters):
             raise UsageError(
                 f"{type(optimizer).__name__}.step was called directly, which leaves out the guard's "
@@ -178,6 +178,7 @@ class GuardScaler(GradScaler):
         if not update.due:
             optimizer.zero_grad()  # so that it has nothing to apply
         self._direct_step.close()  # if the last one raised
+        self._state.restore_optimizer(optimizer)
         self._session.updates.begin_direct_step(self._direct_step, optimizer)
 
     def after_direct_step(self, optimizer: Optimizer) -> None:
@@ -193,7 +194,7 @@ class GuardScaler(GradScaler):
         loop.zeros.take_back(weights)
         loop.zeros.inside_closure = has_closure
         if (update := self._pending.get(optimizer)) is None:
-            check_optimizer(optimizer, masters=self._session.precision.masters is not None)
+            check_optimizer(optimizer, masters=self._session.precision.needs_masters(optimizer))
             update = _PendingUpdate()
             self._pending[optimizer] = update
         if update.due is None:

@@ -22,6 +22,16 @@ def is_distributed(tensor: Tensor) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def sharded_like(shard: Tensor, weight: Any) -> Tensor:
+    """``shard`` as this rank's part of a tensor that is spread like ``weight``, if that is sharded."""
+    if not is_distributed(weight):
+        return shard
+    whole = {"shape": weight.shape, "stride": weight.stride()}
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        shard, weight.device_mesh, weight.placements, **whole
+    )
+
+
 def units_of(model: nn.Module) -> list[Any]:
     """Return the modules on which ``fully_shard`` was called, the outermost first."""
     return [module for module in model.modules() if private_fsdp.is_unit(module)]

@@ -26,6 +26,7 @@ class Reporter:
 
     Attributes:
         usage: For the lines that the summary offers.
+        last_check: Called once, before the next summary.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Reporter:
         self._scalars = Scalars()
         self._status = Status()
         self.usage = Usage()
+        self.last_check: Callable[[], None] | None = None
         self._to_outputs(lambda output: output.open())
 
     def status(self, step: int, status: Status) -> None:
@@ -121,6 +123,11 @@ class Reporter:
 
     def summarise(self) -> None:
         """Sum up the incidents since the last summary."""
+        check = self.last_check
+        self.last_check = None
+        if self._writes and check is not None:
+            with suppress(Exception):  # the run may be ending with a lost device
+                check()
         if self._writes:
             with suppress(Exception):
                 path = self._log.path if self._log and self._log.path not in self._failed else None

@@ -81,11 +81,17 @@ def how_it_saves(model: nn.Module) -> Saves:
 
 
 def kind_of(incident: Incident) -> Kind:
-    return incident.stage, incident.cause, incident.module, incident.action
+    is_of_no_batch = incident.phase == "update" and incident.cause is Cause.ROUNDING
+    return "update" if is_of_no_batch else incident.stage, incident.cause, incident.module, incident.action
 
 
 def describe_kind(kind: Kind, count: int) -> str:
     stage, cause, module, action = kind
+    if stage == "update" and action is not Action.STOPPED:
+        if module is None:
+            return f"{counted(count, 'repair')} of the optimizer's state"
+        done_to_it = counted(count, "cure" if action is Action.PINNED else "report")
+        return f"{done_to_it}: updates were rounded away, in {path_in_words(module)}"
     batches = counted(count, f"{_STAGES.get(stage, stage)} batch", "es")
     done = {
         Action.PINNED: f"{batches} cured by a pin",

@@ -1,6 +1,6 @@
 """Enter what happens in the record, and pass it on to the reporter."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,7 @@ class Journal:
         self.unshared: list[Incident] = []
         self._last_status: int | None = None
         self._warned_of_underflow = False
+        self._said: set[str] = set()
 
     @property
     def has_charts(self) -> bool:
@@ -71,6 +72,15 @@ class Journal:
     def say(self, step: int, text: str) -> None:
         if not self._host.tuning:
             self._reporter.notice(f"step {step}: {as_text(text)}")
+
+    def say_once(self, topic: str, text: str) -> None:
+        if not self._host.tuning and topic not in self._said:
+            self._said.add(topic)
+            self._reporter.notice(text)
+
+    def at_summary(self, check: Callable[[], None]) -> None:
+        """Have the next summary begin with ``check``."""
+        self._reporter.last_check = check
 
     def begin_scale(self, scale: LossScale) -> None:
         """At the first batch, since a host may restore its scaler at any time before."""

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 from amp_recipes.numerics.module_tree import Scope, as_scopes
 from amp_recipes.precision.loss_scale import ScaleSettings
@@ -20,10 +20,11 @@ _COUNT: _Rule = (Integral, lambda n: n >= 0, "a whole number, 0 or more")
 _POSITIVE_COUNT: _Rule = (Integral, lambda n: n >= 1, "a whole number, 1 or more")
 _SCALE: _Rule = (Real, lambda x: 2.0**-126 <= x <= 2.0**126, "a positive number within fp32's range")
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys(("stop_on_incident", "replay", "master_weights"), (bool, lambda _: True, "True or False")),
+    **dict.fromkeys(("stop_on_incident", "replay"), (bool, lambda _: True, "True or False")),
     **dict.fromkeys(("save_batches", "audit_every", "max_rollbacks"), _COUNT),
     **dict.fromkeys(("patience", "growth_interval"), _POSITIVE_COUNT),
     **dict.fromkeys(("init_scale", "max_scale", "min_scale"), _SCALE),
+    "master_weights": (bool | str, lambda x: x in (True, False, "auto"), "'auto', True or False"),
     "max_fp32_share": (Real, lambda x: 0 <= x <= 1, "a number from 0 to 1"),
     "on_divergence": (str, lambda x: x in ("warn", "stop", "roll_back"), "'warn', 'stop' or 'roll_back'"),
     "restore_point_dir": (str | os.PathLike, lambda x: "://" not in os.fspath(x), "a directory on this machine"),
@@ -40,7 +41,7 @@ class Options(Policy, ScaleSettings):
     save_batches: int = 0
     audit_every: int | None = None
     fp32_modules: Mapping[str, Scope] = field(default_factory=dict)
-    master_weights: bool = False
+    master_weights: bool | Literal["auto"] = False
     restore_point_dir: str | None = None
     audits: bool = False
     scales_half_weights: bool = False
@@ -83,11 +84,11 @@ def _valid(callback: str, name: str, value: Any) -> Any:
     """Return an option's value as a built-in type."""
     kind, allowed, description = _RULES[name]
     problem = f"{callback}({name}=...) must be {description}; got {value!r}."
-    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind in (Integral, Real)):
         raise TypeError(problem)
     if not allowed(value):
         raise ValueError(problem)
-    return {bool: bool, Integral: int, Real: float}.get(kind, os.fspath)(value)
+    return value if isinstance(value, bool) else {Integral: int, Real: float}.get(kind, os.fspath)(value)
 
 
 def _hint(callback: str, name: str, known: list[str]) -> str:
@@ -104,6 +105,8 @@ def merged(choices: Iterable[Mapping[str, Any]]) -> Options:
         for name, value in chosen.items():
             if name == "fp32_modules":
                 value = merge_pins(options.get(name, {}), value)
+            elif name == "master_weights" and options.get(name, value) != value:
+                value = True  # MasterWeights beside an AmpGuard
             elif options.get(name, value) != value:
                 raise ValueError(f"Two callbacks set {name}, to {options[name]!r} and {value!r}. Set it on one alone.")
             options[name] = value
@@ -112,7 +115,7 @@ def merged(choices: Iterable[Mapping[str, Any]]) -> Options:
 
 def with_every_ability(guard: str, keywords: Mapping[str, Any]) -> Options:
     """Return the options of a guard that does all that ``AmpGuard`` does."""
-    usual = Options(master_weights=True)
+    usual = Options(master_weights="auto")
     given = {name: keywords.get(name, getattr(usual, name)) for name in _USER_OPTIONS}
     chosen = checked(guard, given, keywords.keys() - given)
     return Options(**chosen, audits=True, may_pin=True, scales_half_weights=True)

@@ -7,14 +7,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
-from amp_recipes.audit.stalled_ema import StalledCopies
 from amp_recipes.audit.store import Original
 from amp_recipes.distributed.ranks import warn
 from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name, is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, Scope
 from amp_recipes.numerics.sharding import gathered_dtypes, units_of
 from amp_recipes.precision.loss_scale import LossScale, ScaleSettings
+from amp_recipes.precision.masters import lean
 from amp_recipes.precision.masters.masters import slots_in
 from amp_recipes.precision.pins import regions
 from amp_recipes.precision.pins.batch_cast import BatchCast
@@ -23,12 +24,13 @@ from amp_recipes.precision.pins.pins import Pins, merge_pins
 from amp_recipes.reporting.messages.phrases import listing, percent
 from amp_recipes.run.options import Options
 from amp_recipes.run.run_state import RunState
-from amp_recipes.snapshot.gradients import match_gradient_dtypes
+from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of
 from amp_recipes.torch_hooks import private_tensors
 from amp_recipes.tracing.origin import Site
 from amp_recipes.tracing.suspect import Sources
 
 T = TypeVar("T")
+_SHORT_SUM = 32  # batches; a sum of so many in bf16 is off by under 1% as a rule, and it stalls at 256
 _SMALL_WEIGHT = 2**12  # elements; the roundings of a larger one average out
 
 
@@ -42,7 +44,9 @@ class Precision:
 
     Attributes:
         masters: None unless they are asked for and the model has half-precision weights.
+        brings_autocast: Whether the half-precision weights run under autocast even without a pin.
         dtypes: The half-precision dtypes in which the model computes.
+        accumulated: The batches that have left gradients since the last update.
     """
 
     def __init__(
@@ -58,13 +62,17 @@ class Precision:
         self._options = options
         self._record = record
         self.scale = scale
+        self.accumulated = 0
         self.half_weight_dtypes = half_weight_dtypes(tree)
         self.dtypes = self.half_weight_dtypes | ({dtype, *gathered_dtypes(tree).values()} & set(HALF_DTYPES))
-        wanted = options.master_weights and self.half_weight_dtypes and not units_of(tree.root)
-        self.masters = record.masters if wanted else None
+        is_lean = options.master_weights == "auto" and torch.bfloat16 in self.half_weight_dtypes
+        is_lean &= not trains_in_fp16(tree)
+        record.masters.lean = is_lean
+        has_masters = bool(options.master_weights and self.half_weight_dtypes) and not units_of(tree.root)
+        self.masters = record.masters if is_lean or has_masters else None
+        self.brings_autocast = has_masters and not is_lean
         self.pins = Pins(tree, masters=self.masters, wrap_root=wrap_root)
         self.batch_cast = BatchCast()
-        self.stalled_copies = StalledCopies()
         for module in tree.modules.values():
             private_tensors.widen_metric_states(module)  # for good, since narrowing them again would corrupt their sums
         self._chosen = tree.resolve(options.fp32_modules)
@@ -94,6 +102,18 @@ class Precision:
     def fp32_fields(self) -> list[str]:
         """The fields of the batch that the host's cast leaves alone."""
         return self._record.fp32_fields
+
+    @property
+    def sums_in_fp32(self) -> bool:
+        """Whether half-precision gradients are accumulated in fp32, which takes more than their size again."""
+        is_short = self._record.masters.lean and self.scale is None and self.accumulated < _SHORT_SUM
+        return self.masters is not None and not is_short
+
+    def needs_masters(self, optimizer: Optimizer) -> bool:
+        """Whether masters stand in for its weights. A loss scale needs them, since it is taken off in fp32."""
+        if self._record.masters.lean:
+            return trains_half_weights(optimizer) and not (self.scale is None and lean.suits(optimizer))
+        return self.masters is not None
 
     def originals(self, batch: Iterable[Tensor]) -> list[Original]:
         """What was rounded before the step: the fields of its ``batch``, and small weights such as frequencies."""
@@ -139,7 +159,6 @@ class Precision:
 
     def remove(self, *, keep_pins: bool) -> None:
         """Leave the model as it would be without the guard, but for its pins if they are to be kept."""
-        self.stalled_copies.stop()
         self.save_scale()
         if keep_pins:
             make_lasting(self.pins)
@@ -151,6 +170,10 @@ class Precision:
 
 def half_weight_dtypes(tree: ModuleTree) -> set[torch.dtype]:
     return {weight.dtype for weight in tree.root.parameters()} & set(HALF_DTYPES)
+
+
+def trains_half_weights(optimizer: Optimizer) -> bool:
+    return any(weight.dtype in HALF_DTYPES and weight.requires_grad for weight in parameters_of([optimizer]))
 
 
 def trains_in_fp16(tree: ModuleTree) -> bool:

@@ -24,7 +24,7 @@ _MOST_SCALE_CHANGES = 10_000
 _MOST_STORED_INCIDENTS = 1000  # incidents.jsonl has them all
 PLAIN_FIELDS = (  # stored as they are
     *("fp32_modules", "fp32_fields", "without_tf32", "loss_scale", "scale_history", "until_audit"),
-    *("batches", "skipped_batches", "retried_steps", "skipped_in_a_row", "rollbacks"),
+    *("batches", "skipped_batches", "retried_steps", "skipped_in_a_row", "rollbacks", "lean_updates", "nudged"),
 )
 HISTORIES = {"course": LossHistory, "rule": RollbackRule, "rate_limit": LrCap, "gradients": GradientHistory}
 
@@ -40,6 +40,8 @@ class RunState(_stored.Stored):
         skipped_in_a_row: By rank; a rank's count goes back to zero when a batch of its own counts.
         loss_scale: The scale's state, as of the last change, save or load.
         until_audit: The training batches before the next audit.
+        lean_updates: Those so far, on which their rounding depends.
+        nudged: The names of the tensors whose updates by a rule of the user's are added up in fp32.
         restore_point: One from the midst of a spike, between two runs.
         ruined_by: Set when the optimizer has corrupted the weights, until the next run begins.
         replaying: Whether the step that is running has run before.
@@ -63,6 +65,8 @@ class RunState(_stored.Stored):
     rate_limit: LrCap = field(default_factory=LrCap)
     gradients: GradientHistory = field(default_factory=GradientHistory)
     rollbacks: int = 0
+    lean_updates: int = 0
+    nudged: list[str] = field(default_factory=list)
     restore_point: Mapping[str, Any] | None = None
     masters: Masters = field(default_factory=Masters)
     ruined_by: Incident | None = None
@@ -94,6 +98,10 @@ class RunState(_stored.Stored):
         self.batches += 1
         if counted and self.skipped_in_a_row:
             self.skipped_in_a_row = {rank: n for rank, n in self.skipped_in_a_row.items() if rank in skipping}
+
+    def count_lean_update(self) -> int:
+        self.lean_updates += 1
+        return self.lean_updates
 
     def count_rollback(self) -> None:
         self.rollbacks += 1

@@ -21,7 +21,16 @@ _COUNT = Annotated[int, Field(strict=True, ge=0), _FROM_NUMPY]
 _SIZE = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 _PINS = dict[StrictStr, Scope]
 _TENSORS = dict[StrictStr, pydantic.InstanceOf[Tensor]]
-_KEYED_BY_DATA = {"fp32_modules", "pins", "causes", "skipped_in_a_row", "masters", "optimizer_state", "tensors"}
+_KEYED_BY_DATA = {
+    "fp32_modules",
+    "pins",
+    "causes",
+    "skipped_in_a_row",
+    "masters",
+    "remainders",
+    "optimizer_state",
+    "tensors",
+}
 
 
 def _fields(extra: Any = "ignore", /, **fields: Any) -> Any:
@@ -71,8 +80,9 @@ State = _fields(
     format_version=_COUNT,
     **_HINTS | _STRICTER,
     restore_point=NotRequired[_fields(tensors=_TENSORS, rest=_REST)],
-    step=NotRequired[_COUNT],  # this and the next two are a plain loop's
+    step=NotRequired[_COUNT],  # this and the next three are a plain loop's
     masters=NotRequired[_TENSORS],
+    remainders=NotRequired[_TENSORS],
     optimizer_state=NotRequired[dict[StrictStr, _TENSORS]],
 )
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -10,10 +11,11 @@ from torch.optim import Optimizer
 
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.sharding import units_of, unsupported_sharding
+from amp_recipes.numerics.sharding import is_distributed, units_of, unsupported_sharding
 from amp_recipes.precision.pins.pins import first_quantized
 from amp_recipes.reporting.messages.phrases import as_text
 from amp_recipes.run.options import Options
+from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.torch_hooks import private_compile
 
 _SHARDS = "it cannot restore or pin a step whose weights are sharded in that way"
@@ -58,7 +60,7 @@ def check_model(model: nn.Module, tree: ModuleTree, options: Options, *, trains:
         if private_compile.uses_cuda_graphs(module) and not options.only_explains:
             refuse_cuda_graphs(tree.path_of(module) or "the model")
     if options.master_weights and trains and units_of(tree.root):
-        _refuse_half_shards(tree)
+        _refuse_half_shards(tree, (torch.float16,) if options.master_weights == "auto" else HALF_DTYPES)
 
 
 def refuse_cuda_graphs(user: str) -> NoReturn:
@@ -69,9 +71,9 @@ def refuse_cuda_graphs(user: str) -> NoReturn:
     )
 
 
-def _refuse_half_shards(tree: ModuleTree) -> None:
+def _refuse_half_shards(tree: ModuleTree, dtypes: tuple[torch.dtype, ...]) -> None:
     for name, weight in tree.root.named_parameters():
-        if weight.requires_grad and weight.dtype in HALF_DTYPES:
+        if weight.requires_grad and weight.dtype in dtypes:
             raise UnsupportedSetup(
                 f"Master weights do not support shards in half precision, such as {as_text(name)}. Keep the shards in "
                 f"fp32 and pass MixedPrecisionPolicy(param_dtype={weight.dtype}) to fully_shard, or set "
@@ -80,6 +82,12 @@ def _refuse_half_shards(tree: ModuleTree) -> None:
 
 
 def check_optimizer(optimizer: Optimizer, *, masters: bool) -> None:
+    weights = parameters_of([optimizer]) if masters else []
+    if any(is_distributed(weight) and weight.dtype in HALF_DTYPES and weight.requires_grad for weight in weights):
+        raise UnsupportedSetup(
+            f"{type(optimizer).__name__} needs master weights here, which do not support shards in bf16. Use one of "
+            "torch's optimizers without a loss scale, keep the shards in fp32, or set master_weights=False."
+        )
     if masters and hasattr(optimizer, "consolidate_state_dict"):
         raise UnsupportedSetup(
             f"Master weights do not support {type(optimizer).__name__}, which shards the half-precision weights. "

@@ -26,6 +26,9 @@ def attach_gradient(weight: Tensor, gradient: Tensor | None) -> None:
         weight.grad = gradient
     elif weight.dtype not in HALF_DTYPES:
         weight.grad = gradient.to(weight.dtype)
+    elif local_shard(gradient) is not gradient:  # a DTensor would keep its own shard through `.data`
+        weight.grad_dtype = None
+        weight.grad = gradient
     else:  # the setter insists on the weight's dtype
         weight.grad = holder = gradient.to(weight.dtype) if gradient.is_sparse else weight.data
         holder.data = gradient

@@ -57,6 +57,7 @@ class ModelState:
         self.steps = 0
         self._next_scan = 0
         self._scanned = False
+        self._own_dicts: list[dict[Any, Any]] = []
         self.refresh()
 
     def refresh(self) -> None:
@@ -84,6 +85,10 @@ class ModelState:
             for key in private_tensors.metric_state_names(module)
         ]
 
+    def keep_too(self, entries: dict[Any, Any]) -> None:
+        """Have each snapshot keep the entries of a dict of the guard's own."""
+        self._own_dicts.append(entries)
+
     def buffers(self) -> list[Slot]:
         return [Slot(prefix + key, holder, key) for prefix, holder in self._buffers for key in holder]
 
@@ -104,7 +109,7 @@ class ModelState:
 
     def keep(self, slots: list[Slot], saved: SavedObjects) -> list[Part]:
         """Keep what is small or known to change, and return the tensors that were left out."""
-        saved.keep_dicts(self._holders)
+        saved.keep_dicts(self._holders + self._own_dicts)
         for slot in self.metrics:
             if isinstance(state := slot.holder[slot.key], Tensor):
                 saved.keep(state)

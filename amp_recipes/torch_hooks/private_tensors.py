@@ -31,6 +31,15 @@ def set_data(tensor: Tensor, value: Tensor) -> None:
     vars(torch._C.TensorBase)["data"].__set__(tensor, value)
 
 
+def uncounted(tensor: Tensor) -> Tensor:
+    """``tensor.data``, for a subclass that overrides that property."""
+    return vars(torch._C.TensorBase)["data"].__get__(tensor)
+
+
+# A context in which no subclass's `__torch_function__` is called.
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+
+
 def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
     """``torch.cat`` of the flattened tensors, in one call that autograd does not see. A lone tensor is not copied."""
     with torch._C._AutoDispatchBelowADInplaceOrView():

@@ -170,7 +170,9 @@ def train(job: Job, rank: int) -> Result:
     setup, result = job.setup, Result()
     task = Task(setup) if job.guarded else ReferenceTask(job)
     faults = [SimulatedFault(job.fault, task)] if job.fault is not None and job.strikes else []
-    guards = [AmpGuard(init_scale=setup.loss_scale if setup.precision == "16-true" else None)] if job.guarded else []
+    scale = setup.loss_scale if setup.precision == "16-true" else None
+    # The reference has the arithmetic of masters, and no unguarded run has that of the lean update.
+    guards = [AmpGuard(init_scale=scale, master_weights=True)] if job.guarded else []
     callbacks = [*faults, _Recorder(job, result, guards[0] if guards else None), *guards]
     if faults and not guards:
         callbacks.append(_Onlooker(result))

@@ -4,4 +4,4 @@ defaults:
   - loss_scaling
 
 _target_: amp_recipes.AmpGuard
-master_weights: true
+master_weights: auto

@@ -1,6 +1,7 @@
 """What true half precision rounds before any step runs: the batch, buffers, and whatever accumulates."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -90,14 +91,17 @@ class Averaged(Toy):
 
 
 @pytest.mark.parametrize("update", [through_data, by_assignment, in_place])
-def test_an_average_that_never_moves_is_named_once_and_left_as_it_is(update):
-    guard, model, unwatched = AmpGuard(), Averaged(update, 0.001), Averaged(update, 0.001)
+def test_an_average_that_never_moves_is_named_once_and_cured(update):
+    guard, model, exact, unwatched = AmpGuard(), *(Averaged(update, 0.001) for _ in range(3))
     fit(model, guard, precision="bf16-true")
-    assert summary(guard) == [(7, "rounding", "ema.0", "reported")]
-    assert "updates of ema.0.weight are rounded away in bf16" in guard.incidents[0].message
+    assert [(cause, action) for _, cause, _, action in summary(guard)] == [("rounding", "pinned")]
+    assert re.search(r"updates of ema\.\S+ are rounded away in bf16", guard.incidents[0].message)
     assert {(type(weight), weight.dtype) for weight in model.ema.parameters()} == {(nn.Parameter, torch.bfloat16)}
     fit(unwatched, AmpGuard(audit_every=0), precision="bf16-true")
-    assert_same_state(model, unwatched)
+    assert_same_state(model.net, unwatched.net)
+    fit(exact.bfloat16().float(), precision="32-true")
+    cured, stalled = ((each.ema[2].weight - exact.ema[2].weight).norm() for each in (model, unwatched))
+    assert cured < stalled / 3
 
 
 @pytest.mark.parametrize(("update", "rate"), [(through_data, 0.3), (lambda *_: None, None)], ids=["moves", "teacher"])

@@ -301,7 +301,7 @@ def pipeline_stage(model):
 
 
 def half_shards(model):
-    return test_diagnose_sharded.fsdp2(model.bfloat16())
+    return test_diagnose_sharded.fsdp2(model.half())
 
 
 def refusal(rank, wrap):
@@ -316,7 +316,7 @@ def refusal(rank, wrap):
         (test_diagnose_sharded.fsdp1, "FSDP1"),
         (test_diagnose_sharded.tensor_parallel, "tensor parallelism"),
         (pipeline_stage, "pipeline parallelism"),
-        (half_shards, "MixedPrecisionPolicy(param_dtype=torch.bfloat16)"),
+        (half_shards, "MixedPrecisionPolicy(param_dtype=torch.float16)"),
     ],
 )
 def test_other_ways_to_shard_are_refused_by_name(pair, wrap, name):

@@ -44,7 +44,10 @@ def test_the_weights_the_masters_the_buffers_and_the_optimizer_go_back_exactly(p
     with Guard(net, dtype=dtype, **ROLL_BACK) as guard:
 
         def masters():
-            return {name: value for name, value in guard.state_dict()["masters"].items() if "running" not in name}
+            saved = guard.state_dict()
+            return {
+                name: value for name, value in (saved["masters"] | saved["remainders"]).items() if "running" not in name
+            }
 
         def state():
             return copy.deepcopy([net.state_dict(), optimizer.state_dict()["state"], masters()])

@@ -1,6 +1,6 @@
 """A loop as in torch's AMP examples, with `Guard` or with torch's own scaler and autocast."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -55,7 +55,7 @@ class PlainLoop(Driver):
 
             @guard.protect
             def forward_backward(batch):
-                with guard.autocast():
+                with nullcontext() if self.precision == "bf16-true" else guard.autocast():
                     loss = self.loss(net, batch) / self.accumulate
                 scaler.scale(loss).backward()
                 return loss

@@ -65,7 +65,7 @@ def test_a_backward_pass_that_bypasses_the_scaler_is_refused(backward):
     ("weights", "dtype", "left_out"), [(FP32, FP16, "loss scale"), (FP16, FP16, "loss scale"), (BF16, BF16, "master")]
 )
 def test_a_direct_step_that_leaves_out_the_scale_or_the_masters_is_refused(weights, dtype, left_out):
-    guard = guarded(model := mlp().to(weights), dtype)
+    guard = guarded(model := mlp().to(weights), dtype, master_weights=True)
     guard.run(passes(guard, model), *batches(dtype=weights)[0])
     with pytest.raises(UsageError, match=f"SGD.step was called directly, which leaves out the guard's {left_out}"):
         sgd(model).step()

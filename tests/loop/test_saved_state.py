@@ -43,7 +43,7 @@ def assert_same_run(first, second):
     first, second = first.save(), second.save()
     for state in (first, second):
         state["tensors"] = [state["model"], state["optimizer"]["state"], state["guard"].pop("masters")]
-        state["tensors"].append(state["guard"].pop("optimizer_state"))
+        state["tensors"] += [state["guard"].pop("optimizer_state"), state["guard"].pop("remainders")]
     torch.testing.assert_close(first["tensors"], second["tensors"], rtol=0, atol=0)
     assert first["guard"] == second["guard"]
 

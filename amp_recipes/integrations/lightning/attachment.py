@@ -26,12 +26,11 @@ from amp_recipes.integrations.lightning.host import TrainerDdp, TrainerHost, che
 from amp_recipes.integrations.lightning.loggers import TrainerReporter
 from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.stepping import PluginContexts, Stepping
-from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.precision.masters.optimizer_state import loading_whole
 from amp_recipes.run.options import Options
 from amp_recipes.run.precision import half_weight_dtypes
 from amp_recipes.run.run_state import RunState
 from amp_recipes.run.support import UnsupportedSetup
-from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.torch_hooks.patching import patch
 
 
@@ -190,7 +189,7 @@ class Attachment:
             rank_zero_warn(
                 "detect_anomaly=True no longer raises on NaN gradients: the guard handles them. Turn it off."
             )
-        if masters is not None and together:
+        if masters is not None and together and not session.parallel.is_sharded:
             session.parallel.ranks.broadcast(masters.tensors(self._module))  # DDP has shared only the rounded values
 
     # Checkpoints
@@ -216,18 +215,17 @@ class Attachment:
         original(loaded, *args, **kwargs)
         if self._fitting and self._trainer.ckpt_path:
             self.session.resumed_from(self._trainer.ckpt_path, self._module, step=loaded.get("global_step", 0))
+            checkpoint.read_remainders(self._record, self._trainer, self._trainer.ckpt_path)
         if self._options.master_weights and "state_dict" in loaded:  # a sharded one has gone straight to the model
             widen_averaged_models(self._trainer)  # their state is loaded next
             weights = checkpoint.trained_weights(loaded) if self._fitting else loaded["state_dict"]
             self._record.masters.offer_state(self._module, weights)
 
     def _load_optimizers(self, original: Callable[[dict[str, Any]], None], loaded: dict[str, Any]) -> None:
-        """An optimizer casts the state that it loads to its weights' dtype, so show it the masters."""
-        masters = self.session.precision.masters if self.session.prepared else None
+        has_masters = self.session.prepared and self.session.precision.masters is not None
         with ExitStack() as stack:
-            for optimizer in self._trainer.optimizers if masters is not None else ():
-                half = [p for p in parameters_of([optimizer]) if p.dtype in HALF_DTYPES and p.requires_grad]
-                stack.enter_context(self._record.masters.in_optimizer(optimizer, half))
+            for optimizer in self._trainer.optimizers if has_masters else ():
+                stack.enter_context(loading_whole(optimizer))
             original(loaded)
 
     def _model_state(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -245,4 +243,5 @@ class Attachment:
         with session.saving(filepath, one_file=one_file) if session.running else nullcontext(filepath) as path:
             saved[checkpoint.KEY] = session.state_dict()
             original(saved, path, *args, **kwargs)
+            checkpoint.write_remainders(self._record, self._trainer, path)
         checkpoint.write_pins(self._trainer, self._record, filepath)

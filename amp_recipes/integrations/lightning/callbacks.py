@@ -162,7 +162,8 @@ class AmpGuard(GuardCallback):
         restore_point_dir: A local directory for the copy that a rollback needs, in the place of host memory.
         fp32_modules: Modules to run in fp32 from the start: paths and globs, or a mapping from path to scope.
         max_fp32_share: The largest share of the weights that may be pinned.
-        master_weights: If False, half-precision weights are updated in their own dtype.
+        master_weights: ``"auto"`` updates bf16 weights in fp32 at 2 more bytes each, and gives fp16 weights fp32
+            masters. True gives masters to both. If False, they are updated in their own dtype.
         init_scale: The first loss scale. A checkpoint's scale wins over it.
         growth_factor: What the loss scale is multiplied by when it grows.
         backoff_factor: What the loss scale is multiplied by after an overflow.
@@ -184,7 +185,7 @@ class AmpGuard(GuardCallback):
         restore_point_dir: str | None = None,
         fp32_modules: ModuleChoice = (),
         max_fp32_share: float = 1.0,
-        master_weights: bool = True,
+        master_weights: bool | Literal["auto"] = "auto",
         init_scale: float | None = None,
         growth_factor: float | None = None,
         backoff_factor: float | None = None,

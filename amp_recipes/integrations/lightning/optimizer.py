@@ -21,6 +21,7 @@ from amp_recipes.integrations.lightning.package import classes
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.ops import written_tensors
+from amp_recipes.precision.masters import lean
 from amp_recipes.snapshot.gradients import attach_gradient, multiply_gradients, parameters_of
 from amp_recipes.torch_hooks import private_ops, private_tensors, private_training
 from amp_recipes.torch_hooks.patching import patch
@@ -64,8 +65,8 @@ class _NoUpdate(BaseException):
 
 
 def _calls_closure_first(optimizer: Optimizer) -> bool:
-    """Only torch's own ``step`` is known to. Any other may move the weights before, as SAM's does."""
-    return type(optimizer).step.__module__.startswith("torch.")
+    """Torch's own ``step`` is known to, and a few more. Another may move the weights before, as SAM's does."""
+    return type(optimizer).step.__module__.startswith("torch.") or lean.knows(optimizer)
 
 
 @contextmanager

@@ -86,7 +86,7 @@ class Stepping:
         # A manual backward pass in some other hook is not guarded, but its gradients must be unscaled like the rest.
         precision = self._session.precision
         scale = precision.scale.value if precision.scale and precision.scale.scaler and not self._automatic else 1.0
-        gradients = Gradients(parameters_of(self._trainer.optimizers), in_fp32=precision.masters is not None)
+        gradients = Gradients(parameters_of(self._trainer.optimizers), in_fp32=precision.sums_in_fp32)
         gradients.before_backward(factor=scale, reduced=self._trainer.world_size > 1)
         original(loss, *args, **kwargs)
         gradients.after_backward(widen=True)
@@ -124,7 +124,7 @@ class PluginContexts:
         self._device = device.type
 
     def step_context(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
-        half_weights = self._precision.masters is not None or self._precision.batch_cast.is_wide
+        half_weights = self._precision.brings_autocast or self._precision.batch_cast.is_wide
         return self._with_pins(original, half_weights) if half_weights or self._precision.pins.any else original()
 
     def backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

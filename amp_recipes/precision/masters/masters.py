@@ -1,4 +1,4 @@
-"""fp32 master copies of weights that are held in fp16 or bf16."""
+"""The fp32 values of weights that are held in fp16 or bf16."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,9 +11,12 @@ from torch.optim import Optimizer
 from amp_recipes.numerics import foreach
 from amp_recipes.numerics.finite import HALF_DTYPES, fusable_groups, is_dense
 from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.numerics.sharding import is_distributed
 from amp_recipes.precision.masters.handover import Block, Handover
+from amp_recipes.precision.masters.remainders import remainder_of, with_remainder
 from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.torch_hooks import private_tensors
+from amp_recipes.torch_hooks.private_fsdp import local_shard
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its parameters or buffers
 
@@ -32,7 +35,14 @@ class Masters:
     The model has the last word: where a weight is no longer its master rounded, someone has written to it (a clamp, a
     moving average, ``load_state_dict``), and the master follows.
 
+    A bf16 tensor may have a remainder in place of a master. That of a sharded weight is this rank's.
+
     A parameter is known by its identity. A buffer is known by its ``slot``, since ``Module.to`` replaces it.
+
+    Attributes:
+        lean: Whether this run's weights that train get remainders.
+        nudged: The remainders or masters of the tensors that a rule of the user's updates. An entry is replaced and
+            never written to, so a copy of this dict is enough to undo a step.
     """
 
     _blocks: tuple[Block, ...] = ()  # on an accelerator
@@ -40,13 +50,42 @@ class Masters:
 
     def __init__(self) -> None:
         self._masters: dict[int | Slot, nn.Parameter] = {}
+        self._remainders: dict[int | Slot, Tensor] = {}
         self._weights: dict[int | Slot, Tensor] = {}  # holding a parameter keeps its id from being reused
+        self.nudged: dict[int | Slot, Tensor] = {}
+        self.lean = False
 
     def offer(self, tensor: Tensor, exact: Tensor, slot: Slot | None = None) -> None:
         """Make ``exact`` the master of ``tensor``. That of a frozen weight or a buffer waits in the host's memory."""
-        if is_dense(exact) and is_dense(tensor) and exact.dtype == torch.float32 and exact.shape == tensor.shape:
-            self._master(tensor, slot).data = exact.detach() if tensor.requires_grad else exact.detach().cpu()
+        shard = local_shard(tensor)
+        if not (is_dense(exact) and is_dense(shard) and exact.dtype == torch.float32 and exact.shape == shard.shape):
+            return
+        with private_tensors.without_subclass_overrides():
+            exact = exact.detach()
+        had_remainder = _key(tensor, slot) in self._remainders
+        self._forget(tensor, slot)
+        if self.lean and tensor.requires_grad and (had_remainder or not exact.is_cpu):
+            self._remainders[self._hold(tensor, slot)] = remainder_of(exact)
+        else:
+            self._master(tensor, slot).data = exact if tensor.requires_grad else exact.cpu()
             self._unshared = frozenset()
+
+    def nudge(self, tensor: Tensor, exact: Tensor, slot: Slot) -> None:
+        """Keep ``exact``, which ``tensor`` holds rounded, beside it on its device."""
+        self.nudged[self._hold(tensor, slot)] = remainder_of(exact) if tensor.dtype is torch.bfloat16 else exact
+
+    def remainder(self, weight: Tensor) -> Tensor:
+        """That of a bf16 weight, laid out like it, to be updated in place. It takes the place of the master."""
+        shard = local_shard(weight)
+        remainder = self._remainders.get(id(weight))
+        if remainder is None or _form(remainder) != _form(shard):
+            remainder = torch.zeros_like(shard, dtype=torch.int16)
+            if (beside := self._beside(weight, None)) is not None:
+                is_remainder = beside.dtype is torch.int16
+                remainder.copy_(beside if is_remainder else remainder_of(self.value(weight, device="cpu")))
+            self._forget(weight, None)
+            self._remainders[self._hold(weight, None)] = remainder
+        return remainder
 
     @contextmanager
     def narrowing(self, model: nn.Module) -> Iterator[None]:
@@ -64,20 +103,21 @@ class Masters:
             if tensor.dtype in HALF_DTYPES and isinstance(exact, Tensor) and exact.dtype == torch.float32:
                 self.offer(tensor, exact.clone(), slot)
 
-    def value(self, tensor: Tensor, slot: Slot | None = None) -> Tensor:
-        """The best fp32 value of ``tensor``."""
-        held = tensor.detach()
-        master = self._masters.get(_key(tensor, slot))
-        if master is None or master.shape != held.shape:
+    def value(self, tensor: Tensor, slot: Slot | None = None, *, device: str | None = None) -> Tensor:
+        """The best fp32 value of ``tensor``, or of this rank's shard, on ``device`` or else on its own."""
+        with private_tensors.without_subclass_overrides():  # a nudged tensor's would ask for this value again
+            held = local_shard(tensor).detach().to(device=device)
+        if (beside := self._beside(tensor, slot)) is None:
             return held.float()
-        exact = master.detach().to(held.device)
-        return torch.where(exact.to(held.dtype) == held, exact, held)
+        beside = beside.detach().to(held.device)
+        if beside.dtype is torch.int16:
+            return with_remainder(held, beside)
+        return torch.where(beside.to(held.dtype) == held, beside, held)
 
     def take(self, tensor: Tensor, slot: Slot | None = None) -> Tensor:
         """The best fp32 value of ``tensor``, which from now on holds that value itself."""
         value = self.value(tensor, slot)
-        self._masters.pop(_key(tensor, slot), None)
-        self._weights.pop(_key(tensor, slot), None)
+        self._forget(tensor, slot)
         return value
 
     def fill_state(self, model: nn.Module, state: dict[str, Any]) -> None:
@@ -86,38 +126,53 @@ class Masters:
         They go to the host, since the device may have no room for a second copy, and so the other entries do too.
         """
         entries = [(name, tensor, slot) for name, tensor, slot in _entries(model) if name in state]
-        filled = {id(t) for _, t, slot in entries if t.dtype in HALF_DTYPES and _key(t, slot) in self._masters}
+        filled = {id(t) for _, t, slot in entries if is_dense(t) and self._beside(t, slot) is not None}
         values: dict[int, Tensor] = {}  # so that tied weights stay tied
         for name, tensor, slot in entries if filled else ():
             if id(tensor) in filled or (is_dense(tensor) and not tensor.is_cpu):
                 if id(tensor) not in values:
-                    values[id(tensor)] = (self.value(tensor, slot) if id(tensor) in filled else state[name]).cpu()
+                    is_filled = id(tensor) in filled
+                    values[id(tensor)] = self.value(tensor, slot, device="cpu") if is_filled else state[name].cpu()
                 state[name] = values[id(tensor)]
 
-    def exact_values(self, model: nn.Module, widened: Iterable[Tensor]) -> dict[str, Tensor]:
-        """Copies, on the host and by ``state_dict`` name, of the masters and of the tensors that pins have widened."""
+    def state_dict(self, model: nn.Module, widened: Iterable[Tensor]) -> dict[str, dict[str, Tensor]]:
+        """Copies, on the host and by ``state_dict`` name. The tensors that pins have ``widened`` count as masters."""
         wanted = set(map(id, widened))
-        values = {}
+        state: dict[str, dict[str, Tensor]] = {"masters": {}, "remainders": {}}
+        copies: dict[int, Tensor] = {}  # so that a tied weight is stored once
         for name, tensor, slot in _entries(model):
-            if id(tensor) in wanted or (tensor.dtype in HALF_DTYPES and _key(tensor, slot) in self._masters):
-                values[name] = self.value(tensor, slot).to("cpu", copy=id(tensor) in wanted)
-        return values
+            beside = self._beside(tensor, slot)
+            if beside is None and id(tensor) not in wanted:
+                continue
+            is_remainder = beside is not None and beside.dtype is torch.int16
+            if id(tensor) not in copies:
+                source = beside if beside is not None and is_remainder else self.value(tensor, slot)
+                copies[id(tensor)] = source.to("cpu", copy=is_remainder or id(tensor) in wanted)
+            state["remainders" if is_remainder else "masters"][name + _part_of(tensor)] = copies[id(tensor)]
+        return state
+
+    def load_state_dict(self, model: nn.Module, state: Mapping[str, Any]) -> None:
+        """It may come before the model has loaded its own state."""
+        self._remainders.clear()
+        self.nudged.clear()
+        self.offer_state(model, state.get("masters", {}))
+        for name, tensor, slot in _entries(model):
+            remainder = state.get("remainders", {}).get(name + _part_of(tensor))
+            if remainder is not None and remainder.dtype is torch.int16:
+                self._forget(tensor, slot)
+                self._remainders[self._hold(tensor, slot)] = remainder.to("cpu", copy=True)
 
     def tensors(self, model: nn.Module) -> list[Tensor]:
-        """The up-to-date masters of the half-precision weights that train."""
-        return [self._current(p).data for p in model.parameters() if p.dtype in HALF_DTYPES and p.requires_grad]
+        """What lies beside the half-precision weights that train, up to date, in dtypes that a collective takes."""
+        weights = [p for p in model.parameters() if p.dtype in HALF_DTYPES and p.requires_grad]
+        return [self.remainder(p).view(torch.bfloat16) if self.lean else self._current(p).data for p in weights]
 
     def move_to_host(self) -> None:
         self._blocks = ()
         for master in self._masters.values():
             master.data = master.data.cpu()
-
-    @contextmanager
-    def in_optimizer(self, optimizer: Optimizer, weights: list[Tensor]) -> Iterator[dict[int, nn.Parameter]]:
-        """Let the masters of ``weights`` stand in for them in the optimizer's groups and state."""
-        masters = {id(weight): self._current(weight) for weight in weights}
-        with _standing_in(optimizer, weights, masters):
-            yield masters
+        for held in (self._remainders, self.nudged):
+            held.update({key: tensor.cpu() for key, tensor in held.items()})
 
     @contextmanager
     def updating(self, optimizer: Optimizer, tree: ModuleTree, *, keep_dtype: bool) -> Iterator[None]:
@@ -180,10 +235,27 @@ class Masters:
 
     def _master(self, tensor: Tensor, slot: Slot | None = None) -> nn.Parameter:
         if (key := _key(tensor, slot)) not in self._masters:
-            self._masters[key] = nn.Parameter(torch.empty(0, dtype=torch.float32, device="cpu"))
-            if key is not slot:
-                self._weights[key] = tensor
+            has_remainder = key in self._remainders
+            exact = self.take(tensor, slot) if has_remainder else torch.empty(0, dtype=torch.float32, device="cpu")
+            self._masters[self._hold(tensor, slot)] = nn.Parameter(exact)
         return self._masters[key]
+
+    def _beside(self, tensor: Tensor, slot: Slot | None) -> Tensor | None:
+        """Its remainder or its master. None too if it has been given another dtype or shape since."""
+        key = _key(tensor, slot)
+        found = self.nudged.get(key, self._remainders.get(key, self._masters.get(key)))
+        if found is None or found.shape != local_shard(tensor).shape:
+            return None
+        return found if tensor.dtype in ((torch.bfloat16,) if found.dtype is torch.int16 else HALF_DTYPES) else None
+
+    def _hold(self, tensor: Tensor, slot: Slot | None) -> int | Slot:
+        if (key := _key(tensor, slot)) is not slot:
+            self._weights[key] = tensor
+        return key
+
+    def _forget(self, tensor: Tensor, slot: Slot | None) -> None:
+        for held in (self.nudged, self._remainders, self._masters, self._weights):
+            held.pop(_key(tensor, slot), None)
 
     def _current(self, tensor: Tensor) -> nn.Parameter:
         value = self.value(tensor)
@@ -192,15 +264,19 @@ class Masters:
         return master
 
 
-def match_optimizer_state(optimizer: Optimizer, *, with_masters: bool) -> None:
-    """Widen the half-precision state of weights that are updated in fp32: a pin may have come after it was made."""
-    for weight, state in optimizer.state.items():
-        if isinstance(state, dict) and (with_masters or weight.dtype == torch.float32):
-            state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF_DTYPES})
-
-
 def _key(tensor: Tensor, slot: Slot | None) -> int | Slot:
     return id(tensor) if slot is None or isinstance(tensor, nn.Parameter) else slot
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.device
+
+
+def _part_of(tensor: Any) -> str:
+    """What sets the name of this rank's shard apart."""
+    if not is_distributed(tensor):
+        return ""
+    return f"[shard {tensor.device_mesh.get_coordinate()[-1]} of {tensor.device_mesh.size(-1)}]"
 
 
 def _entries(model: nn.Module) -> list[tuple[str, Tensor, Slot | None]]:

@@ -39,7 +39,7 @@ class Pins:
     """Applies pins to a model, tries further ones, and takes them all off again.
 
     Args:
-        masters: Where the fp32 values of half-precision weights are kept. With them, norm layers are fp32 too.
+        masters: Where the fp32 values of half-precision weights are kept. Unless lean, they make norms fp32 too.
         wrap_root: False if the caller enters :meth:`step_region` itself, so the root module can keep its class.
         on_cast: Makes the pins the model's own, which other ``Pins`` leave in place. See :class:`PinMode`.
 
@@ -228,7 +228,8 @@ class Pins:
             return self._weight_dtype is not None or any(p.requires_grad for p in weights.own_weights(module))
 
         found = {path: m for path, m in self.tree.modules.items() if isinstance(m, kinds) and path in self._half}
-        return [path for path, module in found.items() if pinned or (self.masters is not None and trains(module))]
+        has_masters = self.masters is not None and not self.masters.lean
+        return [path for path, module in found.items() if pinned or (has_masters and trains(module))]
 
     def _set_modes(self, modes: Mapping[str, PinMode]) -> None:
         modules = self.tree.modules
