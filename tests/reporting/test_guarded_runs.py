@@ -1,7 +1,6 @@
 """What a user's own Trainer gets from adding AmpGuard."""
 
 import math
-import sys
 
 import pytest
 import torch
@@ -117,11 +116,12 @@ class CorruptRankOne(Callback):
             batch.fill_(math.nan)
 
 
-@pytest.mark.cpu_only("the simulated device has no collectives")
-def test_rank_zero_logs_another_ranks_incident_and_that_rank_saves_its_batch(tmp_path):
-    # A fork saves importing torch twice more, but is not safe once autograd has started a GPU's threads.
-    strategy = "ddp_fork" if sys.platform == "linux" and not torch.cuda.is_available() else "ddp_spawn"
-    fit(tmp_path, [1.0] * 6, CorruptRankOne(), AmpGuard(save_batches=1), strategy=strategy, devices=2)
+def fit_with_rank_one_corrupt(rank, folder):
+    fit(folder, [1.0] * 6, CorruptRankOne(), AmpGuard(save_batches=1), strategy="ddp", devices=2)
+
+
+def test_rank_zero_logs_another_ranks_incident_and_that_rank_saves_its_batch(pair, tmp_path):
+    pair.run(fit_with_rank_one_corrupt, tmp_path)
     assert [(incident.rank, incident.step) for incident in read_incidents(tmp_path)] == [(1, 1)]
     (file,) = tmp_path.glob("batch-*.pt")
     assert file.name == "batch-rank1-1-train-step1.pt"
