@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from amp_recipes import remove_pins
 from tests.hosts.hugging_face import forget_accelerate, logged, story
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -81,5 +82,5 @@ def test_the_trainer_pins_one_layer_and_learns_where_the_unguarded_one_logs_zero
         losses = logged(found["trainer"])
     assert 0 < losses[-1] < 0.9 * losses[0] and list(guard.fp32_modules) == ["model.layers.1.mlp.down_proj"]
 
-    unguarded = found["Trainer"](found["model"], found["arguments"], train_dataset=found["texts"])
+    unguarded = found["Trainer"](remove_pins(found["model"]), found["arguments"], train_dataset=found["texts"])
     assert unguarded.train().training_loss == 0

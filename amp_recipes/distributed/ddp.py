@@ -4,6 +4,7 @@ Only a step's first attempt goes through DDP. Replays call the module itself, an
 gradients by hand, so the reducer never sees a backward pass that it did not expect.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -50,6 +51,7 @@ class Ddp(Parallel):
         self.wrapper = wrapper
         self._pins = pins
         self._retyped = retyped
+        self._shared_pins = pins.mapping
         self._retired = False
         self._bypassed = False
         self._watch = wrapper.register_forward_pre_hook(_note_call)
@@ -96,6 +98,17 @@ class Ddp(Parallel):
             # The new reducer would not know which weights the micro-batches so far have used.
             self.ranks.average_gradients(weights)
         self._replace_reducer()
+
+    @override
+    def drop_unshared_pins(self) -> None:
+        alone = {path: scope for path, scope in self._pins.mapping.items() if self._shared_pins.get(path) != scope}
+        if alone and self.ranks.size > 1 and self._retyped != self._pins.retyped:
+            self._pins.apply(self._shared_pins)
+            warnings.warn(
+                f"The pins of {list(alone)} come off: this rank found them alone, and DDP needs the same dtypes on "
+                "every rank. Once you are done with DDP, call keep_in_fp32(model, guard.fp32_modules).",
+                stacklevel=2,
+            )
 
     @override
     def release(self) -> None:
@@ -166,6 +179,7 @@ class Ddp(Parallel):
         self._watch = self.wrapper.register_forward_pre_hook(_note_call)
         self._retired = False
         self._retyped = self._pins.retyped
+        self._shared_pins = self._pins.mapping
 
     def _retire(self) -> None:
         if not self._retired:

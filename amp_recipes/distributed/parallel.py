@@ -117,6 +117,9 @@ class Parallel:
     def rebuild(self, weights: Sequence[Tensor]) -> None:
         """Put the wrapper in working order again, on all ranks together."""
 
+    def drop_unshared_pins(self) -> None:
+        """At the end of a run, which is no collective, take off the pins with which the ranks could not train on."""
+
     def release(self) -> None:
         """Leave the wrapper fit for use without the guard. It is no collective: a rank may be on its way out."""
 

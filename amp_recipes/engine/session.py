@@ -172,6 +172,8 @@ class Session:
                 stack.callback(self.precision.remove, keep_pins=self.closed)
             if self.running and not device_lost:
                 stack.callback(self._half_weights.stop)
+            if self.running and self.closed and not device_lost:
+                stack.callback(self.parallel.drop_unshared_pins)
             if self.running:
                 stack.callback(self._divergence.close)
             self.prepared = False

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from amp_recipes import NumericsError, keep_in_fp32
+from amp_recipes import NumericsError, keep_in_fp32, remove_pins
 from tests.audit.models import Waves
 from tests.hosts.conftest import HOSTS
 from tests.hosts.driver import assert_same_training, sgd, squared_error
@@ -49,7 +49,7 @@ def test_an_overflow_is_pinned_and_the_run_equals_one_pinned_by_hand(host, accum
     assert run.guard.incidents[0].phase == "forward"
     by_hand = host(keep_in_fp32(overflowing_mlp(), ["0"]), accumulate=accumulate, options=None)
     assert_same_training(run, by_hand.train(regression()))
-    assert type(run.net[0]) is nn.Linear
+    assert type(remove_pins(run.net)[0]) is nn.Linear
 
 
 def test_an_overflow_in_the_backward_pass_that_no_scale_cures_is_pinned(host):
