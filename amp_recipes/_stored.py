@@ -79,7 +79,7 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
         state = _from_format_1(dict(state))
     if state["format_version"] < 3:
         state = {**state, "gradients": {"norms": [], "outliers": []}, "without_tf32": bool(state.get("fp32_modules"))}
-        state |= {"lean_updates": 0, "nudged": []}
+        state |= {"lean_updates": 0, "nudged": [], "companion_pins": {}}
     return state
 
 

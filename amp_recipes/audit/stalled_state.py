@@ -116,7 +116,9 @@ class StalledState:
     def _candidates(self, trained: Iterable[Tensor]) -> list[_Watched]:
         tree = self._state.tree
         found = []
-        for (module, key), tensor in slots_in(tree.root):
+        of_companions = [pair for companion in tree.companions.values() for pair in slots_in(companion)]
+        frozen = [(slot, tensor) for slot, tensor in of_companions if not tensor.requires_grad]
+        for (module, key), tensor in (*slots_in(tree.root), *frozen):
             own = private_tensors.own_parameters if isinstance(tensor, nn.Parameter) else private_tensors.own_buffers
             name = f"{tree.path_of(module)}.{key}".removeprefix(".")
             found.append(_Watched(name, Slot(name, own(module), key), (module, key), tensor))

@@ -7,8 +7,7 @@ from dataclasses import replace
 from amp_recipes.diagnosis.inspection import names_half_precision
 from amp_recipes.diagnosis.outcome import Outcome, Trial
 from amp_recipes.diagnosis.replay import Replayable, replay
-from amp_recipes.numerics.module_tree import Scope, ancestors
-from amp_recipes.precision.pins.pins import merge_pins
+from amp_recipes.numerics.module_tree import Scope, ancestors, merge_pins
 from amp_recipes.tracing.meter import FP16_MAX
 
 WHOLE_MODEL: Mapping[str, Scope] = {"": "all"}
@@ -75,7 +74,7 @@ class PinSearch:
         """Pin the culprit with its children, or the first of its ancestors that cures the step, short of the root."""
         culprit = (failure.origin.site.module if failure.origin else None) or ""
         for path in (culprit, *ancestors(culprit)):
-            if path and self._run({path: "all"}).ok:
+            if path and path in self._step.pins.tree.modules and self._run({path: "all"}).ok:
                 return {path: "all"}
         return None
 

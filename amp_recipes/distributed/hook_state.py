@@ -1,8 +1,5 @@
 """Keep a failed step out of what DDP's communication hook remembers, such as the error that it feeds back."""
 
-import inspect
-from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch.distributed as dist
@@ -10,8 +7,9 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 
 from amp_recipes.incident import UsageError
-from amp_recipes.snapshot.holders import Holder
+from amp_recipes.snapshot.reach import Reach
 from amp_recipes.snapshot.saved_objects import SavedObjects
+from amp_recipes.snapshot.slots import Closure, Slot
 from amp_recipes.torch_hooks import private_ddp
 
 _STEPS_TO_SETTLE = 2  # a new reducer changes its buckets after its first step
@@ -32,7 +30,8 @@ class HookState:
         self._model = model
         self._power_sgd = state if isinstance(state, PowerSGDState) else None
         self._state = None if isinstance(state, PowerSGDState | dist.ProcessGroup) else state
-        self._reached = _reached_by(hook)
+        reach = Reach(hook, Closure(hook), {})
+        self._reached = [*reach.variables.values(), *reach.attributes.values()]
         self._first = self._copy(reached=[])  # what the function names may be the loop's, which goes on
         self._latest = self._copy(self._reached)
 
@@ -54,41 +53,13 @@ class HookState:
         if (state := self._power_sgd) is not None:
             state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + _STEPS_TO_SETTLE)
 
-    def _copy(self, reached: list[Any]) -> SavedObjects:
+    def _copy(self, reached: list[Slot]) -> SavedObjects:
         if self._state is None and not reached:
             return SavedObjects()
         saved = SavedObjects(spared=self._model.parameters())
         saved.keep(self._state)
-        for value in reached:
-            if isinstance(value, FunctionType):
-                saved.keep_holder(value, _VARIABLES)
-                saved.keep(tuple(_VARIABLES.parts(value)), library_objects=False)
-            else:
-                saved.keep(value, library_objects=False)
+        for slot in reached:
+            saved.keep_slot(slot)
+            saved.keep(slot.read(), library_objects=False)
         saved.seal()
         return saved
-
-
-def _reached_by(hook: Any) -> list[Any]:
-    """Return the objects and functions of which a hook is made. torch's own functions keep no state."""
-    if isinstance(hook, partial):
-        return [*hook.args, *hook.keywords.values(), *_reached_by(hook.func)]
-    if inspect.ismethod(hook):
-        return [hook.__self__, *_reached_by(hook.__func__)]
-    if inspect.isfunction(hook) and hook.__module__.startswith("torch."):  # it may wrap one of the user's
-        return [part for inner in inspect.getclosurevars(hook).nonlocals.values() for part in _reached_by(inner)]
-    return [hook]
-
-
-def _values_of_variables(function: FunctionType) -> list[Any]:
-    variables = inspect.getclosurevars(function)
-    return [*variables.nonlocals.values(), *variables.globals.values()]
-
-
-def _restore_variables(function: FunctionType, saved: inspect.ClosureVars) -> None:
-    function.__globals__.update(saved.globals)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        cell.cell_contents = saved.nonlocals[name]
-
-
-_VARIABLES = Holder(_values_of_variables, inspect.getclosurevars, _restore_variables)

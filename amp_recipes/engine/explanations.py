@@ -24,6 +24,13 @@ def what_was_left(names: Sequence[str]) -> str:
     )
 
 
+def what_ran_again(names: Sequence[str]) -> str:
+    return (
+        f"The step ran more than once, and so did what it does to {listing(names)}. "
+        "To do that once for each batch, ask guard.replaying."
+    )
+
+
 def what_was_done(
     verdict: Verdict, remedy: Remedy, facts: Facts, policy: Policy, *, has_updated: bool, left: Sequence[str]
 ) -> str:

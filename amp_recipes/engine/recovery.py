@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from amp_recipes.diagnosis.replay import MemoryShort, agreed, bad_fields, replay
 from amp_recipes.diagnosis.verdict import Verdict
 from amp_recipes.distributed.ranks import CollectiveReached, OutOfStep
 from amp_recipes.engine.divergence_watch import DivergenceWatch
-from amp_recipes.engine.explanations import AUDIT_GAVE_WAY, what_was_left
+from amp_recipes.engine.explanations import AUDIT_GAVE_WAY, what_ran_again, what_was_left
 from amp_recipes.engine.outliers import judge_rescue
 from amp_recipes.engine.remedies import Decision, Remedies
 from amp_recipes.engine.step import Attempt, Step
@@ -41,6 +42,7 @@ class Recovery:
         self._divergence = divergence
         self._remedies = remedies
         self._retries = 0
+        self._had_incident = False
         self._said_left: set[str] = set()
 
     def recover(self, attempt: Attempt) -> None:
@@ -67,24 +69,38 @@ class Recovery:
         if left := self._newly_left():
             outcome = "run again" if self._policy.replay else "dropped for its overflow, as by a GradScaler"
             self._setup.journal.say(step.number, f"the batch was {outcome}. {what_was_left(left)}")
+        if self._policy.replay and not self._had_incident:
+            self._say_what_ran_again()
+
+    def _say_what_ran_again(self) -> None:
+        """Say it once for each name, after replays that found nothing, as those of an audit may."""
+        said = self._step.state.companions.said_to_repeat
+        if new := [name for name in self._repeated() if name not in said]:
+            said.update(new)
+            self._setup.journal.say(self._step.number, f"the batch was checked by a replay. {what_ran_again(new)}")
 
     def _until_it_ends(self, attempt: Attempt) -> None:
         step = self._step
         drawn = RandomState(*step.state.devices)
+        draws_anew = step.snapshot.random.would_draw_anew()
         among_others = step.ranks.size < self._parallel.ranks.size
         if attempt.error is not None and among_others and not self._runs_alone(attempt):
             raise attempt.error  # the other ranks wait in a collective of the step's own
         for round_number in itertools.count():
             failure = self._failure_of(attempt)
-            if round_number == 0 and failure.forward_ok and not failure.ok and self._unrestored():
+            if round_number == 0 and any(step.ranks.gather(draws_anew)):
+                step.replays_exactly = False
+            if round_number == 0 and failure.forward_ok and not failure.ok and self._must_not_run_again():
                 # A sound forward pass has left its mark, as without the guard. Do what a GradScaler does.
                 self._policy = replace(self._policy, replay=False)
             verdict = self._verdict_on(failure, hopeless=round_number >= _MOST_ROUNDS + step.ranks.size)
             decision = self._decide(verdict)
             remedy = decision.remedy
             self._restore()
-            left = self._newly_left() if decision.verdict.cause is not None else []
-            self._remedies.resolve_step(step, decision, left)
+            is_incident = decision.verdict.cause is not None
+            self._had_incident |= is_incident
+            left = self._newly_left() if is_incident else []
+            self._remedies.resolve_step(step, decision, left, self._repeated() if is_incident else [])
             if remedy is Remedy.ROLL_BACK:
                 return
             if remedy is Remedy.RETRY:
@@ -225,10 +241,22 @@ class Recovery:
         if self._policy.replay or not self._step.evaluating:  # an evaluation that cannot run again must stand
             self._step.restore()
 
+    def _must_not_run_again(self) -> bool:
+        """Whether a step whose gradients have overflowed has an effect that a replay would repeat. A collective."""
+        scale = self._step.loss_scale
+        may_be_routine = scale is not None and any(value >= 1 for value in scale.lower_values())
+        return bool(self._unrestored() or (may_be_routine and self._repeated()))
+
     def _unrestored(self) -> list[str]:
         """The names of the state that keeps what the failed step wrote, on any rank. A collective."""
-        by_rank = self._step.ranks.gather(list(self._step.snapshot.left))
-        return list(dict.fromkeys(itertools.chain.from_iterable(by_rank)))
+        return self._of_all_ranks(self._step.snapshot.left)
+
+    def _repeated(self) -> list[str]:
+        """The names of what keeps the effect of every run, on any rank. A collective."""
+        return self._of_all_ranks(self._step.snapshot.outside.repeated)
+
+    def _of_all_ranks(self, names: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(itertools.chain.from_iterable(self._step.ranks.gather(list(names)))))
 
     def _newly_left(self) -> list[str]:
         new = [name for name in self._unrestored() if name not in self._said_left]

@@ -43,8 +43,8 @@ class Remedies:
         self._divergence = divergence
         self._audits = audits
 
-    def resolve_step(self, step: Step, decision: Decision, left: Sequence[str]) -> None:
-        """Act on a failed step that has been restored, but for the state named in ``left``."""
+    def resolve_step(self, step: Step, decision: Decision, left: Sequence[str], repeated: Sequence[str]) -> None:
+        """Act on a failed step that has been restored, but for the state ``left`` and the effects ``repeated``."""
         remedy = decision.remedy
         verdict = decision.verdict
         assert step.failure is not None
@@ -60,6 +60,8 @@ class Remedies:
         done = explanations.what_was_done(
             verdict, remedy, decision.facts, decision.policy, has_updated=step.has_updated, left=left
         )
+        if decision.policy.replay and repeated:
+            done = f"{done} {explanations.what_ran_again(repeated)}".strip()
         advice = step.pin_advice if "" in verdict.pins else None
         if verdict.cause is Cause.DIVERGENCE:
             done, advice = self._end_divergence(remedy, done, step.ranks)

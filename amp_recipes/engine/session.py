@@ -106,7 +106,8 @@ class Session:
         precision = self.precision
         tree = precision.pins.tree
         self.parallel = ddp or (Fsdp(tree.root, device) if units_of(tree.root) else Parallel(device, together=together))
-        self.state = ModelState(tree, device, {*constants, *self.parallel.constants}, spared=[self.record.incidents])
+        constants = {*constants, *self.parallel.constants}
+        self.state = ModelState(tree, device, constants, spared=[self.record.incidents], adopt=precision.set_companion)
         setup = Setup(
             host=self._host,
             options=options,
@@ -176,6 +177,7 @@ class Session:
                 stack.callback(self.parallel.drop_unshared_pins)
             if self.running:
                 stack.callback(self._divergence.close)
+                stack.callback(self.state.companions.close)
             self.prepared = False
             self.running = False
 
@@ -314,7 +316,7 @@ class Session:
             self.parallel.end_run()
             if self.options.only_explains:
                 step.restore()
-            step.snapshot.release()
+            step.snapshot.release(skipped=step.is_dropped)
             self.precision.batch_cast.release()
         return step
 

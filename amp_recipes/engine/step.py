@@ -21,6 +21,7 @@ from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.ops import is_out_of_memory
 from amp_recipes.run.host import save_settings
 from amp_recipes.run.setup import Setup
+from amp_recipes.snapshot.companions import Entry
 from amp_recipes.snapshot.gradients import Gradients
 from amp_recipes.snapshot.snapshot import Snapshot
 from amp_recipes.torch_hooks import private_ddp
@@ -33,6 +34,7 @@ class Work(ABC):
 
     Attributes:
         inputs: The batch, by the names that messages use. It is restored before each replay.
+        function: The user's code that it runs, from which the step's companions are found.
         stage: As in :class:`Incident`. In any but ``"train"``, a batch is never skipped.
         kind: Batches of one kind run the same code, and share their audits.
         weights: Those whose gradients are checked and restored.
@@ -43,6 +45,7 @@ class Work(ABC):
     """
 
     inputs: Mapping[str, Any]
+    function: Any = None
     stage = "train"
     kind: Hashable = None
     weights: Sequence[Tensor] = ()
@@ -109,6 +112,7 @@ class Step:
         recovering: Whether the first attempt failed.
         retried: Whether the run's totals count this step among those that were run again.
         abandoned: Whether an attempt has raised, on any rank.
+        is_dropped: Whether the run goes on without this rank's batch.
         has_updated: Whether an optimizer has stepped within the batch.
         pin_advice: How to do without a pin of ``""``, if the host knows better than ``keep_in_fp32``.
     """
@@ -134,7 +138,8 @@ class Step:
         self.shares_buffers = parallel.shares_buffers
         self._collectives = private_ddp.collectives_so_far() if parallel.ranks.size > 1 else None
 
-        self.snapshot = Snapshot(self.state, work.inputs.values(), training=bool(work.weights), spared=work.spared)
+        entry = Entry(work.function, work.inputs, work.kind)
+        self.snapshot = Snapshot(self.state, entry, training=bool(work.weights), spared=work.spared)
         self.gradients = Gradients(list(work.weights), in_fp32=setup.precision.sums_in_fp32)
         self._settings = None if self.evaluating else save_settings(setup.host)
         self._restore_whole_gradients = None if self.evaluating else parallel.keep_whole_gradients()
@@ -151,6 +156,7 @@ class Step:
         self.recovering = False
         self.retried = False
         self.abandoned = False
+        self.is_dropped = False
         self.has_updated = False
 
     @property
@@ -242,6 +248,7 @@ class Step:
         if self.evaluating or (self.setup.options.replay and self.work.salvage(self)):
             return
         self.restore()
+        self.is_dropped = True
         if self.averages:
             self.ranks.average_gradients(self.gradients.weights)
         self.setup.parallel.reduce_whole_gradients()
@@ -371,5 +378,6 @@ class Step:
             self.audits.end(inspection.tracer, self.pins.mapping)
         if self.ranks.rank in self.skipping:
             self.snapshot.restore(parameters=False, random=False)  # the ranks' weights must stay the same
+            self.is_dropped = True
         elif self.ranks.rank in self.tolerated and not self.evaluating:
             self.snapshot.restore_corrupt_metrics()

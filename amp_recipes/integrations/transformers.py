@@ -16,7 +16,6 @@ from amp_recipes.checkpoints.files import remove_if_empty
 from amp_recipes.engine.saves import finish_checkpoints
 from amp_recipes.integrations.accelerate import AccelerateGuard
 from amp_recipes.run.support import check_framework, wrapper_of
-from amp_recipes.snapshot.saved_objects import SavedObjects
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -128,19 +127,11 @@ class TrainerGuard(AccelerateGuard):
         self._host.step = self._trainer.state.global_step
         self._host.epoch = int(self._trainer.state.epoch or 0)
         self._host.planned_steps = self._trainer.state.max_steps
-        own_state = self._own_state()
-        has_run = False
 
         def training_step(inputs: Any) -> Tensor:
-            nonlocal has_run
-            if has_run:
-                own_state.restore()
-            has_run = True
             return original(model, inputs, *args, **kwargs)
 
         loss = self.run(training_step, inputs)
-        if self.skipped:
-            own_state.restore()
         if loss is None:
             loss = torch.tensor(math.nan, device=self._trainer.args.device)
         if self._trainer.args.logging_nan_inf_filter:  # which would log a skipped batch as a loss of about zero
@@ -154,13 +145,10 @@ class TrainerGuard(AccelerateGuard):
         if self._cast_for_evaluation:
             self._cast_for_evaluation = False
             self._start(model, wrapper_of(self._trainer.model_wrapped), self._dtype)
-        own_state = self._own_state()
         labels = None
 
         def prediction_step(inputs: Any) -> Any:
             nonlocal labels  # they are no result, and may hold NaN by design
-            if self.replaying:
-                own_state.restore()
             loss, logits, labels = original(model, inputs, *args, **kwargs)
             return loss, logits
 
@@ -231,12 +219,3 @@ class TrainerGuard(AccelerateGuard):
         original(row := self._with_counters(logs), *args, **kwargs)
         # The Trainer adds to the row, and returns it from train().
         logs.update({name: value for name, value in row.items() if not name.startswith("amp/")})
-
-    def _own_state(self) -> SavedObjects:
-        """A subclass may count tokens and collect metrics in its step, as TRL's do."""
-        memento = SavedObjects()
-        attributes = vars(self._trainer)
-        memento.keep_entries(attributes)
-        memento.keep(attributes.get("_metrics"), library_objects=False)
-        memento.seal()
-        return memento

@@ -37,7 +37,7 @@ class DiagnosedStep(Work):
     stage = "diagnose"
 
     def __init__(self, function: Callable[[], Any], weights: list[Tensor]) -> None:
-        self._function = function
+        self.function = function
         self.weights = weights
         self.inputs = {}
         self.gradients = {weight: weight.grad for weight in weights}
@@ -56,7 +56,7 @@ class DiagnosedStep(Work):
         with step.pins.step_region(step.state.device.type) if trial.pins else nullcontext():
             watching_backward = private_autograd.intercepting_backward(partial(self.on_backward, step))
             with _without_scaling_or_update(), watching_backward, checks.watching_outputs(step):
-                returned = self._function()
+                returned = self.function()
             results = [*tensors_in(returned), *map(torch.tensor, floats_in(returned))]
             checks.check_results(step, results)
             losses = [] if any(self._passes) else _losses_in(returned)

@@ -80,6 +80,7 @@ class Loop:
                 loss_factor=self._host.loss_factor,
                 explores=explores and not self._session.parallel.is_sharded,
             )
+            work.function = function
             self._host.begin_training_batch(self._session.record.batches)
             step = self._session.train(work)
         self.batches += 1
@@ -105,6 +106,7 @@ class Loop:
                 self._session.check_weights(alone=True)  # the other ranks may not evaluate at all
             call = self._in_precision(function, args, kwargs)
             work = Evaluation(self._host.stage, call, inputs, _identity_of(function))
+            work.function = function
             self._host.begin_evaluation_batch()
             self._session.evaluate(work)
         return work.output
@@ -226,10 +228,10 @@ class Loop:
                 "The protected function gave no gradient to the Guard's model, so nothing of the training is "
                 "protected. It must call that model and hold the backward pass; for inference use guard.evaluate."
             )
-        elif not self._own.issuperset(map(id, work.found)):
+        elif set(map(id, work.found)) - {id(tensor) for _, _, tensor in self._tree.named_state()}:
             self.warn_once(
-                "The backward pass reaches weights outside the Guard's model. Their gradients are scaled and checked, "
-                "but their modules are neither restored nor pinned. To cover them: Guard(nn.ModuleList([model, other]))"
+                "The backward pass reaches weights outside the Guard's model and its companions. Their gradients are "
+                "scaled and checked, but no pin reaches them. To cover them: Guard(nn.ModuleList([model, other]))"
             )
 
 

@@ -43,6 +43,14 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
+def merge_pins(*mappings: Mapping[str, Scope]) -> dict[str, Scope]:
+    """Return the union, without the pins that a pin of scope "all" covers."""
+    merged: dict[str, Scope] = {}
+    for mapping in mappings:
+        merged.update({path: scope for path, scope in mapping.items() if merged.get(path) != "all"})
+    return {path: scope for path, scope in merged.items() if all(merged.get(up) != "all" for up in ancestors(path))}
+
+
 def without_fabric(model: nn.Module) -> nn.Module:
     """Return what was given to ``fabric.setup``, if ``model`` is what it returned."""
     return model.module if hasattr(type(model), "mark_forward_method") else model  # type: ignore[return-value]
@@ -58,9 +66,13 @@ def _computes_on(tensor: Tensor) -> torch.device:
 class ModuleTree:
     """The user's own model, without the wrappers of DDP and ``torch.compile``.
 
+    A guard adds the step's *companions*: further modules that it runs, such as a teacher. Their paths begin with
+    their names, as if they were children of the step's own code, whose path is ``""``.
+
     Attributes:
         modules: Each module by its path; a shared module stands under its first one.
         compiled: The paths of the parts that are compiled.
+        companions: By name.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -74,15 +86,47 @@ class ModuleTree:
             else:
                 break
         self.root = model
+        self.companions: dict[str, nn.Module] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        named = list(self.root.named_modules())
+        seen: set[nn.Module] = set()
+        named = list(self.root.named_modules(seen))
+        self._companion_of: dict[str, str] = {}
+        for name, companion in self.companions.items():
+            for path, module in companion.named_modules(seen, name):
+                named.append((path, module))
+                self._companion_of[private_compile.without_compile_wrappers(path)] = name
         # The module inside a compile wrapper comes after the wrapper, and so takes its path.
         self.modules = {private_compile.without_compile_wrappers(path): module for path, module in named}
         self._paths = {id(module): path for path, module in self.modules.items()}
         compiled = [path for path, module in named if private_compile.compiled_callables(module)]
         self.compiled = [""] if self._wholly_compiled else list(map(private_compile.without_compile_wrappers, compiled))
+
+    def set_companion(self, name: str, module: nn.Module | None) -> None:
+        """Add a companion, or with None take it away."""
+        if module is None:
+            del self.companions[name]
+        else:
+            self.companions[name] = without_fabric(module)
+        self.refresh()
+
+    def companion_of(self, path: str) -> str | None:
+        """Return the name of the companion that ``path`` lies in, or None for a path of the model."""
+        return self._companion_of.get(path)
+
+    def free_name(self, name: str) -> str:
+        """Return ``name``, changed if the model has a module of that path."""
+        name = private_compile.without_compile_wrappers(name)
+        return f"{name} (companion)" if name in self.modules and name not in self._companion_of else name
+
+    def by_owner(self, pins: Mapping[str, Scope]) -> dict[str | None, dict[str, Scope]]:
+        """Return the pins of each companion, and under None those of the model, as paths within their owner."""
+        split: dict[str | None, dict[str, Scope]] = {}
+        for path, scope in pins.items():
+            name = self.companion_of(path)
+            split.setdefault(name, {})[path[len(name) + 1 :] if name else path] = scope
+        return split
 
     @property
     def device(self) -> torch.device:
@@ -91,7 +135,8 @@ class ModuleTree:
 
     def accelerators(self) -> list[torch.device]:
         """Return those that hold a weight or a buffer, or gather one that FSDP keeps in CPU memory."""
-        found = dict.fromkeys(map(_computes_on, itertools.chain(self.root.parameters(), self.root.buffers())))
+        owners = (self.root, *self.companions.values())
+        found = dict.fromkeys(_computes_on(t) for m in owners for t in itertools.chain(m.parameters(), m.buffers()))
         return [device for device in found if device.type not in ("cpu", "meta")]
 
     def path_of(self, module: object) -> str | None:
@@ -99,7 +144,9 @@ class ModuleTree:
 
     def subtree(self, path: str) -> list[str]:
         """Return ``path`` and all the paths below it."""
-        return [found for module in self.modules[path].modules() if (found := self.path_of(module)) is not None]
+        tops = [self.modules[path], *(module for name, module in self.companions.items() if is_within(name, path))]
+        found = (self.path_of(module) for top in tops for module in top.modules())
+        return [each for each in dict.fromkeys(found) if each is not None]
 
     def named_state(self) -> Iterator[tuple[str, str, Tensor]]:
         """Yield the module's path, the full name and the value of each parameter, buffer and tensor attribute."""

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from amp_recipes.numerics.module_tree import Scope, as_scopes
+from amp_recipes.numerics.module_tree import Scope, as_scopes, merge_pins
 from amp_recipes.precision.loss_scale import ScaleSettings
-from amp_recipes.precision.pins.pins import merge_pins
 from amp_recipes.run.policy import Policy
 
 # An option's type, the test of its value, and both in words. Not by pydantic, which a guard must run without.

@@ -5,14 +5,14 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from amp_recipes.audit.store import Original
 from amp_recipes.distributed.ranks import warn
 from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name, is_dense
-from amp_recipes.numerics.module_tree import ModuleTree, Scope
+from amp_recipes.numerics.module_tree import ModuleTree, Scope, merge_pins
 from amp_recipes.numerics.sharding import gathered_dtypes, units_of
 from amp_recipes.precision.loss_scale import LossScale, ScaleSettings
 from amp_recipes.precision.masters import lean
@@ -20,7 +20,7 @@ from amp_recipes.precision.masters.masters import slots_in
 from amp_recipes.precision.pins import regions
 from amp_recipes.precision.pins.batch_cast import BatchCast
 from amp_recipes.precision.pins.lasting import left_by_guards, make_lasting
-from amp_recipes.precision.pins.pins import Pins, merge_pins
+from amp_recipes.precision.pins.pins import Pins
 from amp_recipes.reporting.messages.phrases import listing, percent
 from amp_recipes.run.options import Options
 from amp_recipes.run.run_state import RunState
@@ -92,7 +92,9 @@ class Precision:
             reason = "the model has no such modules" if usable else "only AmpGuard and Fp32Fallback apply pins"
             warn(f"The stored fp32 pins of {listing(list(map(repr, ignored)))} are ignored: {reason}.")
         record.fp32_modules = {path: scope for path, scope in record.fp32_modules.items() if path not in ignored}
-        inherited = left_by_guards(self.pins.tree) if usable else {}
+        if not usable:
+            record.companion_pins = {}
+        inherited = left_by_guards(ModuleTree(self.pins.tree.root)) if usable else {}
         of_unknown_need = bool(self._chosen or inherited.keys() - record.fp32_modules.keys())
         self.pin(merge_pins(inherited, self._chosen), without_tf32=of_unknown_need)
         if self.scale is not None and record.loss_scale is not None:
@@ -128,16 +130,31 @@ class Precision:
         return found
 
     def pin(self, further: Mapping[str, Scope], fields: Iterable[str] = (), *, without_tf32: bool = False) -> None:
-        self._record.without_tf32 |= without_tf32
-        self.pins.keeps_tf32 = not self._record.without_tf32
-        self._record.fp32_fields = list(dict.fromkeys([*self.fp32_fields, *fields]))
-        self._record.fp32_modules = merge_pins(self._record.fp32_modules, further)
-        self.pins.apply(self._record.fp32_modules)
-        self._record.fp32_share = self.pins.share()
+        """Add pins. Those of a companion that no step has run yet wait for it."""
+        record = self._record
+        tree = self.pins.tree
+        record.without_tf32 |= without_tf32
+        self.pins.keeps_tf32 = not record.without_tf32
+        record.fp32_fields = list(dict.fromkeys([*self.fp32_fields, *fields]))
+        pins = merge_pins(record.all_pins(), further)
+        present = {path: scope for path, scope in pins.items() if path in tree.modules}
+        record.fp32_modules = tree.by_owner(present).get(None, {})
+        record.companion_pins = {path: scope for path, scope in pins.items() if path not in record.fp32_modules}
+        self.pins.apply(present)
+        record.fp32_share = self.pins.share()
+
+    def set_companion(self, name: str, module: nn.Module | None) -> None:
+        """Give a companion the pins that are its due, or with None let it go."""
+        self.pins.set_companion(name, module)
+        if module is not None:
+            self._record.companions[name] = module
+        if self._record.all_pins():
+            self.pin({})
 
     def keep_only(self, pins: Mapping[str, Scope], fields: Iterable[str], without_tf32: bool) -> None:
         """Go back to earlier pins and fields."""
         self._record.fp32_modules = {}
+        self._record.companion_pins = {}
         self._record.fp32_fields = []
         self._record.without_tf32 = without_tf32
         self.pin(pins, fields)

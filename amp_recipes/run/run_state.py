@@ -15,15 +15,16 @@ from amp_recipes.divergence.loss_history import LossHistory, Spike
 from amp_recipes.divergence.lr_cap import LrCap
 from amp_recipes.divergence.rollback_rule import RollbackRule
 from amp_recipes.incident import Action, Cause, Incident, Status
-from amp_recipes.numerics.module_tree import Scope
+from amp_recipes.numerics.module_tree import Scope, merge_pins
 from amp_recipes.precision.loss_scale import LossScale
 from amp_recipes.precision.masters.masters import Masters
-from amp_recipes.precision.pins.serving import pins_within
+from amp_recipes.precision.pins.modes import pins_of
+from amp_recipes.precision.pins.serving import is_part_of, pins_of_copy, pins_within
 
 _MOST_SCALE_CHANGES = 10_000
 _MOST_STORED_INCIDENTS = 1000  # incidents.jsonl has them all
 PLAIN_FIELDS = (  # stored as they are
-    *("fp32_modules", "fp32_fields", "without_tf32", "loss_scale", "scale_history", "until_audit"),
+    *("fp32_modules", "companion_pins", "fp32_fields", "without_tf32", "loss_scale", "scale_history", "until_audit"),
     *("batches", "skipped_batches", "retried_steps", "skipped_in_a_row", "rollbacks", "lean_updates", "nudged"),
 )
 HISTORIES = {"course": LossHistory, "rule": RollbackRule, "rate_limit": LrCap, "gradients": GradientHistory}
@@ -34,6 +35,7 @@ class RunState(_stored.Stored):
     """A model's pins, incidents and totals. Only its own methods change its counters.
 
     Attributes:
+        companion_pins: The pins of modules outside the model, by paths that begin with a companion's name.
         fp32_fields: The fields of the batch that the host must not cast.
         without_tf32: Whether any pin needs more than fp32's range, so that TF32 is turned off.
         batches: The training batches so far, skipped ones included.
@@ -49,6 +51,7 @@ class RunState(_stored.Stored):
 
     incidents: list[Incident] = field(default_factory=list)
     fp32_modules: dict[str, Scope] = field(default_factory=dict)
+    companion_pins: dict[str, Scope] = field(default_factory=dict)
     fp32_fields: list[str] = field(default_factory=list)
     without_tf32: bool = False
     fp32_share: float = 0.0
@@ -72,6 +75,10 @@ class RunState(_stored.Stored):
     ruined_by: Incident | None = None
     replaying: bool = False
     model: weakref.ref[nn.Module] | None = None
+    companions: weakref.WeakValueDictionary[str, nn.Module] = field(default_factory=weakref.WeakValueDictionary)
+
+    def all_pins(self) -> dict[str, Scope]:
+        return self.fp32_modules | self.companion_pins
 
     def add_incident(self, incident: Incident) -> None:
         self.incidents.append(incident)
@@ -82,7 +89,7 @@ class RunState(_stored.Stored):
 
     def pinned(self) -> tuple[dict[str, Scope], list[str], bool]:
         """Return a copy of all that runs in fp32, and how."""
-        return dict(self.fp32_modules), list(self.fp32_fields), self.without_tf32
+        return self.all_pins(), list(self.fp32_fields), self.without_tf32
 
     def count_retry(self) -> None:
         self.retried_steps += 1
@@ -194,9 +201,14 @@ class ShowsRecord:
         return dict(self._record.fp32_modules)
 
     def fp32_modules_in(self, module: nn.Module) -> dict[str, Scope]:
-        """Return the pins as paths in ``module``: a part of the model, a copy of it, or a merged PEFT model."""
-        model = self._record.model
-        return pins_within(module, None if model is None else model(), self._record.fp32_modules)
+        """Return the pins as paths in ``module``: a part or a copy of the model, a companion, or a merged model."""
+        record = self._record
+        model = None if record.model is None else record.model()
+        for companion in record.companions.values():
+            if model is not None and is_part_of(module, companion) and not is_part_of(module, model):
+                as_copy = pins_of_copy(companion, model, record.fp32_modules)
+                return pins_within(module, companion, merge_pins(pins_of(companion), as_copy))
+        return pins_within(module, model, record.fp32_modules)
 
     @property
     def replaying(self) -> bool:

@@ -23,6 +23,7 @@ _PINS = dict[StrictStr, Scope]
 _TENSORS = dict[StrictStr, pydantic.InstanceOf[Tensor]]
 _KEYED_BY_DATA = {
     "fp32_modules",
+    "companion_pins",
     "pins",
     "causes",
     "skipped_in_a_row",

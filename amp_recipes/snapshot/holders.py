@@ -1,13 +1,16 @@
 """Python objects that hold state: what is in each kind, and how to copy one level of it and restore that in place."""
 
 import functools
+import itertools
 import random
 import sys
 import sysconfig
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Collection
 from dataclasses import is_dataclass
-from types import SimpleNamespace
+from enum import Enum
+from pathlib import PurePath
+from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +22,10 @@ from amp_recipes.numerics import nested
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LIBRARY_RECORDS = (SimpleNamespace, UserDict, UserList, LRScheduler)
+FRAMEWORKS = ("torch", "lightning", "lightning_fabric", "pytorch_lightning", "accelerate")
+_DATA = (torch.Tensor, np.ndarray, np.generic, torch.nn.Module, type, Enum, PurePath, range, BuiltinFunctionType)
+_MOST_JUDGED = 1000  # objects within one
+GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 
 
 class Holder(NamedTuple):
@@ -67,6 +74,7 @@ _HOLDERS: dict[type | tuple[type, ...], Holder] = {
         _nothing, lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)
     ),
 }
+_by_class: dict[type, Holder | None] = {}
 
 
 @functools.cache
@@ -81,20 +89,60 @@ def holder_for(kind: type, library_objects: bool = False) -> Holder | None:
     for kinds, holder in _HOLDERS.items():
         if issubclass(kind, kinds):
             return holder
-    if issubclass(kind, (*nested.OPAQUE, Optimizer)) or any(map(_is_the_guards, kind.__mro__)):
+    if issubclass(kind, (*nested.OPAQUE, Optimizer)) or is_guards_class(kind):
         return None
-    return _RECORD if library_objects or _is_plain_record(kind) else None
+    is_record = issubclass(kind, _LIBRARY_RECORDS) or is_dataclass(kind) or kind.__name__.endswith("Meter")
+    return _RECORD if library_objects or is_record or not is_library_class(kind) else None
 
 
-def _is_the_guards(kind: type) -> bool:
+def holder_of(value: Any) -> Holder | None:
+    """Return how to save and restore ``value``. A library's object is looked into if it holds data alone.
+
+    A cache or an average does. A logger, a trainer or a connection also holds a lock, a file or the like, with which
+    its other attributes must stay in step. The first object of a class decides for all.
+    """
+    kind: type = type(value)
+    if kind not in _by_class:
+        _by_class[kind] = holder_for(kind) or (_RECORD if _is_library_data(kind) and _holds_data(value) else None)
+    return _by_class[kind]
+
+
+def is_guards_class(kind: type) -> bool:
     """Return whether the class is the guard's. A model may hold its guard, whose record must outlast a restore."""
-    return kind.__module__.startswith("amp_recipes.") and not kind.__module__.startswith("amp_recipes.recipes.")
+    return any(is_guards_module(base.__module__) for base in kind.__mro__)
 
 
-def _is_plain_record(kind: type) -> bool:
-    if issubclass(kind, _LIBRARY_RECORDS) or is_dataclass(kind) or kind.__name__.endswith("Meter"):
-        return True
+def is_guards_module(module_name: str) -> bool:
+    return module_name.startswith("amp_recipes.") and not module_name.startswith("amp_recipes.recipes.")
+
+
+@functools.cache
+def is_library_file(file: str | None) -> bool:
+    return file is None or file.startswith((*_LIBRARY_FOLDERS, "<frozen")) or "site-packages" in file
+
+
+def is_library_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if file is None:
-        return kind.__module__ not in sys.builtin_module_names
-    return not file.startswith(_LIBRARY_FOLDERS) and "site-packages" not in file
+    return kind.__module__ in sys.builtin_module_names if file is None else is_library_file(file)
+
+
+def _is_library_data(kind: type) -> bool:
+    package = kind.__module__.partition(".")[0]
+    is_python = kind.__new__ is object.__new__
+    is_machinery = package in sys.stdlib_module_names or package in FRAMEWORKS
+    return is_python and not is_machinery and holder_for(kind, library_objects=True) is not None
+
+
+def _holds_data(value: Any) -> bool:
+    found = [value]
+    seen = {id(value)}
+    for each in itertools.islice(found, _MOST_JUDGED):  # it grows meanwhile
+        kind: type = type(each)
+        holder = holder_for(kind, _is_library_data(kind))
+        if holder is not None:
+            new = [part for part in itertools.islice(holder.parts(each), _MOST_JUDGED) if id(part) not in seen]
+            seen.update(map(id, new))
+            found += new
+        elif kind not in nested.ATOMS and not isinstance(each, _DATA):
+            return False
+    return True

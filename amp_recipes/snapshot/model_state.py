@@ -1,8 +1,8 @@
-"""Where a model keeps state, and which of it is copied before a step."""
+"""Where a model and its companions keep state, and which of it is copied before a step."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import filterfalse
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import ATOMS, named_tensors
-from amp_recipes.snapshot.holders import holder_for
+from amp_recipes.snapshot.companions import Companions
+from amp_recipes.snapshot.holders import holder_of
 from amp_recipes.snapshot.saved_objects import LONG, SMALL, SavedObjects
 from amp_recipes.snapshot.scan import FEW, Changes, Part, Scanner, ScanResult
+from amp_recipes.snapshot.slots import Slot
 from amp_recipes.torch_hooks import private_fsdp, private_tensors
 
 _NOT_STATE = private_tensors.MODULE_INTERNALS | private_tensors.METRIC_INTERNALS
@@ -23,20 +25,13 @@ _CHEAP_SCAN = 25_000
 _COST_A_STEP = 200  # microseconds; what a scan costs beyond the first is spread out
 
 
-class Slot(NamedTuple):
-    """A place in a module that holds a value, which the step may write to or replace."""
-
-    name: str
-    holder: dict[str, Any]
-    key: str
-
-
 class ModelState:
     """Outlives the steps, so that a snapshot need not walk the model.
 
     Args:
         constants: Names of attributes that are no state, in any module.
         spared: Objects whose changes are never undone, should the model hold them.
+        adopt: As for :class:`Companions`. By default the tree does it by itself.
 
     Attributes:
         exempt: Names of buffers that are non-finite by design, such as masks, and are not checked.
@@ -45,7 +40,12 @@ class ModelState:
     """
 
     def __init__(
-        self, tree: ModuleTree, device: torch.device, constants: Collection[str] = (), spared: Sequence[Any] = ()
+        self,
+        tree: ModuleTree,
+        device: torch.device,
+        constants: Collection[str] = (),
+        spared: Sequence[Any] = (),
+        adopt: Callable[[str, nn.Module | None], None] | None = None,
     ) -> None:
         self.tree = tree
         self.device = device
@@ -53,6 +53,7 @@ class ModelState:
         self.exempt: set[str] = set()
         self.changes = Changes()
         self.scanner = Scanner()
+        self.companions = Companions(tree, adopt=adopt or tree.set_companion)
         self._not_state = _NOT_STATE | set(constants)
         self.steps = 0
         self._next_scan = 0
@@ -64,8 +65,9 @@ class ModelState:
         """Look at the model again: it may have new modules."""
         self.tree.refresh()
         self.devices = list(dict.fromkeys([self.device, *self.tree.accelerators()]))
+        self._companions_seen = self.companions.version
         modules = dict(self.tree.modules)
-        for name, outside in self.scanner.modules.items():
+        for name, outside in self.companions.unpinned.items():
             modules.update({path: m for path, m in outside.named_modules(prefix=name) if self.tree.path_of(m) is None})
         prefixed = [(f"{path}." if path else "", module) for path, module in modules.items()]
         custom = {prefix: module for prefix, module in prefixed if self._has_attributes(module)}
@@ -125,21 +127,21 @@ class ModelState:
             if type(value) is Tensor and id(value) not in held and is_dense(value) and value.numel() <= SMALL:
                 saved.keep_dense(value)  # as most buffers are
             else:
-                left_out += self._keep_attribute(name, value, saved)
+                left_out += self.keep_within(name, value, saved)
         left_out += self.scanner.tensors()
         return [part for part in left_out if id(part.value) not in held]
 
     def begin_step(self, *, training: bool) -> bool:
         """Return whether a scan is due: at steps 0, 1, 2, 4, 8 and so on, since most changes show early."""
         self.steps += training
+        if self._companions_seen != self.companions.version:
+            self.refresh()
+            self._scanned = False
         return not self._scanned or self.steps > self._next_scan
 
     def scan(self, slots: list[Slot], held: set[int], *, after_failure: bool = False) -> ScanResult:
         roots = [(w.name, w.value) for w in self._weights] + [(s.name, s.holder.get(s.key)) for s in slots]
-        outside = list(self.scanner.modules.values())
         found = self.scanner.run(roots, held, after_failure=after_failure)
-        if list(self.scanner.modules.values()) != outside:
-            self.refresh()
         for part in found.changed:
             self.changes.add(part)
         step = self.steps - 1
@@ -154,7 +156,7 @@ class ModelState:
             return True
         return any(isinstance(v, list | dict | Tensor) for key, v in vars(module).items() if not key.startswith("_"))
 
-    def _keep_attribute(self, name: str, value: Any, saved: SavedObjects) -> Iterator[Part]:
+    def keep_within(self, name: str, value: Any, saved: SavedObjects) -> Iterator[Part]:
         """Keep the first ``FEW`` objects, ``SMALL`` elements and all that is known to change. Yield other tensors."""
         written = self.changes.written
         deepest = self.changes.depths.get(name, 0)
@@ -183,7 +185,7 @@ class ModelState:
                     if (small := part.size <= elements) or (name, part.shape) in written:
                         saved.keep_array(part)
                         elements -= part.size * small
-                elif (holder := holder_for(kind)) is not None:
+                elif (holder := holder_of(part)) is not None:
                     parts = holder.parts(part)
                     if len(parts) <= LONG or (name, None) in written:
                         saved.keep_holder(part, holder)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from amp_recipes.snapshot import threads
+
 
 class RandomState:
     """The generators as they are now, those of ``devices`` included."""
@@ -30,7 +32,15 @@ class RandomState:
         else:
             self.restore()
 
+    def would_draw_anew(self) -> bool:
+        """Return whether a replay may get other numbers than the run since, as a restore leaves the CPU's alone."""
+        if not threads.run_users_code(or_wait_for_it=True):
+            return False
+        return not (self._torch.equal(torch.get_rng_state()) and self._python == random.getstate())
+
     def _restore_on_cpu(self) -> None:
+        if threads.run_users_code(or_wait_for_it=True):  # they share these generators, and would repeat their draws
+            return
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch)

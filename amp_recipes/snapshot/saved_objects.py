@@ -11,6 +11,7 @@ from torch import Tensor
 from amp_recipes.numerics import foreach, nested
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.snapshot.holders import DICT, Holder, holder_for
+from amp_recipes.snapshot.slots import Slot
 from amp_recipes.torch_hooks import private_tensors
 
 LONG = 4096  # items; copying a longer container at every step would show in its time
@@ -62,6 +63,10 @@ class SavedObjects:
         """Keep which objects are in ``value``, but not what is inside those."""
         self.held.add(id(value))
         self._undo.append((holder.restore, value, holder.save(value)))
+
+    def keep_slot(self, slot: Slot) -> None:
+        """Keep which object is in ``slot``, but not what is inside that."""
+        self._undo.append((Slot.write, slot, slot.read()))
 
     def keep_entries(self, mapping: dict[Any, Any]) -> None:
         self.keep_holder(mapping, DICT)

@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.nested import ATOMS
-from amp_recipes.snapshot.holders import holder_for
+from amp_recipes.snapshot.holders import holder_of
 from amp_recipes.snapshot.saved_objects import LONG, SavedObjects, restore_values, same_values
 from amp_recipes.torch_hooks import private_tensors
 
 FEW = 128  # objects
 SPARE_BYTES = 64 * 2**20
 _LEAST_SPARE = 2**16  # what a smaller array counts for: each is a read from the device
-_MOST_OBJECTS = 20_000
-_MOST_ITEMS = 2**20  # beyond that an attribute is a data set
+MOST_OBJECTS = 20_000
+MOST_ITEMS = 2**20  # beyond that an attribute is a data set
 
 
 class Part(NamedTuple):
@@ -79,14 +79,9 @@ class ScanResult(NamedTuple):
 
 
 class Scanner:
-    """Runs the scans, and remembers the last.
-
-    Attributes:
-        modules: Those that the model holds without registering them, as in ``self.teacher = [net]``, by name.
-    """
+    """Runs the scans, and remembers the last."""
 
     def __init__(self) -> None:
-        self.modules: dict[str, nn.Module] = {}
         self._tensors: list[Part] = []
         self._spares: dict[int, _Spare] = {}
         self._fingerprints: dict[int, tuple[int, int]] = {}
@@ -125,7 +120,7 @@ class Scanner:
             if room < 0:
                 break
             spare = self._spare_of(array)
-            if spare is not None and _same(array, spare.copy):
+            if spare is not None and same_array(array, spare.copy):
                 exact.add(id(array))
                 copy = spare.copy
             else:
@@ -147,23 +142,19 @@ class Scanner:
         """Keep and compare the containers, and yield the arrays."""
         earlier = self._fingerprints
         self._fingerprints = {}
-        self.modules = {}
         seen: set[int] = set()
         for name, root in roots:
             pending = deque([(root, 0, True)])
-            room = _MOST_OBJECTS
+            room = MOST_OBJECTS
             while pending:
                 value, depth, comparable = pending.popleft()
-                kind: type = type(value)
                 if id(value) in seen:
                     continue
                 seen.add(id(value))
                 if isinstance(value, Tensor | np.ndarray):
-                    if id(value) not in held and _is_writable(value):
+                    if id(value) not in held and is_writable(value):
                         yield Part(name, depth, value)
-                elif isinstance(value, nn.Module):
-                    self.modules[f"{name}[{len(self.modules)}]"] = value
-                elif (holder := holder_for(kind)) and len(parts := holder.parts(value)) <= _MOST_ITEMS:
+                elif (holder := holder_of(value)) and len(parts := holder.parts(value)) <= MOST_ITEMS:
                     parts = list(parts)  # at once, since another thread may be changing it
                     now = self._fingerprints[id(value)] = _fingerprint(parts, len(parts))
                     before = earlier.get(id(value), now) if comparable else now
@@ -184,7 +175,7 @@ class Scanner:
         return spare if spare is not None and spare.array() is array else None
 
 
-def _is_writable(array: Tensor | np.ndarray) -> bool:
+def is_writable(array: Tensor | np.ndarray) -> bool:
     return is_dense(array) if isinstance(array, Tensor) else array.flags.writeable and not array.dtype.hasobject
 
 
@@ -192,7 +183,7 @@ def _fingerprint(parts: Collection[Any], count: int) -> tuple[int, int]:
     return count, hash(tuple(part if type(part) in ATOMS else id(part) for part in islice(parts, count)))
 
 
-def _same(array: Any, copy: Any) -> bool:
+def same_array(array: Any, copy: Any) -> bool:
     if isinstance(array, Tensor):
         return same_values(array, copy)
     return np.array_equal(array, copy) or (array.shape == copy.shape and array.tobytes() == copy.tobytes())

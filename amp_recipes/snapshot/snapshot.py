@@ -1,4 +1,4 @@
-"""What one step may change in the model, the batch and the random generators, and the way back."""
+"""What one step may change in the model, its companions, the batch and the random generators, and the way back."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -9,11 +9,14 @@ from torch import Tensor
 
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.ops import running_statistics, written_tensors
+from amp_recipes.snapshot.companions import Entry
 from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator
-from amp_recipes.snapshot.model_state import ModelState, Slot
+from amp_recipes.snapshot.model_state import ModelState
+from amp_recipes.snapshot.outside_state import OutsideState
 from amp_recipes.snapshot.random_state import RandomState
 from amp_recipes.snapshot.saved_objects import SavedObjects
 from amp_recipes.snapshot.scan import Part, ScanResult
+from amp_recipes.snapshot.slots import Slot
 from amp_recipes.torch_hooks import private_autograd, private_ops, private_tensors
 
 
@@ -21,7 +24,7 @@ class Snapshot:
     """The state before one step.
 
     Args:
-        batch: Its parts, which are restored with all that is in them.
+        entry: The step's function, and the parts of its batch, which are restored with all that is in them.
         spared: Objects whose changes are never undone.
 
     Attributes:
@@ -29,36 +32,36 @@ class Snapshot:
         was_restored: Whether a run has been undone.
     """
 
-    def __init__(self, state: ModelState, batch: Iterable[Any], *, training: bool, spared: Iterable[Any] = ()) -> None:
+    def __init__(self, state: ModelState, entry: Entry, *, training: bool, spared: Iterable[Any] = ()) -> None:
         self._state = state
         self._training = training
-        self.random = RandomState(*state.devices)
         self.memento = SavedObjects([*state.spared, *spared])
         self.left: dict[str, None] = {}
         self._scan: ScanResult | None = None
         self._written: list[tuple[Part, int]] = []  # by the first attempt, each with its stamp from before
         self._attempted = False
+        self._has_failed = False
         self._watched = False
+        self._has_outside_tensors = False
         self.was_restored = False
-        self._iterators: list[tuple[Slot, RewindableIterator]] = []
+        self._iterators: list[tuple[str, Slot, RewindableIterator]] = []
+        self.outside = OutsideState(state, entry)  # first, since it may find further modules
         scan_is_due = state.begin_step(training=training)
+        self.random = RandomState(*state.devices)
         buffers = state.buffers()
         attributes = state.attributes()
-        for slot in attributes:
-            kind: type = type(slot.holder[slot.key])
-            if is_plain_iterator(kind):  # a second stream of batches
-                slot.holder[slot.key] = iterator = RewindableIterator(slot.holder[slot.key], state.device)
-                self._iterators.append((slot, iterator))
-        for part in batch:
+        self._stand_in_for_iterators(attributes, prefix="self.")
+        self._stand_in_for_iterators(self.outside.iterators)
+        for part in entry.inputs.values():
             self.memento.keep(part)
         self._slots = buffers + attributes
         self._uncopied = state.keep(self._slots, self.memento)
         if scan_is_due:
             self._scan = state.scan(self._slots, self.memento.held)
-            buffers = state.buffers()  # it may have found further modules
-            self._slots = buffers + state.attributes()
-            self._uncopied = state.keep(self._slots, self.memento)
+            self._uncopied = state.keep(self._slots, self.memento)  # it may have found further changes
         self.memento.seal()
+        self.outside.keep(spared=self.memento.held)
+        self._watch_outside_tensors()
         self._buffers = [(slot, slot.holder[slot.key]) for slot in buffers]
         self._metrics = [(slot, slot.holder[slot.key]) for slot in state.metrics]
 
@@ -72,6 +75,7 @@ class Snapshot:
         tensors = [part.value for part in self._uncopied]
         if self._training and self._scan is not None:
             self._watched = self._state.steps == 1 or not all(tensor.requires_grad for tensor in tensors)
+        self._watched |= self.outside.is_looked_at and self._has_outside_tensors
         before = private_tensors.stamps(tensors)
         try:
             with self.copying_on_write() if self._watched else nullcontext():
@@ -82,6 +86,7 @@ class Snapshot:
                 self._written = [(part, stamp) for part, stamp, now in changed if now != stamp]
                 for part, _ in self._written:
                     self._state.changes.add(part)
+            self.outside.learn()
 
     @contextmanager
     def copying_on_write(self, unobserved: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Iterator[None]:
@@ -109,6 +114,11 @@ class Snapshot:
 
     def restore(self, *, parameters: bool = True, random: bool = True) -> None:
         self.was_restored = True
+        self.outside.restore()
+        if self._attempted and not self._has_failed:
+            self._has_failed = True
+            self.outside.after_failure()
+            self._watch_outside_tensors()
         self.memento.restore(parameters=parameters)
         for part, stamp in self._written:
             if id(part.value) not in self.memento.held and not self._state.scanner.restore_from_spare(
@@ -123,18 +133,21 @@ class Snapshot:
             self._scan.saved.restore(parameters=parameters)
         if random:
             self.random.restore()
-        for _, iterator in self._iterators:
+        for _, _, iterator in self._iterators:
             iterator.rewind()
 
-    def release(self) -> None:
-        """Give the model its own iterators back, once the step is over."""
-        for slot, iterator in self._iterators:
-            if slot.holder.get(slot.key) is iterator:
-                slot.holder[slot.key] = iterator.source
+    def release(self, *, skipped: bool = False) -> None:
+        """End the step, and put the iterators back in their places."""
+        if skipped:
+            self.outside.move_on()
+        for _, slot, iterator in self._iterators:
+            if slot.read() is iterator:
+                slot.write(iterator.source)
+        self.outside.release()
 
     def drawn(self) -> dict[str, Any]:
-        """Return what the step has taken from the model's iterators."""
-        return {f"next(self.{slot.key})": iterator.items for slot, iterator in self._iterators}
+        """Return what the step has taken from iterators."""
+        return {f"next({name})": iterator.items for name, _, iterator in self._iterators}
 
     def checked(self, *, metrics: bool) -> list[Tensor]:
         """Return the buffers, and perhaps the metrics' states, as they are now."""
@@ -158,6 +171,24 @@ class Snapshot:
         for slot, tensor in self._metrics:
             if id(slot.holder) in holders and (before := self.memento.value_of(tensor)) is not None:
                 slot.holder[slot.key] = before.clone()
+
+    def _stand_in_for_iterators(self, slots: list[Slot], prefix: str = "") -> None:
+        """Have a second stream of batches give the same ones again in a replay."""
+        for slot in slots:
+            source = slot.read()
+            kind: type = type(source)
+            if is_plain_iterator(kind):
+                known = (iterator for _, _, iterator in self._iterators if iterator.source is source)
+                iterator = next(known, None) or RewindableIterator(source, self._state.device)
+                slot.write(iterator)
+                self._iterators.append((prefix + slot.name, slot, iterator))
+
+    def _watch_outside_tensors(self) -> None:
+        if found := self.outside.take_tensors():
+            known = {id(part.value) for part in self._uncopied} | self.memento.held
+            new = [part for part in found if id(part.value) not in known]
+            self._has_outside_tensors |= bool(new)
+            self._uncopied += new
 
     def _keep_late(self, part: Part, value: Tensor) -> None:
         if id(part.value) in self.memento.held:

@@ -7,13 +7,28 @@ from types import FrameType
 
 
 def id_of_self(frame: FrameType) -> int:
+    found = id(frame.f_locals.get("self"))
+    _drop_copy(frame)
+    return found
+
+
+def name_of(value: object) -> str | None:
+    """Return the variable that holds ``value``, in the nearest caller outside the guard that has one."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("amp_recipes", "torch", "contextlib"):
+            names = [name for name, held in (frame.f_globals | dict(frame.f_locals)).items() if held is value]
+            _drop_copy(frame)
+            if names:
+                return names[-1]
+    return None
+
+
+def _drop_copy(frame: FrameType) -> None:
     variables = frame.f_locals
-    found = id(variables.get("self"))
     # A fourth reference means that the code itself holds the copy, from locals().
     if type(variables) is dict and sys.getrefcount(variables) <= 3:
         for name in frame.f_code.co_varnames + frame.f_code.co_cellvars + frame.f_code.co_freevars:
             variables.pop(name, None)
-    return found
 
 
 def release_variables(error: BaseException) -> None:

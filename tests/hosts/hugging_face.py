@@ -126,17 +126,22 @@ def images(count=8, *, bright=(), nan=()):
     return [{"pixel_values": image, "labels": index % 2} for index, image in enumerate(pixels)]
 
 
-def make_sft_trainer(model, folder, **arguments):
-    import datasets
+def word_tokenizer():
     import tokenizers
-    import trl
 
     words = tokenizers.models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, unk_token="w0")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="w0", bos_token="w1", eos_token="w2"
-    )
+    splitting = tokenizers.Tokenizer(words)
+    splitting.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=splitting, **special)
+
+
+def make_sft_trainer(model, folder, **arguments):
+    import datasets
+    import trl
+
     data = datasets.Dataset.from_dict({"input_ids": [text["input_ids"].tolist() for text in texts()]})
-    parts = {"processing_class": tokenizer}
+    parts = {"processing_class": word_tokenizer()}
     arguments = {"bf16": False, **arguments}
     return make_trainer(model, data, folder, kind=trl.SFTTrainer, config=trl.SFTConfig, parts=parts, **arguments)
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-import transformers
 from accelerate import Accelerator, DistributedType
 from torch import nn
 
@@ -16,7 +15,6 @@ from tests.hosts.hugging_face import (
     llama,
     logged,
     make_accelerator,
-    make_sft_trainer,
     make_trainer,
     run_loop,
     texts,
@@ -125,15 +123,3 @@ def test_full_eval_casts_the_model_inside_the_evaluation_loop_and_outside_traini
 def test_the_trainer_calls_this_hook_of_a_callback_first(tmp_path):
     with pytest.raises(AttributeError, match="on_init_end"):
         make_trainer(llama(), texts(), tmp_path, parts={"callbacks": [object()]})
-
-
-def test_trl_keeps_its_running_metrics_in_this_attribute(tmp_path):
-    trainer, seen = make_sft_trainer(llama(), tmp_path, max_steps=1), []
-
-    class Look(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            seen.extend(vars(trainer)["_metrics"]["train"])
-
-    trainer.add_callback(Look)
-    trainer.train()
-    assert "entropy" in seen

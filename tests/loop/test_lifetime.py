@@ -152,7 +152,7 @@ def test_no_tensor_of_a_batch_outlives_it_without_pythons_collector(no_collector
     tensors, model = [], mlp(Apply(lambda x: seen(x * 10)), nn.LayerNorm(16)).to(weights)
     guard = guarded(model, scale=2.0**30 if fault == "scale" else 1024.0)
     train(guard, model, data(), function=forward_backward)
-    assert bool(guard.incidents or guard.status.retried_steps) == bool(fault)
+    assert bool(guard.incidents or guard.status.skipped_batches) == bool(fault)
     assert [tensor() for tensor in tensors if tensor() is not None] == []
     seen(guard.evaluate(model, next(data())[0]))
     assert [tensor() for tensor in tensors if tensor() is not None] == []

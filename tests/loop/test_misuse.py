@@ -47,8 +47,7 @@ def test_an_update_of_another_model_inside_the_function_is_refused():
 
     guard, head = guarded(model := mlp(), BF16), nn.Linear(2, 2).to(DEVICE)
     optimizer = sgd(head)
-    with pytest.warns(UserWarning, match="reaches weights outside"):
-        guard.run(whole_step, *batches()[0])
+    guard.run(whole_step, *batches()[0])
     with pytest.raises(UsageError, match="inside a protected function"):
         guard.run(whole_step, *batches()[1])
 

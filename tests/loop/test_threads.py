@@ -83,12 +83,12 @@ def test_another_thread_scales_and_steps_during_a_diagnosis():
         return torch.amp.GradScaler("cpu").scale(torch.ones((), device="cpu")).item(), one_update(guarded=False)
 
     def step():
-        seen.append(in_another_thread(elsewhere))
+        seen.append(in_another_thread(elsewhere) == (65536, [0.75, 0.75]))
         with torch.autocast(model.weight.device.type, torch.bfloat16):
             return model(torch.ones(2)).sum()
 
     diagnose(model, step)
-    assert seen[0] == (65536, [0.75, 0.75])
+    assert seen[0]
 
 
 def test_only_the_quiet_thread_loses_its_warnings():

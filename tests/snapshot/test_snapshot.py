@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.snapshot.companions import Entry
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.snapshot.snapshot import Snapshot
 
 
 def snapshot_of(model, batch=None):
-    return Snapshot(ModelState(ModuleTree(model), torch.device("cpu")), [batch], training=True)
+    return Snapshot(ModelState(ModuleTree(model), torch.device("cpu")), Entry(inputs={"batch": batch}), training=True)
 
 
 class Custom(nn.Module):
@@ -71,11 +72,11 @@ def test_weights_and_large_buffers_are_copied_once_they_are_seen_to_change(write
     model.teacher, model.constant = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
     model.register_buffer("queue", torch.zeros(2**19))
     state = ModelState(ModuleTree(model), torch.device("cpu"))
-    first = Snapshot(state, [], training=True)
+    first = Snapshot(state, Entry(), training=True)
     with first.attempt():
         write(model.teacher), write(model.queue)
     first.restore()
-    second = Snapshot(state, [], training=True)
+    second = Snapshot(state, Entry(), training=True)
     write(model.teacher), write(model.queue)
     second.restore()
     assert model.teacher.sum() == model.queue.sum() == 0

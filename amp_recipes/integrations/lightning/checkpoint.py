@@ -16,10 +16,10 @@ from amp_recipes._stored import FORMAT_VERSION
 from amp_recipes.checkpoints.files import folder_of, unused
 from amp_recipes.incident import NumericsError
 from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.module_tree import merge_pins
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.precision.pins.modes import pins_of
 from amp_recipes.precision.pins.pin_file import write_beside_weights
-from amp_recipes.precision.pins.pins import merge_pins
 from amp_recipes.run.run_state import RunState
 from amp_recipes.run.state_format import KEY, checked_record
 from amp_recipes.torch_hooks.patching import patch
@@ -76,7 +76,7 @@ class SavesAfterRun:
     def install(cls, trainer: Trainer, callback: Callback, record: RunState) -> None:
         """Leave the Trainer as it is, if the guard has nothing to add to the weights or to say against them."""
         has_masters = any(weight.dtype in HALF_DTYPES for weight in trainer.lightning_module.parameters())
-        if has_masters or record.fp32_modules or record.fp32_fields or record.ruined_by is not None:
+        if has_masters or record.all_pins() or record.fp32_fields or record.ruined_by is not None:
             vars(trainer)["save_checkpoint"] = cls(trainer, callback, record)
 
     @classmethod
@@ -126,6 +126,7 @@ def read(record: RunState, checkpoint: Mapping[str, Any], *, resuming: bool) -> 
             record.load_state_dict(state)
         else:
             record.fp32_modules = merge_pins(record.fp32_modules, state["fp32_modules"])
+            record.companion_pins = merge_pins(record.companion_pins, state["companion_pins"])
             record.fp32_fields = list(dict.fromkeys([*record.fp32_fields, *state["fp32_fields"]]))
             record.without_tf32 |= state["without_tf32"]
     elif resuming:

@@ -83,6 +83,8 @@ class EvaluationWork(Evaluation):
 
         stage = trainer.state.stage.value if trainer.state.stage else "validate"
         super().__init__(stage, call, batches.inputs, arguments[2:], further_results=logs.values)
+        name = {"test": "test_step", "predict": "predict_step"}.get(stage, "validation_step")
+        self.function = getattr(trainer.lightning_module, name)
         self.spared = batches.spared
 
     @override
@@ -96,6 +98,7 @@ class TrainingWork(Work):
     def __init__(self, trainer: Trainer, logs: HeldLogs, arguments: dict[str, Any]) -> None:
         self.trainer = trainer
         self.logs = logs
+        self.function = trainer.lightning_module.training_step
         name, argument = next(iter(arguments.items()))
         self._batches = Batches(argument, trainer.strategy.root_device)
         arguments[name] = self._batches.argument

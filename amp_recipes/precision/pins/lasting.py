@@ -10,10 +10,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_recipes.numerics import sharding
 from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
-from amp_recipes.numerics.module_tree import ModuleChoice, ModuleTree, Scope, is_within, without_fabric
+from amp_recipes.numerics.module_tree import ModuleChoice, ModuleTree, Scope, is_within, merge_pins, without_fabric
 from amp_recipes.precision.masters.masters import Masters, slots_in
 from amp_recipes.precision.pins.modes import PinMode, mode_of, pins_of
-from amp_recipes.precision.pins.pins import Pins, first_quantized, merge_pins
+from amp_recipes.precision.pins.pins import Pins, first_quantized
 from amp_recipes.precision.pins.pipelines import parts_of
 from amp_recipes.precision.pins.weights import NORMS, forget_dtypes, narrow_for_good
 from amp_recipes.precision.pins.wrapped_classes import set_mode, wrapped_class
@@ -96,14 +96,20 @@ def remove_pins(model: ModelOrPipeline) -> ModelOrPipeline:
 
 
 def make_lasting(pins: Pins) -> None:
-    """End a run: its pins become the model's own. A model that has none is left as it was found."""
+    """End a run: its pins become the model's own, or a companion's. A model that has none is left as it was found."""
     tree = ModuleTree(pins.tree.root)  # the user may have changed it since the last step
     wanted = pins_of(tree.root) if pins.mapping else {}
     if "" in pins.mapping and not pins.wrap_root:
         wanted[""] = pins.mapping[""]
-    if wanted:
-        Pins(tree, masters=pins.masters, on_cast=_cast_pinned).apply(_with_whole_adapted_layers(tree, wanted))
-        _pinned_by_guards.update((pins.tree.modules[path], True) for path in pins.mapping if path in pins.tree.modules)
+    owners = [(tree, wanted)]
+    for companion in pins.tree.companions.values() if pins.mapping else ():
+        held = ModuleTree(companion)
+        if held.path_of(tree.root) is None or any(map(pins.tree.companion_of, pins.mapping)):  # it may wrap the model
+            owners.append((held, pins_of(companion)))
+    for owner, its_pins in owners:
+        if its_pins:
+            Pins(owner, masters=pins.masters, on_cast=_cast_pinned).apply(_with_whole_adapted_layers(owner, its_pins))
+    _pinned_by_guards.update((pins.tree.modules[path], True) for path in pins.mapping if path in pins.tree.modules)
     pins.remove()
 
 

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from amp_recipes.numerics import sharding
 from amp_recipes.numerics.finite import is_dense
-from amp_recipes.numerics.module_tree import ModuleTree, Scope, ancestors
+from amp_recipes.numerics.module_tree import ModuleTree, Scope, ancestors, merge_pins
 from amp_recipes.precision.masters.masters import Masters
 from amp_recipes.precision.pins import regions, weights
 from amp_recipes.precision.pins.modes import PinMode, mode_of
+from amp_recipes.precision.pins.serving import pins_of_copy
 from amp_recipes.precision.pins.tf32 import without_tf32
 from amp_recipes.precision.pins.weights import NORMS
 from amp_recipes.precision.pins.wrapped_classes import replaced_methods, set_mode
@@ -25,14 +26,6 @@ def first_quantized(weights: Iterable[tuple[str, Tensor]]) -> str | None:
         if any(kind.__module__.startswith("bitsandbytes") for kind in type(weight).__mro__):
             return f"{name} is a {type(weight).__name__}"
     return None
-
-
-def merge_pins(*mappings: Mapping[str, Scope]) -> dict[str, Scope]:
-    """Return the union, without the pins that a pin of scope "all" covers."""
-    merged: dict[str, Scope] = {}
-    for mapping in mappings:
-        merged.update({path: scope for path, scope in mapping.items() if merged.get(path) != "all"})
-    return {path: scope for path, scope in merged.items() if all(merged.get(up) != "all" for up in ancestors(path))}
 
 
 class Pins:
@@ -84,7 +77,7 @@ class Pins:
         self.mapping = dict(mapping)
         self._adopt_lasting()
         own: dict[str, Scope] = {path: mode.kind for path, mode in self._found.items() if mode.kind in ("own", "all")}
-        pins = merge_pins(own, mapping)
+        pins = merge_pins(own, mapping, self._of_copies(mapping))
         in_fp32 = self._covered(pins)
         pinned = bool(pins) or self._on_cast is not None  # a part of a pinned model may hold no pin
         norms = self._meeting_autocast(NORMS, pinned)
@@ -105,6 +98,7 @@ class Pins:
         modes.update({path: PinMode(scope, self._half.get(path)) for path, scope in in_fp32.items()})
         # Under a guard, only those that must learn of a save get a class for that.
         above = {"", *(path for pin in pins for path in ancestors(pin))} if pinned else set()
+        above &= self.tree.modules.keys()  # the name of a companion may have dots
         holders = [path for path in above if self._on_cast or hasattr(type(self.tree.modules[path]), "save_pretrained")]
         modes = dict.fromkeys(holders, PinMode("holder")) | modes
 
@@ -119,6 +113,19 @@ class Pins:
         self._adopt_lasting()
         self._set_modes(self._found)
         self._widened.widen_only([])
+
+    def set_companion(self, name: str, module: nn.Module | None) -> None:
+        """Add a companion to the tree, or with None let one go, with the pins that it has. Call :meth:`apply` next."""
+        tree = self.tree
+        gone = {path: held for path, held in tree.modules.items() if tree.companion_of(path) == name}
+        self._wrapped = [wrapped for wrapped in self._wrapped if tree.path_of(wrapped) not in gone]
+        self._found = {path: mode for path, mode in self._found.items() if path not in gone}
+        self._half = {path: dtype for path, dtype in self._half.items() if path not in gone}
+        self._widened.keep_wide(gone)
+        tree.set_companion(name, module)
+        half = weights.half_modules(tree, self._gathered)
+        self._found |= {path: mode for path, mode in self._current_modes().items() if tree.companion_of(path) == name}
+        self._half |= {path: dtype for path, dtype in half.items() if tree.companion_of(path) == name}
 
     @contextmanager
     def plain_classes(self) -> Iterator[None]:
@@ -145,8 +152,9 @@ class Pins:
             self.apply(kept)
 
     def share(self, further: Mapping[str, Scope] | None = None) -> float:
-        """Return the share of the weights that the pins, with ``further`` ones, hold in fp32."""
-        paths = self._covered(merge_pins(self.mapping, further or {}))
+        """Return the share of the model's weights that the pins, with ``further`` ones, hold in fp32."""
+        covered = self._covered(merge_pins(self.mapping, further or {}))
+        paths = [path for path in covered if self.tree.companion_of(path) is None]
         pinned = {id(p): p.numel() for path in paths for p in weights.own_weights(self.tree.modules[path])}
         if not pinned:
             return 0.0
@@ -182,6 +190,16 @@ class Pins:
             if "" in self.mapping and not self.wrap_root:
                 stack.enter_context(regions.fp32_region(self.mapping[""]))
             yield
+
+    def _of_copies(self, mapping: Mapping[str, Scope]) -> dict[str, Scope]:
+        """Return the model's pins as those of its copies among the companions, so that two equal ones stay equal."""
+        tree = self.tree
+        of_model = tree.by_owner(mapping).get(None)
+        found: dict[str, Scope] = {}
+        for name, companion in tree.companions.items() if of_model else ():
+            for path, scope in pins_of_copy(companion, tree.root, of_model or {}).items():
+                found[f"{name}.{path}" if path else name] = scope
+        return {path: scope for path, scope in found.items() if path in tree.modules}
 
     def _current_modes(self) -> dict[str, PinMode]:
         return {path: mode for path, module in self.tree.modules.items() if (mode := mode_of(module))}
@@ -224,12 +242,13 @@ class Pins:
     def _meeting_autocast(self, kinds: tuple[type[nn.Module], ...], pinned: bool) -> list[str]:
         """Return the half-precision modules of these kinds that meet the autocast which pins and masters bring."""
 
-        def trains(module: nn.Module) -> bool:
-            return self._weight_dtype is not None or any(p.requires_grad for p in weights.own_weights(module))
+        def has_masters(path: str, module: nn.Module) -> bool:
+            trains = self._weight_dtype is not None or any(p.requires_grad for p in weights.own_weights(module))
+            has_wide_masters = self.masters is not None and not self.masters.lean
+            return has_wide_masters and trains and self.tree.companion_of(path) is None
 
         found = {path: m for path, m in self.tree.modules.items() if isinstance(m, kinds) and path in self._half}
-        has_masters = self.masters is not None and not self.masters.lean
-        return [path for path, module in found.items() if pinned or (has_masters and trains(module))]
+        return [path for path, module in found.items() if pinned or has_masters(path, module)]
 
     def _set_modes(self, modes: Mapping[str, PinMode]) -> None:
         modules = self.tree.modules

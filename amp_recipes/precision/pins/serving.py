@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from amp_recipes.numerics.module_tree import ModuleTree, Scope, without_fabric
-from amp_recipes.precision.pins.pins import merge_pins
+from amp_recipes.numerics.module_tree import ModuleTree, Scope, merge_pins, without_fabric
 
 # What PEFT adds to a path, and a merge takes away. An adapter's work goes to the layer that it is merged into.
 _ADDED_BY_PEFT = re.compile(
@@ -54,6 +53,27 @@ def pins_within(module: nn.Module, model: nn.Module | None, pins: Mapping[str, S
             "with the part itself; the result also fits its copies."
         )
     return answers[0]
+
+
+def pins_of_copy(companion: nn.Module, model: nn.Module, pins: Mapping[str, Scope]) -> dict[str, Scope]:
+    """Return the model's ``pins`` as paths in ``companion``, if most of that is a copy of the model or of a part."""
+    tree = ModuleTree(without_fabric(companion))
+    whole = ModuleTree(model)
+    sizes = {path: _size(module) for path, module in tree.modules.items() if path.count(".") < 2}
+    for path, size in sizes.items():
+        part = tree.modules[path]
+        if 2 * size > sizes[""] and whole.path_of(part) is None and len(_originals(ModuleTree(part), whole)) == 1:
+            return {f"{path}.{inner}".strip("."): scope for inner, scope in pins_within(part, model, pins).items()}
+    return {}
+
+
+def is_part_of(module: object, whole: nn.Module) -> bool:
+    root = ModuleTree(without_fabric(module)).root if isinstance(module, nn.Module) else None
+    return any(part is root for part in whole.modules())
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def _without_peft(path: str) -> str:

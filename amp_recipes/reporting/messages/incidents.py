@@ -66,15 +66,14 @@ def write_incident(
         _bug_report(origin) if verdict.cause is Cause.KERNEL else "",
         done,
         _usual_remedy(verdict, origin, tree),
-        advice or _advice(verdict, action),
+        advice or _advice(verdict, action, tree),
         _OUTSIDE_THE_MODEL if advice is None and _may_pin_outside(verdict, site, tree) else "",
         _WITHOUT_TF32 if verdict.pins and (verdict.rounding or not origin.overflowed) and allows_tf32(device) else "",
     ]
     message = message_of(*lines)
     where = site.module, site.op, site.source
-    return Incident(
-        step, stage, verdict.phase, verdict.cause, *where, action, message, rank, *position, dict(verdict.pins)
-    )
+    pins = tree.by_owner(verdict.pins).get(None, {})
+    return Incident(step, stage, verdict.phase, verdict.cause, *where, action, message, rank, *position, pins)
 
 
 def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
@@ -132,10 +131,11 @@ def _may_pin_outside(verdict: Verdict, site: Site, tree: ModuleTree) -> bool:
     return "" in verdict.pins and not hasattr(tree.root, "training_step") and method_of_root(site, tree) is None
 
 
-def _advice(verdict: Verdict, action: Action) -> str:
+def _advice(verdict: Verdict, action: Action, tree: ModuleTree) -> str:
     if verdict.pins:
         aim = "To start a new model with this pin" if action is Action.PINNED else "To cure it"
-        return f"{aim}: keep_in_fp32(model, {pins_as_code(verdict.pins)})"
+        owners = tree.by_owner(verdict.pins).items()
+        return f"{aim}: " + "; ".join(f"keep_in_fp32({name or 'model'}, {pins_as_code(pins)})" for name, pins in owners)
     if verdict.fields:
         return "To fix it, use mixed precision, which does not cast the batch, or pass that field as integers."
     return _ADVICE.get(verdict.cause or Cause.UNKNOWN, "")
