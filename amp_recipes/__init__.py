@@ -10,6 +10,7 @@ from amp_recipes.precision.pins.lasting import keep_in_fp32, remove_pins
 from amp_recipes.precision.pins.saving import load_pins, save_pins
 
 if TYPE_CHECKING:
+    from amp_recipes.inference.cure import cure
     from amp_recipes.integrations.attach import attach
     from amp_recipes.integrations.lightning.callbacks import (
         AmpGuard,
@@ -36,6 +37,7 @@ __all__ = [
     "NumericsError",
     "UsageError",
     "attach",
+    "cure",
     "diagnose",
     "keep_in_fp32",
     "load_pins",
@@ -45,6 +47,7 @@ __all__ = [
 _MODULES = {
     "Guard": "loop.guard",
     "attach": "integrations.attach",
+    "cure": "inference.cure",
     "diagnose": "loop.diagnose",
     "CpuFp16": "integrations.lightning.cpu_fp16",
 }

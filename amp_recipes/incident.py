@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from amp_recipes import _stored
 
 Phase = Literal["forward", "backward", "update"]
+CALL = "call"  # the stage of a model's call that belongs to no loop
 
 
 class Position(NamedTuple):
@@ -57,7 +58,8 @@ class Incident(_stored.Stored):
 
     Attributes:
         step: The Trainer's ``global_step``, or a plain loop's count of updates, when the batch began.
-        stage: ``"train"``, ``"sanity_check"``, ``"validate"``, ``"test"``, ``"predict"`` or ``"diagnose"``.
+        stage: ``"train"``, ``"sanity_check"``, ``"validate"``, ``"test"``, ``"predict"``, ``"diagnose"``, or
+            ``"call"`` for one call of a model, as in ``cure``.
         phase: The part of the step that failed.
         cause: Why it failed.
         module: The innermost module whose own code made the first harmful value. ``""`` is the model's

@@ -31,6 +31,7 @@ LAYERS = [
     "run",
     "engine",
     "loop",
+    "inference",
     "doctor",
     "integrations",
     "recipes",
@@ -95,6 +96,7 @@ print(len(guard.incidents), [name for name in sys.modules if "lightning" in name
         "precision.pins.saving",
         "loop.diagnose",
         "loop.guard",
+        "inference.cure",
     ],
 )
 def test_the_docstrings_examples_run(module):

@@ -50,16 +50,31 @@ def what_was_done(
     return f"{done} {what_was_left(left)}".strip() if left else done
 
 
+def what_became_of_call(verdict: Verdict, remedy: Remedy, facts: Facts, *, left: Sequence[str]) -> str:
+    """Say what was done about one call of a model, which has no batch to skip and no run to stop."""
+    if remedy is Remedy.PIN:
+        done = f"{what_was_pinned(verdict, facts, 'call')} The call was made again."
+    elif remedy is Remedy.RETRY:
+        done = "The call was made again, and nothing was changed."
+    else:
+        done = "The result was passed on unchanged." if remedy is Remedy.TOLERATE else ""
+    return f"{done} Not restored: {listing(left)}.".strip() if left else done
+
+
+def what_was_pinned(verdict: Verdict, facts: Facts, noun: str = "step") -> str:
+    culprit = verdict.origin.site.module if verdict.origin else None
+    parts = ", ".join(filter(None, [describe_pins(verdict.pins, noun), *verdict.fields]))
+    only_culprit = culprit and [*verdict.pins, *verdict.fields] == [culprit]
+    which = "It now runs in fp32" if only_culprit else f"Now in fp32: {parts}"
+    share = f" The pins hold {percent(facts.fp32_share)} of the weights." if facts.fp32_share > 0 else ""
+    return f"{which}.{share}"
+
+
 def _remedy_in_words(verdict: Verdict, remedy: Remedy, facts: Facts, policy: Policy, updated: bool, left: bool) -> str:
     if remedy is Remedy.EXPLAIN:
         return ""
     if remedy is Remedy.PIN:
-        culprit = verdict.origin.site.module if verdict.origin else None
-        parts = ", ".join(filter(None, [describe_pins(verdict.pins), *verdict.fields]))
-        only_culprit = culprit and [*verdict.pins, *verdict.fields] == [culprit]
-        which = "It now runs in fp32" if only_culprit else f"Now in fp32: {parts}"
-        share = f" The pins hold {percent(facts.fp32_share)} of the weights." if facts.fp32_share > 0 else ""
-        return f"{which}.{share} The batch was run again."
+        return f"{what_was_pinned(verdict, facts)} The batch was run again."
     if remedy is Remedy.RETRY:
         return "The batch was run again, and nothing was changed."
     if remedy is Remedy.LOWER_SCALE:

@@ -13,7 +13,7 @@ from amp_recipes.divergence import messages
 from amp_recipes.engine import explanations
 from amp_recipes.engine.divergence_watch import DivergenceWatch
 from amp_recipes.engine.step import Step
-from amp_recipes.incident import Action, Cause, Incident, Phase
+from amp_recipes.incident import CALL, Action, Cause, Incident, Phase
 from amp_recipes.reporting.messages.incidents import write_incident
 from amp_recipes.run.host import Moment
 from amp_recipes.run.policy import Facts, Policy, Remedy, decide
@@ -62,6 +62,8 @@ class Remedies:
         )
         if decision.policy.replay and repeated:
             done = f"{done} {explanations.what_ran_again(repeated)}".strip()
+        if step.work.stage == CALL:
+            done = explanations.what_became_of_call(verdict, remedy, decision.facts, left=[*left, *repeated])
         advice = step.pin_advice if "" in verdict.pins else None
         if verdict.cause is Cause.DIVERGENCE:
             done, advice = self._end_divergence(remedy, done, step.ranks)
@@ -205,6 +207,7 @@ class Remedies:
             done=done,
             several_ranks=self._setup.parallel.ranks.size > 1,
             advice=advice,
+            label=self._journal.label,
         )
 
 

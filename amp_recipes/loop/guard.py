@@ -163,7 +163,7 @@ class Guard(ShowsRecord):
 
     def protect(self, function: Callable[P, T]) -> Callable[P, T]:
         """A decorator: each call of ``function`` becomes :meth:`run`."""
-        names = _argument_names(function)
+        names = argument_names(function)
 
         @functools.wraps(function, updated=())
         def protected(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -172,7 +172,7 @@ class Guard(ShowsRecord):
                     "torch.compile does not reach into a protected function from outside. Compile the model, or put "
                     "@torch.compile below @guard.protect."
                 )
-            return self._train_batch(function, args, kwargs, _by_name(names, args, kwargs))
+            return self._train_batch(function, args, kwargs, by_name(names, args, kwargs))
 
         return protected
 
@@ -188,7 +188,7 @@ class Guard(ShowsRecord):
 
     def evaluate(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call ``function`` for validation or inference. What cannot be cured is reported, and returned unchanged."""
-        return self._evaluate_batch(function, args, kwargs, _by_name(_argument_names(function), args, kwargs))
+        return self._evaluate_batch(function, args, kwargs, by_name(argument_names(function), args, kwargs))
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -262,7 +262,7 @@ class Guard(ShowsRecord):
         self._session.resources.enter_context(ready_for_blocks())
 
 
-def _argument_names(function: Callable[..., Any]) -> list[str]:
+def argument_names(function: Callable[..., Any]) -> list[str]:
     if not callable(function):
         raise TypeError(
             f"The guard takes a function and its arguments, as in guard.run(f, x); got a {type(function).__name__}."
@@ -275,5 +275,5 @@ def _argument_names(function: Callable[..., Any]) -> list[str]:
     return []
 
 
-def _by_name(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict(zip(chain(names, map("args[{}]".format, count())), args, strict=False)), **kwargs}

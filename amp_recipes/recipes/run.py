@@ -71,7 +71,8 @@ def run(settings: Settings, directory: Path) -> Result:
         stop = None
         try:
             with fast_half_kernels() if settings.precision == "16-true" else nullcontext():
-                fitter.fit(model, datamodule=data, ckpt_path=settings.resume)
+                if is_overridden("training_step", model) or not settings.fit_in_fp32:
+                    fitter.fit(model, datamodule=data, ckpt_path=settings.resume)
                 metrics = _evaluate(trainer, model, data)
         except NumericsError as error:
             stop = error.incident

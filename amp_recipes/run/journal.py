@@ -21,6 +21,7 @@ class Journal:
 
     Attributes:
         unshared: Incidents that the other ranks do not know of yet.
+        label: What messages call the running batch, if not by its step's number.
     """
 
     def __init__(self, host: Host, record: RunState, reporter: Reporter) -> None:
@@ -28,6 +29,7 @@ class Journal:
         self._host = host
         self._reporter = reporter
         self.unshared: list[Incident] = []
+        self.label: str | None = None
         self._last_status: int | None = None
         self._warned_of_underflow = False
         self._said: set[str] = set()
@@ -71,7 +73,7 @@ class Journal:
 
     def say(self, step: int, text: str) -> None:
         if not self._host.tuning:
-            self._reporter.notice(f"step {step}: {as_text(text)}")
+            self._reporter.notice(as_text(f"{self.label or f'step {step}'}: {text}"))
 
     def say_once(self, topic: str, text: str) -> None:
         if not self._host.tuning and topic not in self._said:

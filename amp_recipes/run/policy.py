@@ -14,7 +14,10 @@ _SCALERS_PATIENCE = 32  # a GradScaler outlasts bad batches until it has halved 
 
 @dataclass(frozen=True)
 class Policy:
-    """What the user allows. With ``only_explains``, as in ``diagnose``, the first incident ends the step."""
+    """What the user allows. With ``only_explains``, as in ``diagnose``, the first incident ends the step.
+
+    With ``must_cure``, as in ``cure``, an evaluation that cannot be cured raises.
+    """
 
     patience: int | None = None
     stop_on_incident: bool = False
@@ -22,6 +25,7 @@ class Policy:
     may_pin: bool = False
     max_fp32_share: float = 1.0
     only_explains: bool = False
+    must_cure: bool = False
     on_divergence: Literal["warn", "stop", "roll_back"] = "warn"
     max_rollbacks: int = 3
 
@@ -131,7 +135,8 @@ def _cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy | None:
 def _without_cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy:
     failure = verdict.failure
     if not facts.training:  # there is no update to skip
-        return Remedy.STOP if failure.error else Remedy.TOLERATE
+        stops = failure.error or (policy.must_cure and verdict.cause is not None)
+        return Remedy.STOP if stops else Remedy.TOLERATE
     if failure.ok or facts.gradients_usable:
         return Remedy.TOLERATE
     if policy.replay and facts.gradients_usable is None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,7 +18,7 @@ from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides, wrap_kerne
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_running_steps: list[object] = []  # of all threads, since autograd or the model may run a step's ops on others
+_running_steps: list[int] = []  # the thread of each; autograd or the model may run a step's ops on others
 _WITHOUT_ASSERTS = ("cpu", "meta", "mps")
 _ADVICE = (
     "amp-recipes: the device is lost, as after a device-side assert, so this step cannot be replayed or explained. "
@@ -56,7 +57,7 @@ def keeping_first_error(step: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(step)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         unrelated = sys.exception()
-        _running_steps.append(step)
+        _running_steps.append(threading.get_ident())
         try:
             return step(*args, **kwargs)
         except RuntimeError as error:
@@ -67,11 +68,16 @@ def keeping_first_error(step: Callable[P, T]) -> Callable[P, T]:
                 advise_if_lost(error)
                 raise
         finally:
-            _running_steps.pop()
+            _running_steps.remove(threading.get_ident())
         _advise(first)
         raise first
 
     return call
+
+
+def is_inside_step() -> bool:
+    """Whether this thread is running a step of any guard."""
+    return threading.get_ident() in _running_steps
 
 
 def put_down_to(first: BaseException | None, error: BaseException) -> None:

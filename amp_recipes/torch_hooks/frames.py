@@ -3,7 +3,9 @@
 import inspect
 import sys
 import traceback
+from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 
 def id_of_self(frame: FrameType) -> int:
@@ -14,13 +16,19 @@ def id_of_self(frame: FrameType) -> int:
 
 def name_of(value: object) -> str | None:
     """Return the variable that holds ``value``, in the nearest caller outside the guard that has one."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("amp_recipes", "torch", "contextlib"):
-            names = [name for name, held in (frame.f_globals | dict(frame.f_locals)).items() if held is value]
-            _drop_copy(frame)
-            if names:
-                return names[-1]
+    for variables in callers_variables():
+        if names := [name for name, held in variables.items() if held is value]:
+            return names[-1]
     return None
+
+
+def callers_variables() -> Iterator[dict[str, Any]]:
+    """Yield the variables that each caller outside the guard and torch sees, the nearest caller's first."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("amp_recipes", "torch", "contextlib"):
+            variables = frame.f_globals | dict(frame.f_locals)
+            _drop_copy(frame)
+            yield variables
 
 
 def _drop_copy(frame: FrameType) -> None:

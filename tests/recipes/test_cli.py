@@ -71,6 +71,7 @@ def test_no_arguments_list_the_recipes(command):
         "super_resolution",
         "long_context",
         "loss_spike",
+        "t5_inference",
     ):
         assert f"\n  {name} " in done.out
     assert os.listdir() == []

@@ -3,7 +3,7 @@
 import torch
 
 from amp_recipes.diagnosis.verdict import Outlier, Rounding, Verdict
-from amp_recipes.incident import Action, Cause, Incident, Position
+from amp_recipes.incident import CALL, Action, Cause, Incident, Position
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.precision.pins.tf32 import allows_tf32
 from amp_recipes.reporting.messages.phrases import (
@@ -47,8 +47,12 @@ def write_incident(
     done: str,
     several_ranks: bool = False,
     advice: str | None = None,
+    label: str | None = None,
 ) -> Incident:
-    """Make the incident. ``done`` says what was done about it; ``advice`` replaces the usual one."""
+    """Make the incident. ``done`` says what was done about it; ``advice`` replaces the usual one.
+
+    A ``label`` stands in the message in place of the step and the stage.
+    """
     assert verdict.cause is not None
     origin = verdict.origin or Origin(OriginKind.COMPUTED, Site())
     site = origin.site
@@ -56,13 +60,18 @@ def write_incident(
     when = [] if stage == "diagnose" else [f"step {step}"]
     if stage not in ("train", "diagnose"):
         when.append(stage)
+    if label is not None:
+        when = [label]
     if several_ranks:
         when.append(f"rank {rank}")
-    headline = _headline(verdict, origin, tree)
+    noun = "call" if stage == CALL else "step"
+    headline = _headline(verdict, origin, tree, noun)
+    if stage == CALL and advice is None:
+        advice = _advice_on_call(verdict, action)
     device = next((weight.device.type for weight in tree.root.parameters()), "cpu")
     lines = [
         f"{', '.join(when)}: {headline}" if when else headline,
-        " ".join(filter(None, [_reason(verdict, origin, tree, position), verdict.remark])),
+        " ".join(filter(None, [_reason(verdict, origin, tree, position, noun), verdict.remark])),
         _bug_report(origin) if verdict.cause is Cause.KERNEL else "",
         done,
         _usual_remedy(verdict, origin, tree),
@@ -76,10 +85,10 @@ def write_incident(
     return Incident(step, stage, verdict.phase, verdict.cause, *where, action, message, rank, *position, pins)
 
 
-def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
+def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree, noun: str) -> str:
     half = origin.dtype if origin.in_half else "half-precision"
     gradient = " gradient" if verdict.phase == "backward" else ""
-    where = "" if origin.site.module is None else f" in {module_in_words(origin.site, tree)}"
+    where = "" if origin.site.module is None else f" in {module_in_words(origin.site, tree, noun)}"
     if verdict.cause is Cause.PRECISION and origin.kind is OriginKind.RAISED:
         return f"an exception that only half precision causes{where}"
     if verdict.cause is Cause.PRECISION and origin.overflowed:
@@ -89,7 +98,7 @@ def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
         Cause.ROUNDING: f"a wrong result from {half} rounding{where}",
         Cause.KERNEL: f"the device computed {origin.dtype} wrongly{where}",
         Cause.TRANSIENT: f"a one-off {origin.value}{gradient}{where}",
-        Cause.DATA: "non-finite data in the batch",
+        Cause.DATA: "a non-finite input" if noun == "call" else "non-finite data in the batch",
         Cause.OUTLIER: "an outlier among the batches",
         Cause.MATH: f"{origin.value}{gradient}{where}, in fp32 too",
         Cause.STATE: f"a non-finite weight or buffer{where}",
@@ -141,6 +150,12 @@ def _advice(verdict: Verdict, action: Action, tree: ModuleTree) -> str:
     return _ADVICE.get(verdict.cause or Cause.UNKNOWN, "")
 
 
+def _advice_on_call(verdict: Verdict, action: Action) -> str | None:
+    if action is Action.PINNED:
+        return "The pins stay on the model. save_pins and load_pins take them to another process."
+    return "Check the code that made that input." if verdict.cause is Cause.DATA else None
+
+
 def _is_input_cast(origin: Origin, tree: ModuleTree) -> bool:
     """Whether it is autocast's cast of what one of torch's own layers was given."""
     module = tree.modules.get(origin.site.module or "")
@@ -150,18 +165,18 @@ def _is_input_cast(origin: Origin, tree: ModuleTree) -> bool:
     return not any(shape.endswith(str(list(w.shape))) for w in module.parameters() for shape in origin.inputs)
 
 
-def _reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Position) -> str:
+def _reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Position, noun: str) -> str:
     failure = verdict.failure
     op = operation(origin)
     match verdict.cause:
         case Cause.ROUNDING if verdict.rounding is not None:
             return _rounding(verdict, verdict.rounding, origin)
         case Cause.PRECISION:
-            return _precision(verdict, origin, tree)
+            return _precision(verdict, origin, tree, noun)
         case Cause.KERNEL:
             return f"{op} gives {origin.value} every time, yet its true result is at most {origin.true_peak:.3g}."
         case Cause.TRANSIENT:
-            return f"{_first_seen(verdict, origin)}A rerun of the same step was clean."
+            return f"{_first_seen(verdict, origin)}A rerun of the same {noun} was clean."
         case Cause.DATA:
             return _data(verdict, origin, position)
         case Cause.OUTLIER if verdict.outlier is not None:
@@ -169,7 +184,7 @@ def _reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Positi
         case Cause.MATH:
             return f"{op} gives {origin.value} in fp32 too, so no choice of precision helps."
         case Cause.STATE:
-            return f"{origin.name} was not finite before the step began."
+            return f"{origin.name} was not finite before the {noun} began."
         case Cause.OPTIMIZER:
             return f"The gradients were finite, but after the update {origin.name} is not."
         case Cause.DIVERGENCE:
@@ -179,15 +194,15 @@ def _reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Positi
     return f"Bad gradients in {listing(failure.bad_gradients)}." if failure.forward_ok else ""
 
 
-def _precision(verdict: Verdict, origin: Origin, tree: ModuleTree) -> str:
+def _precision(verdict: Verdict, origin: Origin, tree: ModuleTree, noun: str) -> str:
     op = operation(origin)
     error = verdict.failure.error or ""
     if origin.kind is OriginKind.RAISED:
         what = op.replace(f"{origin.site.op} ", "The code ") if error.startswith(f"{origin.site.op}:") else op
-        return f"{what} failed with {error.rstrip('.')}. The same step runs in fp32."
-    then = f" The step then raised {error}." if error else ""
+        return f"{what} failed with {error.rstrip('.')}. The same {noun} runs in fp32."
+    then = f" The {noun} then raised {error}." if error else ""
     if verdict.pins and not verdict.failure.ok:
-        then += " The same step is finite in fp32."
+        then += f" The same {noun} is finite in fp32."
     if origin.true_peak is None or not (origin.overflowed and origin.in_half):
         why = ", since half precision had rounded its input to a value where it is undefined"
         return f"{op} gave {origin.value}{'' if origin.true_peak is None else why}.{then}"
@@ -210,7 +225,7 @@ def _first_seen(verdict: Verdict, origin: Origin) -> str:
 
 def _data(verdict: Verdict, origin: Origin, position: Position) -> str:
     samples = verdict.failure.bad_fields.get(origin.name or "", ())
-    field = f"`{origin.name}`" if origin.name else "an input of the step"
+    field = f"`{origin.name}`" if origin.name else "an input"
     if len(samples) > 1:
         sentence = f"samples {listing(samples)} of {field} hold "
     else:

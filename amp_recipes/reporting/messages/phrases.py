@@ -65,17 +65,17 @@ def operation(origin: Origin) -> str:
     return f"{'the gradient of ' if origin.backward else ''}{op}{line_of(origin.site)}"
 
 
-def path_in_words(path: str) -> str:
+def path_in_words(path: str, noun: str = "step") -> str:
     """Return a module's path for a message. A bare number would not read as a module."""
-    return f"module {path!r}" if path.isdigit() else as_text(path) or "the step's own code"
+    return f"module {path!r}" if path.isdigit() else as_text(path) or f"the {noun}'s own code"
 
 
-def module_in_words(site: Site, tree: ModuleTree) -> str:
+def module_in_words(site: Site, tree: ModuleTree, noun: str = "step") -> str:
     """Return a path with its class; for the model's own code, the method if the line lies in one."""
     if path := site.module:
         kind = f" ({type(tree.modules[path]).__name__})" if path in tree.modules else ""
         return f"{path_in_words(path)}{kind}"
-    return method_of_root(site, tree) or path_in_words("")
+    return method_of_root(site, tree) or path_in_words("", noun)
 
 
 def method_of_root(site: Site, tree: ModuleTree) -> str | None:
@@ -88,11 +88,11 @@ def method_of_root(site: Site, tree: ModuleTree) -> str | None:
     return None
 
 
-def describe_pins(pins: Mapping[str, str]) -> str:
+def describe_pins(pins: Mapping[str, str], noun: str = "step") -> str:
     def describe(path: str, scope: str) -> str:
         if scope == "all":
             return path_in_words(path) if path else "the whole model"
-        return f"{path_in_words(path)} (without its children)" if path else path_in_words(path)
+        return f"{path_in_words(path)} (without its children)" if path else path_in_words(path, noun)
 
     return listing([describe(*pin) for pin in pins.items()])
 

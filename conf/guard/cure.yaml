@@ -1,0 +1,1 @@
+_target_: amp_recipes.recipes.cured_copy.CuredCopy
