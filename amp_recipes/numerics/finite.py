@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ _REAL_DTYPES = frozenset({*HALF_DTYPES, torch.float32, torch.float64})
 _SMALL = 2**14  # up to this many elements, copying tensors together costs less than a call for each
 _JOINED = 16  # of those at a time, or the copy could be as large as a model's shard
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
+_PLACE = attrgetter("device", "dtype")
+_FORM = attrgetter("__class__", "dtype", "layout", "is_cpu", "is_nested", "is_meta")
 _NORM_DROPS_NAN = ("mps",)  # its inf norm is a plain maximum, unlike its amax
 
 
@@ -42,12 +46,24 @@ def is_packed(tensor: Tensor) -> bool:
     return True
 
 
-def fusable_groups(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+def fusable_groups(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Group dense tensors by device and dtype. Those with gaps go apart, or their whole group would not be fused."""
-    groups: dict[tuple[torch.device, torch.dtype, bool], list[Tensor]] = {}
-    for tensor in tensors:
-        groups.setdefault((tensor.device, tensor.dtype, is_packed(tensor)), []).append(tensor)
-    return groups.values()
+    for group in _grouped_by(_PLACE, list(tensors)).values():
+        if all(map(Tensor.is_contiguous, group)):
+            yield group
+        else:
+            yield from _grouped_by(is_packed, group).values()
+
+
+def _grouped_by(key: Callable[[Tensor], Any], tensors: list[Tensor]) -> dict[Any, list[Tensor]]:
+    """As a rule all are alike, and then no Python runs for each of them."""
+    keys = list(map(key, tensors))
+    if keys and keys.count(keys[0]) == len(keys):
+        return {keys[0]: tensors}
+    groups: dict[Any, list[Tensor]] = {}
+    for each, tensor in zip(keys, tensors, strict=True):
+        groups.setdefault(each, []).append(tensor)
+    return groups
 
 
 def real_values(tensor: Tensor) -> Tensor | None:
@@ -63,6 +79,7 @@ def real_values(tensor: Tensor) -> Tensor | None:
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else None
 
 
+@torch.no_grad()
 def finite_probes(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return scalars, still on their device, of which one is non-finite if any of ``tensors`` is.
 
@@ -83,6 +100,7 @@ def finite_probes(tensors: Iterable[Tensor]) -> list[Tensor]:
     return found
 
 
+@torch.no_grad()
 def squared_norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return scalars, still on their device, whose sum is the squared norm of all ``tensors``.
 
@@ -104,18 +122,15 @@ def _by_size(tensors: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor], lis
     small: list[Tensor] = []
     large: list[Tensor] = []
     accelerated: list[Tensor] = []
-    for tensor in tensors:
-        usual = type(tensor) in _ORDINARY_TYPES and tensor.dtype is torch.float32 and tensor.layout is torch.strided
-        if usual and tensor.is_cpu and not tensor.is_nested and tensor.numel() <= _SMALL:
-            small.append(tensor)
-        elif (values := real_values(tensor)) is None:
-            continue
-        elif not values.is_cpu:
-            accelerated.append(values)
-        elif values.numel() <= _SMALL:
-            small.append(values)
+    for (kind, dtype, layout, is_cpu, *special), group in _grouped_by(_FORM, list(tensors)).items():
+        is_real = kind in _ORDINARY_TYPES and dtype in _REAL_DTYPES and layout is torch.strided and not any(special)
+        if not (is_real and all(map(Tensor.numel, group)) and not any(map(private_tensors.is_implicit_zero, group))):
+            group = [values for values in map(real_values, group) if values is not None]
+        if is_cpu:
+            small += [values for values in group if values.numel() <= _SMALL]
+            large += [values for values in group if values.numel() > _SMALL]
         else:
-            large.append(values)
+            accelerated += group
     return small, large, accelerated
 
 

@@ -15,12 +15,14 @@ from amp_recipes.snapshot.companions import Companions
 from amp_recipes.snapshot.holders import holder_of
 from amp_recipes.snapshot.saved_objects import LONG, SMALL, SavedObjects
 from amp_recipes.snapshot.scan import FEW, Changes, Part, Scanner, ScanResult
+from amp_recipes.snapshot.settled import SettledModules
 from amp_recipes.snapshot.slots import Slot
 from amp_recipes.torch_hooks import private_fsdp, private_tensors
 
 _NOT_STATE = private_tensors.MODULE_INTERNALS | private_tensors.METRIC_INTERNALS
 _MOST_RESULTS = 16
 _LONGEST_GAP = 1024  # steps between two scans, unless they are costly
+_SETTLING_STEPS = 32  # after a settled module has changed, as by eval(), until the copy is made anew
 _CHEAP_SCAN = 25_000
 _COST_A_STEP = 200  # microseconds; what a scan costs beyond the first is spread out
 
@@ -71,10 +73,13 @@ class ModelState:
             modules.update({path: m for path, m in outside.named_modules(prefix=name) if self.tree.path_of(m) is None})
         prefixed = [(f"{path}." if path else "", module) for path, module in modules.items()]
         custom = {prefix: module for prefix, module in prefixed if self._has_attributes(module)}
+        self._custom = custom
         self._attributes = [(prefix, vars(module)) for prefix, module in custom.items()]
         buffers = ((prefix, private_tensors.own_buffers(module)) for prefix, module in prefixed)
-        self._buffers = [(prefix, holder) for prefix, holder in buffers if holder or prefix in custom]
-        self._holders = [holder for _, holder in self._buffers + self._attributes]
+        self._all_buffers = [(prefix, holder) for prefix, holder in buffers if holder or prefix in custom]
+        self._settled = SettledModules({}, (), ())
+        self._settle_in = 2  # steps; a first one may still add attributes
+        self._list_unsettled()
         self._weights = [
             Part(prefix + key, 0, weight)
             for prefix, module in prefixed
@@ -94,11 +99,11 @@ class ModelState:
     def buffers(self) -> list[Slot]:
         return [Slot(prefix + key, holder, key) for prefix, holder in self._buffers for key in holder]
 
-    def attributes(self) -> list[Slot]:
-        """Return the attributes that hold more than a number or a text."""
+    def attributes(self, *, settled: bool = True) -> list[Slot]:
+        """Return the attributes that hold more than a number or a text, perhaps not those of ``settled`` modules."""
         return [
             Slot(prefix + key, holder, key)
-            for prefix, holder in self._attributes
+            for prefix, holder in (self._attributes if settled else self._unsettled)
             for key in filterfalse(self._not_state.__contains__, holder)
             if type(holder[key]) not in ATOMS
         ]
@@ -111,6 +116,7 @@ class ModelState:
 
     def keep(self, slots: list[Slot], saved: SavedObjects) -> list[Part]:
         """Keep what is small or known to change, and return the tensors that were left out."""
+        saved.include(self._settled.saved)
         saved.keep_dicts(self._holders + self._own_dicts)
         for slot in self.metrics:
             if isinstance(state := slot.holder[slot.key], Tensor):
@@ -137,6 +143,7 @@ class ModelState:
         if self._companions_seen != self.companions.version:
             self.refresh()
             self._scanned = False
+        self._follow_settled()
         return not self._scanned or self.steps > self._next_scan
 
     def scan(self, slots: list[Slot], held: set[int], *, after_failure: bool = False) -> ScanResult:
@@ -149,6 +156,20 @@ class ModelState:
         gap = max(min(step, _LONGEST_GAP), (found.cost - _CHEAP_SCAN) // _COST_A_STEP)
         self._next_scan = step + (gap if step > 0 else 1)
         return found
+
+    def _follow_settled(self) -> None:
+        self._settle_in -= 1
+        if self._settle_in == 0:
+            self._settled = SettledModules(self._custom, self._not_state, self.spared)
+            self._list_unsettled()
+        elif self._settled.drop_changed():
+            self._settle_in = _SETTLING_STEPS if self._settle_in < 0 else self._settle_in
+            self._list_unsettled()
+
+    def _list_unsettled(self) -> None:
+        self._unsettled = [each for each in self._attributes if each[0] not in self._settled.prefixes]
+        self._buffers = [each for each in self._all_buffers if each[0] not in self._settled.prefixes]
+        self._holders = [holder for _, holder in self._buffers + self._unsettled]
 
     def _has_attributes(self, module: nn.Module) -> bool:
         """Return whether attributes may hold state. torch's own layers use buffers, unless the user has added some."""

@@ -76,6 +76,11 @@ class SavedObjects:
         self.held.update(map(id, mappings))
         self._undo += [(DICT.restore, mapping, dict(mapping)) for mapping in mappings]
 
+    def include(self, other: "SavedObjects") -> None:
+        """Restore the containers that ``other`` has kept too."""
+        self.held |= other.held
+        self._undo += other._undo
+
     def keep_dense(self, tensor: Tensor) -> None:
         self.held.add(id(tensor))
         self._unsealed.append(tensor)

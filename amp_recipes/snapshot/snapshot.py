@@ -49,7 +49,7 @@ class Snapshot:
         scan_is_due = state.begin_step(training=training)
         self.random = RandomState(*state.devices)
         buffers = state.buffers()
-        attributes = state.attributes()
+        attributes = state.attributes(settled=False)
         self._stand_in_for_iterators(attributes, prefix="self.")
         self._stand_in_for_iterators(self.outside.iterators)
         for part in entry.inputs.values():

@@ -103,7 +103,7 @@ class OutputPeaks:
         return [self._peaks[position] for position in range(len(self.paths))]
 
     def finite_probes(self) -> list[Tensor]:
-        groups = finite.fusable_groups(self.peaks())
+        groups = list(finite.fusable_groups(self.peaks()))
         return [torch.stack(group).clamp_(min=0).sum(dtype=torch.float32) for group in groups]
 
     def _reduce_held(self) -> None:
