@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-_WINDOW = 32  # backward passes for the norms, and batches for the outliers
+_WINDOW = 32  # backward passes for the norms, and updates for the outliers
+_MOST_OUTLIERS = 4096
 _FEWEST = 3  # norms; a run with fewer is not established
 _FAR = 4  # times the level
 _ENOUGH = 16  # norms; fewer say less about their spread, so the limit is wider
@@ -40,8 +41,8 @@ class GradientHistory:
 
     def note_outlier(self, batch: int) -> None:
         self.outliers.append(batch)
-        del self.outliers[:-_WINDOW]
+        del self.outliers[:-_MOST_OUTLIERS]
 
-    def outliers_before(self, batch: int) -> int:
-        """How many of the batches shortly before ``batch`` were skipped as outliers."""
-        return sum(batch - earlier <= _WINDOW for earlier in self.outliers)
+    def updates_skipped(self, batch: int, batches_an_update: int) -> int:
+        """How many updates' worth of the batches shortly before ``batch`` were skipped as outliers."""
+        return sum(batch - earlier <= _WINDOW * batches_an_update for earlier in self.outliers) // batches_an_update

@@ -61,6 +61,7 @@ class HalfWeights:
         setup = self._setup
         masters = setup.record.masters
         with_masters = self._precision.needs_masters(optimizer)
+        self._precision.most_accumulated = max(self._precision.most_accumulated, self._precision.accumulated)
         self._precision.accumulated = 0
         setup.journal.at_summary(self._last_check)
         with self.noting_memory(), ExitStack() as stack:

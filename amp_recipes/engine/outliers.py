@@ -1,7 +1,7 @@
 """A rescued batch must not be worse than a dropped one.
 
 A GradScaler drops the update of a batch that overflows, and so shields a run from wild data by accident. It halves the
-scale each time, so after a few such batches it applies them. The guard skips and accepts the same batches.
+scale each time, so after a few such updates it applies them. The guard skips and accepts the same batches.
 """
 
 import math
@@ -39,7 +39,8 @@ def judge_rescue(step: Step, rescue: Verdict, history: GradientHistory, *, batch
     norm = math.sqrt(shards * fmean(each**2 for each in by_rank)) if step.is_sharded else fmean(by_rank)
     if norm <= history.limit:
         return None
-    if history.outliers_before(batch) >= _batches_a_scaler_drops(step, rescue, norm / history.level):
+    skipped = history.updates_skipped(batch, step.batches_an_update)
+    if skipped >= _updates_a_scaler_drops(step, rescue, norm / history.level):
         return None
     step.restore()
     fields = dict(zip(step.ranks.members, step.ranks.gather(_field_that_stands_out(step)), strict=True))
@@ -65,7 +66,7 @@ def _rescued_norms(step: Step, rescue: Verdict) -> list[float]:
     return [0.0] * step.ranks.size
 
 
-def _batches_a_scaler_drops(step: Step, rescue: Verdict, ratio: float) -> float:
+def _updates_a_scaler_drops(step: Step, rescue: Verdict, ratio: float) -> float:
     """Of such batches in a row. No scale cures what needs a pin, so there the gradient's size has to stand in."""
     if rescue.pins or rescue.scale is None or step.loss_scale is None:
         return min(math.log2(ratio), _MOST_DROPPED)

@@ -212,6 +212,7 @@ class Recovery:
             fp32_share=step.pins.share(verdict.pins),
             skipped_in_a_row=dict(self._record.skipped_in_a_row),
             scaler_would_go_on=step.loss_scale is not None and self._record.gradients.is_established,
+            batches_an_update=step.batches_an_update,
             unrestored=(self._policy.replay or not verdict.failure.forward_ok) and bool(self._unrestored()),
         )
         if decide(verdict, facts, self._policy) is Remedy.ASK_GRADIENTS:

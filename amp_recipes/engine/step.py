@@ -187,6 +187,11 @@ class Step:
         """Whether DDP averages the gradients in this step, which after a replay must be done by hand."""
         return self.ranks.size > 1 and not (self.evaluating or self.is_sharded) and self.work.syncs_gradients
 
+    @property
+    def batches_an_update(self) -> int:
+        """How many the host accumulates, as it says or as was seen."""
+        return max(self.work.loss_factor, self.setup.precision.most_accumulated)
+
     def batch_loss(self, summed_over_ranks: float) -> float:
         """Return the mean loss of the ranks, as it was before the host divided it for accumulation."""
         return summed_over_ranks * self.work.loss_factor / self.ranks.size

@@ -9,7 +9,7 @@ from amp_recipes.diagnosis.verdict import Verdict
 from amp_recipes.incident import Action, Cause
 
 _USUAL_PATIENCE = 10
-_SCALERS_PATIENCE = 32  # a GradScaler outlasts bad batches until it has halved its scale from 2**16 to 2**-16
+_SCALERS_PATIENCE = 32  # a GradScaler outlasts bad updates until it has halved its scale from 2**16 to 2**-16
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Facts:
     skipped_in_a_row: Mapping[int, int] = field(default_factory=dict)
     gradients_usable: bool | None = None
     scaler_would_go_on: bool = False
+    batches_an_update: int = 1
     unrestored: bool = False
 
 
@@ -99,7 +100,9 @@ def patience_for(verdict: Verdict, facts: Facts, policy: Policy) -> int:
     """How many skipped batches in a row stop the run."""
     if policy.patience is not None:
         return policy.patience
-    return _SCALERS_PATIENCE if facts.scaler_would_go_on and verdict.cause is not Cause.DIVERGENCE else _USUAL_PATIENCE
+    if facts.scaler_would_go_on and verdict.cause is not Cause.DIVERGENCE:
+        return _SCALERS_PATIENCE * facts.batches_an_update
+    return _USUAL_PATIENCE
 
 
 def _cure(verdict: Verdict, facts: Facts, policy: Policy) -> Remedy | None:

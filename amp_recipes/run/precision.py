@@ -47,6 +47,7 @@ class Precision:
         brings_autocast: Whether the half-precision weights run under autocast even without a pin.
         dtypes: The half-precision dtypes in which the model computes.
         accumulated: The batches that have left gradients since the last update.
+        most_accumulated: The most that any update has had.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Precision:
         self._record = record
         self.scale = scale
         self.accumulated = 0
+        self.most_accumulated = 1
         self.half_weight_dtypes = half_weight_dtypes(tree)
         self.dtypes = self.half_weight_dtypes | ({dtype, *gathered_dtypes(tree).values()} & set(HALF_DTYPES))
         is_lean = options.master_weights == "auto" and torch.bfloat16 in self.half_weight_dtypes

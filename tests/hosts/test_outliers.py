@@ -45,6 +45,18 @@ def test_with_accumulation_the_other_micro_batches_count(host):
     assert final_loss(run.net) < 0.3
 
 
+def test_with_accumulation_a_burst_is_skipped_for_as_many_updates_as_a_grad_scaler_drops(host):
+    burst = range(WILD_AT, WILD_AT + 20)
+    run = host(mlp(), make_optimizer=sgd, scale=16384.0, accumulate=4)
+    run.train(with_wild_value(batches(44), 1, 9984.0, *burst))
+    assert [cause for _, cause, _, _ in run.incidents] == ["outlier"] * len(burst)
+
+
+def test_with_accumulation_a_burst_of_nan_may_last_as_many_updates(host):
+    run = host(mlp(), accumulate=2).train(with_wild_value(batches(44), 0, torch.nan, *range(6, 42)))
+    assert [action for *_, action in run.incidents] == ["skipped"] * 36
+
+
 def test_a_burst_that_a_grad_scaler_outlasts_is_skipped_whole_and_tries_no_patience(host):
     burst = range(WILD_AT, WILD_AT + 5)
     guarded, unguarded = (

@@ -20,7 +20,7 @@ class NonFiniteCheck(GuardCallback):
         >>> trainer = Trainer(callbacks=[NonFiniteCheck(stop_on_incident=True)])
 
     Args:
-        patience: How many skipped batches in a row stop the run: by default 10, or 32 in an fp16 run that has trained.
+        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in fp16.
         stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
         replay: If False, no batch ever runs twice: a failure is not located, and is skipped or stops the run.
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
@@ -61,7 +61,7 @@ class Fp32Fallback(GuardCallback):
     Args:
         fp32_modules: Modules to run in fp32 from the start: paths and globs, or a mapping from path to scope.
         max_fp32_share: The largest share of the weights that may be pinned. A batch that needs more is skipped.
-        patience: How many skipped batches in a row stop the run: by default 10, or 32 in an fp16 run that has trained.
+        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in fp16.
         stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
         replay: If False, no batch ever runs twice: a failure is not located, and is skipped or stops the run.
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
@@ -152,7 +152,7 @@ class AmpGuard(GuardCallback):
         ([], {})
 
     Args:
-        patience: How many skipped batches in a row stop the run: by default 10, or 32 in an fp16 run that has trained.
+        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in fp16.
         stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
         replay: If False, no batch ever runs twice, and a failure is neither located nor cured.
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
