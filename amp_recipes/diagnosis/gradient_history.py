@@ -21,6 +21,9 @@ class GradientHistory:
     norms: list[float] = field(default_factory=list)
     outliers: list[int] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._drops: dict[int, float] = {}  # by batch; they matter for one update, and so are not stored
+
     @property
     def is_established(self) -> bool:
         return len(self.norms) >= _FEWEST and self.level > 0
@@ -42,6 +45,12 @@ class GradientHistory:
     def note_outlier(self, batch: int) -> None:
         self.outliers.append(batch)
         del self.outliers[:-_MOST_OUTLIERS]
+
+    def worst_drops(self, batch: int, drops: float, batches_an_update: int) -> float:
+        """Note how many updates a GradScaler would drop for ``batch``, and return the most for one update's batches."""
+        self._drops = {earlier: n for earlier, n in self._drops.items() if batch - earlier < batches_an_update}
+        self._drops[batch] = drops
+        return max(self._drops.values())
 
     def updates_skipped(self, batch: int, batches_an_update: int) -> int:
         """How many updates' worth of the batches shortly before ``batch`` were skipped as outliers."""

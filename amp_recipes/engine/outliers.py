@@ -39,8 +39,9 @@ def judge_rescue(step: Step, rescue: Verdict, history: GradientHistory, *, batch
     norm = math.sqrt(shards * fmean(each**2 for each in by_rank)) if step.is_sharded else fmean(by_rank)
     if norm <= history.limit:
         return None
-    skipped = history.updates_skipped(batch, step.batches_an_update)
-    if skipped >= _updates_a_scaler_drops(step, rescue, norm / history.level):
+    window = step.batches_an_update  # a scaler drops an update for the worst of its batches
+    drops = history.worst_drops(batch, _updates_a_scaler_drops(step, rescue, norm / history.level), window)
+    if history.updates_skipped(batch, window) >= drops:
         return None
     step.restore()
     fields = dict(zip(step.ranks.members, step.ranks.gather(_field_that_stands_out(step)), strict=True))
