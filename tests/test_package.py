@@ -34,6 +34,7 @@ LAYERS = [
     "inference",
     "doctor",
     "integrations",
+    "launch",
     "recipes",
 ]
 FRAMEWORKS = ("lightning", "pytorch_lightning", "torchmetrics", "accelerate", "transformers", "hydra", "torchvision")

@@ -117,7 +117,7 @@ class Audits:
         if tracer is None:
             return nullcontext()
         if torch.float16 in self._dtypes:
-            return private_autograd.intercepting_backward(partial(_sparing_other_formulas, tracer))
+            return private_autograd.intercepting_backward(partial(sparing_other_formulas, tracer))
         return private_autograd.around_backward(tracer.set_aside)
 
     def needs_replays(self, inspection: Inspection) -> bool:
@@ -144,7 +144,7 @@ class Audits:
         return self._every or min(max(3 * trained, _SHORTEST_GAP), _LONGEST_GAP)
 
 
-def _sparing_other_formulas(tracer: Tracer, call: private_autograd.BackwardCall) -> Any:
+def sparing_other_formulas(tracer: Tracer, call: private_autograd.BackwardCall) -> Any:
     """Run a backward pass with the tracer set aside for those nodes whose formula it would change."""
     with ExitStack() as hooks:
         for node in nodes_behind(call.roots):

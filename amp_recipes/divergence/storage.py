@@ -9,10 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from amp_recipes.reporting.messages.phrases import as_text
 
@@ -27,6 +25,8 @@ class NoRoom(RuntimeError):
 
 
 def size_in_words(size: float) -> str:
+    from tqdm import tqdm  # a launched program need not have it
+
     return tqdm.format_sizeof(size, "B")
 
 
@@ -87,6 +87,8 @@ _V2 = _Version("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
 
 def free_memory(root: Path = Path("/")) -> int:
     """Return the bytes that are free within the machine and within every cgroup, which psutil does not see."""
+    import psutil  # a launched program need not have it
+
     free = psutil.virtual_memory().available
     for folder, version in _groups(root):
         with suppress(OSError, ValueError):  # a group without a limit has no such file, or "max" in it

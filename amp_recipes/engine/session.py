@@ -42,6 +42,13 @@ from amp_recipes.run.support import check_model, check_optimizer
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.torch_hooks import device_asserts, interrupts
 
+_training: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+def has_guarded_loop() -> bool:
+    """Whether a session of this process guards a training loop."""
+    return len(_training) > 0
+
 
 class Session:
     """Guards one model for one run.
@@ -87,6 +94,8 @@ class Session:
         self.precision = Precision(tree, self.options, self.record, dtype=dtype, scale=scale, wrap_root=wrap_root)
         self.record.model = weakref.ref(tree.root)
         self.prepared = True
+        if trains:
+            _training.add(self)
 
     def start(
         self,
@@ -184,6 +193,7 @@ class Session:
     def close(self, error: BaseException | None = None) -> None:
         """End the run, which ``error`` may have done."""
         self.closed = True
+        _training.discard(self)
         with closing(self.resources), device_asserts.unless_lost(error):
             self.stop(device_lost=error is not None and device_asserts.advise_if_lost(error))
 

@@ -39,7 +39,7 @@ def owner_of(module: nn.Module) -> Owner:
         seen.update((name, id(value)) for name, value in new.items())
         for name, model in _models_in(new):
             models[id(model)] = model
-            if name != "self":
+            if name != "self" and not name.startswith("args["):
                 names.setdefault(id(model), name)
     around = [model for model in models.values() if any(part is module for part in model.modules())]
     model = max(around, key=lambda each: len(list(each.modules())))

@@ -52,6 +52,8 @@ def refuse_second_guard(host: object, patched: str) -> None:
 class HostedGuard(Guard):
     """A guard whose host moves, casts and wraps the model after the guard is made, and steps through its scaler."""
 
+    logs_counters = True
+
     @override
     def _set_up(self, *args: Any, **kwargs: Any) -> None:
         super()._set_up(*args, **kwargs)
@@ -120,7 +122,7 @@ class HostedGuard(Guard):
 
     def _with_counters(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Add the guard's counters to the user's row. A tracker might refuse a row of their own as out of order."""
-        return {**values, **counters(self.status)}
+        return {**values, **(counters(self.status) if self.logs_counters else {})}
 
     def _save_pins(self, model: nn.Module, folder: Any) -> None:
         if self._session.parallel.ranks.rank == 0:

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from tqdm import tqdm
-
 from amp_recipes.incident import Action, AuditReport, Incident, Status
 from amp_recipes.reporting.messages.phrases import as_text, message_of, path_in_words, shortened
 from amp_recipes.reporting.summary import Kind, Skips, Usage, describe_kind, kind_of, summarise
@@ -111,7 +109,8 @@ def _nearness(headroom: float) -> str:
 def _clear_of_progress_bars() -> Iterator[None]:
     """Make what is logged inside appear above a tqdm or Rich bar, not through it."""
     with ExitStack() as stack:
-        stack.enter_context(tqdm.external_write_mode())
+        if (tqdm := sys.modules.get("tqdm")) is not None:  # a launched program need not have it
+            stack.enter_context(tqdm.tqdm.external_write_mode())
         # Rich makes room only for writes to its stand-ins for sys.stdout and sys.stderr. A handler made
         # earlier (Hydra's, basicConfig's) still holds the real stream.
         for handler in (*log.handlers, *logging.getLogger().handlers):

@@ -78,6 +78,10 @@ def is_transformed() -> bool:
     )
 
 
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() or _this_thread.inside:
         return _torchs_call(module, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""`amp-recipes run`: guard a program that is not edited. `docs/launcher.md` is its guide."""

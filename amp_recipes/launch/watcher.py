@@ -1,0 +1,92 @@
+"""All that the launcher does in a process: it guards each model's calls, the updates, and the Trainers."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from amp_recipes.engine.evaluation import Evaluation
+from amp_recipes.engine.session import has_guarded_loop
+from amp_recipes.incident import Action, NumericsError
+from amp_recipes.inference.owners import is_wrapper
+from amp_recipes.launch import trainers
+from amp_recipes.launch.models import LaunchedModel, Models, TrainingCall
+from amp_recipes.launch.reporter import ProcessReporter
+from amp_recipes.launch.step_tracing import StepTracing
+from amp_recipes.launch.updates import UpdateWatch
+from amp_recipes.run.options import Options, with_every_ability
+from amp_recipes.torch_hooks import device_asserts
+from amp_recipes.torch_hooks.private_modules import call_module, inner_calls, is_transformed
+
+_MOST_EXPLAINED = 8  # calls of one model, if nothing may be cured: each costs several replays
+
+
+class Watcher:
+    """It stands down while the program has a guard of its own open, or a Trainer has got one."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._given = {name: value for name, value in settings.items() if name not in ("explain", "log_dir")}
+        chosen = replace(with_every_ability("run", self._given), may_pin=not settings.get("explain"))
+        self._hooks = ExitStack()
+        self.reporter = ProcessReporter(self._hooks, settings["log_dir"], save_batches=chosen.save_batches)
+        for_calls = ("audits", "audit_every", "may_pin", "max_fp32_share", "fp32_modules", "replay", "stop_on_incident")
+        self._options = Options(**{name: getattr(chosen, name) for name in for_calls})
+        self._models = Models(self._options, self.reporter)
+        self._hooks.callback(self._models.close)
+        self._tracing = StepTracing(chosen, self._models, self.reporter)
+        self._hooks.callback(self._tracing.end)
+        self._updates = UpdateWatch(self._hooks, chosen, self._tracing, self.reporter, given=self._given)
+        self._wrappers = WeakIdKeyDictionary()  # whether each module that was called is one
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def note_optimizer(self) -> None:
+        self._models.has_optimizer = True
+
+    def run_trainer(self, trainer: Any, run: Callable[[], Any]) -> Any:
+        if has_guarded_loop():
+            return run()
+        self._models.close()
+        return trainers.run_guarded(trainer, run, self._given, self.reporter)
+
+    def on_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if has_guarded_loop() or device_asserts.is_inside_step() or is_transformed():
+            return call_module(module, args, kwargs)
+        if module not in self._wrappers:
+            self._wrappers[module] = is_wrapper(module)
+        if self._wrappers[module]:
+            with inner_calls(False):
+                return call_module(module, args, kwargs)
+        model = self._models.guard_of(module)
+        if model is None or not self._models.may_retype(model):
+            return call_module(module, args, kwargs)
+        if not self._options.may_pin and len(model.session.record.incidents) >= _MOST_EXPLAINED:
+            return call_module(module, args, kwargs)
+        self._tracing.before_call()
+        return self._tracing.after_call(self._call(model, module, args, kwargs))
+
+    def _call(self, model: LaunchedModel, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        record = model.session.record
+        before = len(record.incidents)
+        trains = torch.is_grad_enabled() and module.training
+        record.batches += trains  # as in a guarded run, training brings the next audit
+        model.host.step = self._tracing.updates
+        label = f"Call {model.calls + 1} of `{model.name}`"
+        try:
+            output = model.call(module, args, kwargs, label=label, work=TrainingCall if trains else Evaluation)
+        except NumericsError:
+            if self._options.stop_on_incident:
+                raise
+        else:
+            actions = {incident.action for incident in record.incidents[before:]}
+            if Action.PINNED in actions:
+                model.save_pins()
+            if Action.REPORTED in actions and torch.is_grad_enabled():
+                self._tracing.is_explained = True
+            return output
+        return call_module(module, args, kwargs)  # it has been restored, and now raises the program's own error
