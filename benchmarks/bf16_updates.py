@@ -91,27 +91,35 @@ def losses(way, name, steps, every):
     held_out = batch_of(SENTENCES[:HELD_OUT])
     run = Run(way, model, fused=True)
     found = {}
+    times = []
     for step in range(steps + 1):
         if step % every == 0:
             with torch.no_grad():
                 found[step] = (run.guard.evaluate(model, **held_out) if run.guard else model(**held_out)).loss.item()
         if step < steps:
             run.backward(training[step % len(training)])
+            start = now()
             run.update()
+            times.append(now() - start)
     run.close()
+    print(f"{way}: {1000 * statistics.median(times):.0f} ms an update")
     return found
 
 
 def compare_losses(arguments):
-    curves = {way: losses(way, arguments.model, arguments.steps, arguments.every) for way in arguments.ways}
-    ends = {way: [*curve.values()] for way, curve in curves.items()}
+    """The ways that ``--save`` holds from an earlier run need not run again."""
+    saved = json.loads(arguments.save.read_text()) if arguments.save and arguments.save.exists() else {}
+    curves = saved.setdefault(arguments.model, {})
+    for way in arguments.ways:
+        curves[way] = losses(way, arguments.model, arguments.steps, arguments.every)
+    if arguments.save:
+        arguments.save.write_text(json.dumps(saved, indent=1) + "\n")
+    ends = {way: list(curve.values()) for way, curve in curves.items()}
     gains = {way: values[0] - values[-1] for way, values in ends.items()}
     print_row(arguments.model, "loss before", "loss after", "share of the masters' gain", header=True)
     for way, values in ends.items():
-        print_row(way, f"{values[0]:.3f}", f"{values[-1]:.3f}", f"{gains[way] / gains['fp32 masters']:.1%}")
-    if arguments.save:
-        earlier = json.loads(arguments.save.read_text()) if arguments.save.exists() else {}
-        arguments.save.write_text(json.dumps(earlier | {arguments.model: curves}, indent=1) + "\n")
+        share = f"{gains[way] / gains['fp32 masters']:.1%}" if "fp32 masters" in gains else ""
+        print_row(way, f"{values[0]:.3f}", f"{values[-1]:.3f}", share)
 
 
 def small_llama(width, layers, device):
