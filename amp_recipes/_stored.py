@@ -77,10 +77,18 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a run's state in today's format. What is damaged stays so, for the check to name."""
     if state["format_version"] == 1:
         state = _from_format_1(dict(state))
-    if state["format_version"] < 3:
-        state = {**state, "gradients": {"norms": [], "outliers": []}, "without_tf32": bool(state.get("fp32_modules"))}
-        state |= {"lean_updates": 0, "nudged": [], "companion_pins": {}}
-    return state
+    return _from_format_2(dict(state)) if state["format_version"] < 3 else state
+
+
+def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(course := state.get("course"), dict):
+        state["course"] = {"latest": [], "best": None} | course
+        if isinstance(course.get("rise"), dict):
+            state["course"]["rise"] = {"jumped": False, "first": []} | course["rise"]
+    if isinstance(state.get("rate_limit"), dict):
+        state["rate_limit"] = {"most_growth": None} | state["rate_limit"]
+    state |= {"lean_updates": 0, "nudged": [], "companion_pins": {}}
+    return state | {"gradients": {"norms": [], "outliers": []}, "without_tf32": bool(state.get("fp32_modules"))}
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:

@@ -14,10 +14,16 @@ _RESULT_TOLERANCE = 0.01
 
 @dataclass(frozen=True)
 class Effect:
-    """Two runs of a step, with the flaw and without it."""
+    """Two runs of a step, with the flaw and without it.
+
+    Attributes:
+        same_forward: Whether they differ only in the backward pass. Then a few large gradients that are right do not
+            excuse the others, which an optimizer like Adam takes as seriously.
+    """
 
     flawed: Outcome
     sound: Outcome
+    same_forward: bool = False
 
     def matters(self, gradient_tolerance: float) -> bool:
         errors = (self._loss_error(), self._worst_result()[1])
@@ -43,7 +49,11 @@ class Effect:
         if ours is None or theirs is None or ours.shape != theirs.shape:
             return 0.0
         size = max(ours.double().norm(), theirs.double().norm())
-        return float((ours.double() - theirs).norm() / size) if size > 0 else 0.0
+        if size == 0:
+            return 0.0
+        difference = ours.double() - theirs
+        typical = (difference.abs() / ours.abs().maximum(theirs.abs())).nanmedian() if self.same_forward else 0.0
+        return max(float(difference.norm() / size), float(typical))
 
     def _worst_result(self) -> tuple[str, float]:
         ours = self.flawed.results

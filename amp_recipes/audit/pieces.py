@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from amp_recipes.audit import attention
 from amp_recipes.numerics import finite, ops
 from amp_recipes.precision.pins.regions import new_tensors_in_fp32
 from amp_recipes.precision.pins.tf32 import without_tf32
@@ -25,15 +26,18 @@ class Piece(NamedTuple):
     named: dict[str, Any]
 
 
-def piece_of(call: ops.Call, result: Tensor, most: int, has_copy: Callable[[Tensor], bool]) -> Piece | None:
+def piece_of(call: ops.Call, result: Tensor, index: int, most: int, has_copy: Callable[[Tensor], bool]) -> Piece | None:
     """Return the whole call if no tensor has over ``most`` elements, or else the last rows in the result's memory.
 
     The next op's last rows come from those, as a rule, and the last positions of a sequence are the largest.
     Return None if a large op cannot be cut.
     """
+    if attention.is_fused(call):
+        rows = attention.last_rows(call, most) if index == 0 else None
+        return rows and Piece(result[rows.block], rows.named)
     if max(tensor.numel() for tensor in (result, *ops.dense_tensors(call.named.values()))) <= most:
         return Piece(result, call.named)
-    cutter = Cutter(call, result)
+    cutter = Cutter(call, result, index)
     # An axis that a number gives, such as that of the groups, stays whole.
     numbered = {axis for name, axes in cutter.axes.items() if type(call.named[name]) is int for axis in axes.values()}
     cuts = (cutter.cuttable - numbered) & set(range(result.dim()))
@@ -68,8 +72,9 @@ def in_fp32(call: ops.Call, piece: Piece, index: int, true_values: Callable[[Ten
 
     try:
         wide = ops.map_arguments(widen, piece.named)
-        true_products = without_tf32(piece.result.device.type) if ops.is_product(call.name) else nullcontext()
+        multiplies = ops.is_product(call.name) or ops.is_attention(call.name)
+        true_products = without_tf32(piece.result.device.type) if multiplies else nullcontext()
         with true_products, new_tensors_in_fp32():  # the latter for whole numbers that are divided
-            return Piece(run_wider(call, wide)[index], wide)
+            return Piece(attention.by_formula(wide) if attention.is_fused(call) else run_wider(call, wide)[index], wide)
     except Exception:
         return None

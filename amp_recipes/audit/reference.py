@@ -1,86 +1,78 @@
-"""Run each op of a forward pass a second time in fp32, and note where the two part.
+"""Run each op of a step a second time in fp32, to see where the two part.
 
 Only torch's ops run twice, never the model's code, so nothing draws again, counts twice or takes another branch. An
 error is local, since a value that is off when it passes from one module to another counts as exact from there on.
 """
 
 import sys
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.audit import errors
+from amp_recipes.audit.errors import SELECTING
 from amp_recipes.audit.pieces import in_fp32, piece_of
-from amp_recipes.audit.store import CopyStore, Fp32Copy, Original
+from amp_recipes.audit.store import CopyStore, Original
+from amp_recipes.audit.suspects import Inputs, Rerun, Suspects
 from amp_recipes.numerics import ops
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.ops import Call
+from amp_recipes.numerics.slicing import sample
+from amp_recipes.torch_hooks import private_autograd
 from amp_recipes.tracing.origin import Site
-from amp_recipes.tracing.suspect import Line, Sources, Suspect, error_limit
+from amp_recipes.tracing.suspect import Comparison, Suspect, error_limit
 
 _PURE = ("aten", "torchvision")  # other libraries' ops may have effects that they do not declare
-_SUMS = ("sum", "mean", "nansum", "nanmean")
 _HANDED_ON = 0.2  # of the limit: a smaller error is followed into the next module, which may magnify it
-_MOST_SOURCES = 6
+# Their gradient comes from their result, which next to 1 has no digits left for it.
+_SATURATING = ("sigmoid", "sigmoid_", "tanh", "tanh_")
+_NEXT_TO_ONE = 0.98
 # The elements of a tensor that is copied whole. Autograd keeps activations until the step's peak, so they get less
 # room than tables of positions and the like.
 _ACTIVATION = 2**14
 _TABLE = 2**17
 _MOST = 2**24
 
-Inputs = list[tuple[Tensor, Fp32Copy]]
-
-
-class _Rerun(NamedTuple):
-    result: Tensor  # the piece of the real result that was computed again
-    true: Tensor
-    arguments: dict[str, Any]  # in fp32
-    inputs: Inputs  # those whose fp32 copies went into it
-
 
 class Fp32Reference:
-    """Keeps fp32 values beside the real ones, and finds where they part. The tracer shows it every forward op.
-
-    Args:
-        mending: Modules whose roundings alone are followed. Any result that they put beyond the limit is then replaced
-            by the true one, which shows what the step would give without them.
+    """Keeps fp32 values beside the real ones. The tracer shows it every op.
 
     Attributes:
         errors: The largest error on each line.
     """
 
-    def __init__(self, originals: Iterable[Original] = (), mending: Collection[str] = ()) -> None:
-        self.errors: dict[Line, float] = {}
+    def __init__(self, originals: Iterable[Original], comparison: Comparison) -> None:
+        self._comparison = comparison
+        self._suspects = Suspects(comparison)
+        self.errors = self._suspects.errors
         self._weights: dict[int, int] = {}
-        self._whole = sys.maxsize if mending else _ACTIVATION
-        self._store = CopyStore(originals)
-        self._mending = mending
-        self._suspects: dict[Line, Suspect] = {}
-        self._written: _Rerun | None = None
+        self._whole = sys.maxsize if comparison.mending else _ACTIVATION
+        self._store = CopyStore(originals if comparison.forward and not comparison.nudging else ())
+        self._written: Rerun | None = None
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:
-        return tuple(suspect for suspect in self._suspects.values() if suspect.is_local)
+        return self._suspects.local()
 
     def before_writing(self, call: Call, site: Site, written: Sequence[Tensor]) -> None:
         """Run an op that works in place in fp32 first, on a copy, while its input is still there."""
         self._written = None
-        inputs = self._inputs(call, site)
-        if len(written) == 1 and written[0].is_floating_point() and self._needs_rerun(call, site, inputs, written):
-            self._written = self._run(call, written[0], 0, inputs, in_place=True)
+        if len(written) == 1 and written[0].is_floating_point() and self._is_compared(call, site):
+            inputs = self._inputs(call, site)
+            if self._needs_rerun(call, site, inputs, written[0]):
+                self._written = self._run(call, site, written[0], 0, inputs, in_place=True)
         for tensor in written:
             self._store.drop(tensor)
 
     def follow(self, call: Call, site: Site, made: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         """Judge an op that has ``made`` new tensors, or ``written`` to old ones, or returned a view."""
-        if written and self._written is not None:
-            self._judge(call, site, self._written)
-        elif made and not written:
+        if site.op == "accumulate_grad":
+            self._hand_on(call.args)
+        elif written and self._written is not None:
+            self._judge_numbers(self._written)
+        elif made and not written and self._is_compared(call, site):
             inputs = self._inputs(call, site)
-            if self._needs_rerun(call, site, inputs, made[:1]):
+            if self._needs_rerun(call, site, inputs, made[0]):
                 self._compare(call.with_fixed_dropout(), site, made, inputs)
         self._written = None
         self._store.end_op(room=3 * self._most_for(call))
@@ -91,40 +83,57 @@ class Fp32Reference:
 
     def end_pass(self, results: Iterable[Tensor]) -> None:
         """Note the errors that reached the forward pass's ``results``, and free the memory for the backward pass."""
+        self._hand_on(results)
+        self._store.end_forward()
+
+    def _hand_on(self, results: Iterable[Tensor]) -> None:
         for result in ops.dense_tensors(results):
             if (copy := self._store.get(result)) is not None:
-                self._hand_on(copy)
-        self._store.clear()
+                self._suspects.hand_on(copy, is_score=True)
+
+    def _is_compared(self, call: Call, site: Site) -> bool:
+        if not _in_backward():
+            return self._comparison.forward or call.name in _SATURATING
+        recomputes = site.in_backward and torch.is_grad_enabled()  # a checkpoint's forward pass was compared already
+        return self._comparison.backward and not recomputes and site.op != "accumulate_grad"
 
     def _most_for(self, call: Call) -> int:
-        trains = any(tensor.requires_grad for tensor in ops.dense_tensors(call.args))
-        return self._whole if trains and torch.is_grad_enabled() else max(self._whole, _TABLE)
+        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in ops.dense_tensors(call.args))
+        return self._whole if trains or _in_backward() else max(self._whole, _TABLE)
 
     def _inputs(self, call: Call, site: Site) -> Inputs:
+        """Return the op's inputs that have fp32 copies. Those that bring an error from another module lose theirs."""
+        mending = self._comparison.mending
         found = []
         for tensor in ops.dense_tensors([*call.args, *call.kwargs.values()]):
             if (copy := self._store.get(tensor)) is None:
                 continue
-            arrives = copy.maker not in (None, site.module) and not self._mending
-            if arrives and copy.error > _HANDED_ON * error_limit(copy.sources.dtype):
-                self._hand_on(copy)
+            if mending:  # gradients are mended only where they go wrong, or the whole model's noise would count
+                ends = _in_backward() and site.module not in mending and not copy.for_backward
+            else:
+                arrives = copy.maker not in (None, site.module)
+                ends = arrives and copy.error > _HANDED_ON * error_limit(copy.sources.dtype)
+            if ends:
+                self._suspects.hand_on(copy, is_score=tensor.numel() == 1)
                 self._store.drop(tensor)
             else:
                 found.append((tensor, copy))
         return found
 
-    def _hand_on(self, copy: Fp32Copy) -> None:
-        if copy.suspect is not None:
-            self._suspects[copy.suspect] = replace(self._suspects[copy.suspect], handed_on=True)
-
-    def _needs_rerun(self, call: Call, site: Site, inputs: Inputs, results: Sequence[Tensor]) -> bool:
-        rounds = any(result.dtype in HALF_DTYPES for result in results)
-        if not inputs and not (rounds and (not self._mending or site.module in self._mending)):
+    def _needs_rerun(self, call: Call, site: Site, inputs: Inputs, result: Tensor) -> bool:
+        comparison = self._comparison
+        if comparison.nudging:
+            is_source = result.dtype == torch.float32 and site.module in comparison.nudging
+        else:
+            is_source = result.dtype in HALF_DTYPES and (not comparison.mending or site.module in comparison.mending)
+        if not (inputs or is_source):
             return False
         pure = getattr(call.op, "namespace", None) in _PURE and call.name not in ops.UNINITIALISED
         return pure and (call.name == "native_dropout" or not call.draws_at_random())
 
-    def _run(self, call: Call, result: Tensor, index: int, inputs: Inputs, *, in_place: bool = False) -> _Rerun | None:
+    def _run(
+        self, call: Call, site: Site, result: Tensor, index: int, inputs: Inputs, *, in_place: bool = False
+    ) -> Rerun | None:
         """Compute ``result``, the call's ``index``-th, in fp32: all of it or a piece. Return None if that cannot be."""
         copies = {tensor.untyped_storage(): copy for tensor, copy in inputs}
         used: Inputs = []
@@ -133,98 +142,48 @@ class Fp32Reference:
             copy = copies.get(tensor.untyped_storage())
             return copy is not None and copy.dtype == tensor.dtype and copy.covers(tensor)
 
+        def real_values(tensor: Tensor) -> Tensor:
+            is_written = in_place and tensor.untyped_storage() is result.untyped_storage()
+            return tensor.detach().to(torch.float32 if tensor.dtype in HALF_DTYPES else tensor.dtype, copy=is_written)
+
         def true_values(tensor: Tensor) -> Tensor:
-            values = tensor.detach()
-            storage = tensor.untyped_storage()
-            if has_copy(tensor):
-                used.append((tensor, copies[storage]))
-                values = copies[storage].view(tensor)
-            is_written = in_place and storage is result.untyped_storage()
-            return values.to(torch.float32 if values.dtype in HALF_DTYPES else values.dtype, copy=is_written)
+            if not has_copy(tensor):
+                return real_values(tensor)
+            copy = copies[tensor.untyped_storage()]
+            used.append((tensor, copy))
+            return copy.view(tensor).clone() if in_place else copy.view(tensor)
 
         if not result.numel() or result.is_complex():
             return None
-        piece = piece_of(call, result, self._most_for(call), has_copy)
-        true = piece and in_fp32(call, piece, index, true_values)
-        return _Rerun(piece.result, true.result, true.named, used) if piece and true else None
+        piece = piece_of(call, result, index, self._most_for(call), has_copy)
+        if piece is None or (true := in_fp32(call, piece, index, true_values)) is None:
+            return None
+        if true.result.shape != piece.result.shape and piece.result is not result:
+            return None
+        unrounded = in_fp32(call, piece, index, real_values) if self._comparison.blames else None
+        return Rerun(
+            call.name, site, _in_backward(), piece.result, true.result, true.named, used, unrounded and unrounded.result
+        )
 
     def _compare(self, call: Call, site: Site, made: Sequence[Tensor], inputs: Inputs) -> None:
         """Judge the op's first result, and the indices of a choice. Other results are for the backward pass."""
-        chooses = call.name in errors.SELECTING and not made[-1].is_floating_point()
+        chooses = call.name in SELECTING and not made[-1].is_floating_point()
         for result in (made[0], made[-1]) if chooses and len(made) > 1 else made[:1]:
             index = call.index_of(result)
-            if index is None or (rerun := self._run(call, result, index, inputs)) is None:
+            if index is None or (rerun := self._run(call, site, result, index, inputs)) is None:
                 continue
-            ours, true, arguments, used = rerun
             if result.is_floating_point():
-                self._judge(call, site, rerun)
-            elif used and chooses:
-                self._judge_decision(site, rerun, errors.wrong_choices(call.name, arguments, ours))
-            elif used and call.name == "nms":
-                self._judge_decision(site, rerun, errors.wrong_survivors(ours, true))
-            elif used and (true.shape == ours.shape or ours is result):
-                self._judge_decision(site, rerun, errors.wrong_entries(ours, true, arguments))
+                self._judge_numbers(rerun)
+            elif rerun.inputs:
+                self._suspects.judge_decisions(rerun)
 
-    def _judge(self, call: Call, site: Site, rerun: _Rerun) -> None:
-        result, true, _, inputs = rerun
-        rounds = result.dtype if result.dtype in HALF_DTYPES else None
-        if true.shape != result.shape or not (inputs or rounds):
+    def _judge_numbers(self, rerun: Rerun) -> None:
+        if (copy := self._suspects.judge_numbers(rerun)) is None:
             return
-        copy = Fp32Copy.of(result, true, _merged(inputs, site, rounds))
-        if (error := copy.error) == 0:
-            return
-        copy.maker = site.module
-        if error >= error_limit(copy.sources.dtype):
-            copy.suspect = next((each.suspect for _, each in inputs if each.suspect), None)
-            if copy.suspect is None:
-                if call.name in _SUMS:
-                    return  # a mean of values that straddle zero is noise in any precision
-                # The op either magnifies what came before, or its own result does not fit.
-                own = rounds is not None and copy.measure(result, rounded=True) < error / 2
-                sources = copy.sources if own or not inputs else _merged(inputs, site, None)
-                if not self._suspect(Suspect(site, error, sources), [] if call.name.endswith("_") else inputs):
-                    return
-                copy.suspect = site.line
-            if self._mending:
-                copy.real(result).copy_(copy.values)
-        self._note(site, error)
-        self._store.put(result, copy)
-
-    def _judge_decision(self, site: Site, rerun: _Rerun, error: float) -> None:
-        result, true, _, inputs = rerun
-        self._note(site, error)
-        if error < error_limit(torch.bfloat16):
-            return
-        for _, copy in inputs:
-            self._hand_on(copy)
-        if not any(copy.suspect for _, copy in inputs):
-            self._suspect(Suspect(site, error, _merged(inputs, site, None), discrete=True, handed_on=True), inputs)
-        if self._mending and true.shape == result.shape:
-            result.copy_(true)
-
-    def _suspect(self, suspect: Suspect, inputs: Inputs) -> bool:
-        """Record ``suspect``. Return False if an input has changed unseen, as by a Triton kernel in place."""
-        for tensor, copy in inputs:
-            if copy.measure(tensor) > 2 * copy.error + 1e-6:
-                return False
-        known = self._suspects.setdefault(suspect.line, suspect)
-        if known.error < suspect.error:
-            self._suspects[suspect.line] = replace(suspect, handed_on=suspect.handed_on or known.handed_on)
-        return True
-
-    def _note(self, site: Site, error: float) -> None:
-        self.errors[site.line] = max(self.errors.get(site.line, 0.0), error)
+        if rerun.op in _SATURATING and self._comparison.backward:
+            copy.for_backward = bool((sample(copy.values).abs() > _NEXT_TO_ONE).float().mean() > 1 / 4)
+        self._store.put(rerun.result, copy)
 
 
-def _merged(inputs: Inputs, site: Site, rounds_to: torch.dtype | None) -> Sources:
-    """Return the sources of ``inputs``, after those of an op at ``site`` if it rounds its result."""
-    parts = [copy.sources for _, copy in sorted(inputs, key=lambda pair: -pair[1].error)]
-    if rounds_to is not None:
-        parts.insert(0, Sources(rounds_to, (site,)))
-    by_module: dict[str | None, Site] = {}
-    for depth in range(_MOST_SOURCES):
-        for part in parts:
-            if depth < len(part.sites):
-                by_module.setdefault(part.sites[depth].module, part.sites[depth])
-    fields = tuple(dict.fromkeys(name for part in parts for name in part.fields))
-    return Sources(parts[0].dtype, tuple(by_module.values())[:_MOST_SOURCES], fields)
+def _in_backward() -> bool:
+    return private_autograd.running_node() is not None

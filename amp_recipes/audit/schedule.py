@@ -24,6 +24,7 @@ from amp_recipes.tracing.tracer import Tracer
 
 _SHORTEST_GAP = 8
 _LONGEST_GAP = 4096  # batches
+_LONG = 10  # seconds
 _WITH_OTHER_FORMULA = ("ProdBackward", "CumprodBackward", "LinalgDetBackward", "LinalgSlogdetBackward")
 
 
@@ -58,6 +59,7 @@ class Audits:
         every: The batches between two audits: 0 for no audits, and None for ever longer gaps.
 
     Attributes:
+        called_for: Whether the next training batch is audited out of turn.
         reported: The lines whose rounding has had its incident, and no cure.
     """
 
@@ -74,14 +76,15 @@ class Audits:
     ) -> None:
         self._tree = tree
         self._countdown = countdown
-        self._dtypes = dtypes
         self._originals = originals
         self._every = every
         self._may_replay = may_replay
         self._always_by_replay = always_by_replay
-        self._enabled = (bool(dtypes) and not tree.compiled) if every is None else every > 0
+        self.enabled = (bool(dtypes) and not tree.compiled) if every is None else every > 0
         self._latest: dict[Hashable, _Latest] = {}
         self._measured: tuple[AuditReport, Mapping[str, Scope]] | None = None
+        self._has_taken_long = False
+        self.called_for = False
         self.reported: set[Line] = set()
 
     @property
@@ -91,13 +94,14 @@ class Audits:
 
     def begin(self, kind: Hashable, inputs: Any, *, training: bool) -> bool:
         """Count a batch, and return whether it is to be audited."""
-        if not self._enabled:
+        if not self.enabled:
             return False
         trained = self._countdown.batches
         latest = self._latest.get(kind)
         length = _length_of(inputs) if self._every is None else 1
         if training:
-            due = self._countdown.until_audit <= 0
+            due = self._countdown.until_audit <= 0 or self.called_for
+            self.called_for = False
         elif latest is None:
             due = True
         else:
@@ -109,22 +113,26 @@ class Audits:
         return due
 
     def tracer(self, how: Trial, fields: Mapping[str, Tensor]) -> Tracer:
-        reference = Fp32Reference(self._originals(fields.values()), how.mending) if how.reference else None
-        return Tracer(self._tree, fields, Meter(underflow=how.sample), reference)
+        reference = Fp32Reference(self._originals(fields.values()), how.comparison) if how.reference else None
+        return Tracer(self._tree, fields, Meter(underflow=how.sample), reference, samples_loops=how.samples_loops)
 
     def sparing_backward(self, tracer: Tracer | None) -> AbstractContextManager[None]:
-        """Only fp16's gradients have anything to show an audit, and under a tracer a few take another formula."""
+        """Keep the tracer from changing a gradient: under it, torch has other formulas for a few."""
         if tracer is None:
             return nullcontext()
-        if torch.float16 in self._dtypes:
-            return private_autograd.intercepting_backward(partial(sparing_other_formulas, tracer))
-        return private_autograd.around_backward(tracer.set_aside)
+        return private_autograd.intercepting_backward(partial(sparing_other_formulas, tracer))
 
     def needs_replays(self, inspection: Inspection) -> bool:
         """Whether an audited attempt has shown anything so far that must be looked into."""
         seen = inspection.outcome()
         suspected = any(suspect.line not in self.reported for suspect in seen.suspects)
         return self._may_replay and (self.by_replay or bool(seen.overflows) or suspected)
+
+    def is_first_long_one(self, tracer: Tracer) -> bool:
+        """Whether this audit is the first to take so long that the run may have seemed to hang."""
+        is_first = tracer.seconds > _LONG and not self._has_taken_long
+        self._has_taken_long |= is_first
+        return is_first
 
     def end(self, tracer: Tracer | None, pins: Mapping[str, Scope]) -> None:
         """This training batch has had its audit, under ``tracer`` if one ran to the end."""
@@ -134,7 +142,7 @@ class Audits:
 
     def end_batch(self, pins: Mapping[str, Scope]) -> AuditReport | None:
         """After a training batch: what its audit measured, unless a new pin has outdated that."""
-        if self._enabled:
+        if self.enabled:
             self._countdown.until_audit = min(self._countdown.until_audit, self._gap(_LONGEST_GAP)) - 1
         measured = self._measured
         self._measured = None
@@ -145,10 +153,10 @@ class Audits:
 
 
 def sparing_other_formulas(tracer: Tracer, call: private_autograd.BackwardCall) -> Any:
-    """Run a backward pass with the tracer set aside for those nodes whose formula it would change."""
+    """Run a backward pass without the tracer for the nodes whose formula it would change, or that it missed."""
     with ExitStack() as hooks:
         for node in nodes_behind(call.roots):
-            if node.name().startswith(_WITH_OTHER_FORMULA):
+            if node.name().startswith(_WITH_OTHER_FORMULA) or (tracer.budget and tracer.budget.left_out(node)):
                 hooks.enter_context(node.register_prehook(lambda _: tracer.leave_for_this_node()))
         return call.run()
 

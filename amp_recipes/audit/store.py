@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from amp_recipes.audit.errors import relative_error
 from amp_recipes.numerics.slicing import extent, sample
+from amp_recipes.tracing.origin import Origin, OriginKind
 from amp_recipes.tracing.suspect import Line, Sources
 
 _SMALL = 2**12  # elements of a copy that is never dropped to save memory
 _LONGEST_UNUSED = 64  # ops
+_MOST_FOR_BACKWARD = 4
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Fp32Copy:
         dtype: That of the real values.
         maker: The module whose code wrote them last.
         suspect: Where the error passed the limit, if it is beyond it.
+        for_backward: Whether it is kept until the backward pass reads it.
     """
 
     values: Tensor
@@ -35,6 +38,7 @@ class Fp32Copy:
     maker: str | None = None
     error: float = 0.0
     suspect: Line | None = None
+    for_backward: bool = False
     used: int = 0
 
     @classmethod
@@ -62,6 +66,12 @@ class Fp32Copy:
         true = sample(self.values)
         return relative_error(self.real(tensor), true.to(self.dtype) if rounded else true)
 
+    @property
+    def error_over_spread(self) -> float:
+        """The error relative to the values' standard deviation. A large constant part makes it the greater."""
+        values = sample(self.values).double()
+        return self.error * float(values.norm() / (values - values.mean()).norm()) if self.error else 0.0
+
 
 class Original(NamedTuple):
     """A weight or a field of the batch that was rounded before the step, and the way to its exact values."""
@@ -79,11 +89,14 @@ class CopyStore:
         self._large: WeakKeyDictionary[Any, Fp32Copy] = WeakKeyDictionary()
         self._originals = WeakKeyDictionary({each.rounded.untyped_storage(): each for each in originals})
         self._clock = 0
+        self._for_backward = 0
 
     def get(self, tensor: Tensor) -> Fp32Copy | None:
         storage = tensor.untyped_storage()
         if storage not in self._copies and (original := self._originals.get(storage)) is not None:
-            self.put(tensor, Fp32Copy.of(original.rounded, original.exact(), original.sources))
+            sites = original.sources.sites
+            sources = replace(original.sources, culprit=Origin(OriginKind.COMPUTED, sites[0]) if sites else None)
+            self.put(tensor, Fp32Copy.of(original.rounded, original.exact(), sources))
         copy = self._copies.get(storage)
         if copy is None or copy.dtype != tensor.dtype:
             return None
@@ -95,15 +108,18 @@ class CopyStore:
         copy.used = self._clock
         self._copies[storage] = copy
         self._large.pop(storage, None)
-        if len(copy.values) > _SMALL:
+        if copy.for_backward:
+            self._for_backward += 1
+            copy.for_backward = self._for_backward <= _MOST_FOR_BACKWARD
+        if len(copy.values) > _SMALL and not copy.for_backward:
             self._large[storage] = copy
 
     def drop(self, tensor: Tensor) -> None:
         for held in (self._copies, self._large, self._originals):
             held.pop(tensor.untyped_storage(), None)
 
-    def clear(self) -> None:
-        self._copies.clear()
+    def end_forward(self) -> None:
+        self._copies = WeakKeyDictionary({storage: copy for storage, copy in self._copies.items() if copy.for_backward})
         self._large.clear()
 
     def end_op(self, *, room: int) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
-from amp_recipes.tracing.suspect import Line, Suspect
+from amp_recipes.tracing.suspect import Comparison, Line, Suspect
 
 Key = TypeVar("Key")
 
@@ -28,8 +28,9 @@ class Trial:
         only_loss: Whether the run ends at its first loss.
         eager: Whether compiled code runs as plain Python. It always does under the tracer.
         clean_batch: Whether the batch's non-finite values are replaced by ordinary ones.
+        samples_loops: Whether the tracer follows only some rounds of a long loop.
         sample: Whether to measure the gradients and the results.
-        reference: Whether the tracer measures rounding errors; ``mending`` is as for :class:`Fp32Reference`.
+        reference: Whether the tracer measures rounding errors; ``comparison`` says how.
     """
 
     pins: Mapping[str, Scope] = field(default_factory=dict)
@@ -40,10 +41,11 @@ class Trial:
     trace: bool = False
     eager: bool = False
     clean_batch: bool = False
+    samples_loops: bool = False
     sample: bool = False
     fields: tuple[str, ...] = ()
     reference: bool = False
-    mending: tuple[str, ...] = ()
+    comparison: Comparison = field(default_factory=Comparison)
     keeps_tf32: bool = False
 
 

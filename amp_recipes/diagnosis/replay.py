@@ -43,6 +43,10 @@ class Replayable(Protocol):
     is_sharded: bool
     replays_exactly: bool
 
+    @property
+    def has_converged(self) -> bool:
+        """Whether it trains, and the run's loss has fallen to a small part of its first level."""
+
     def begin_trial(self, trial: Trial) -> Inspection:
         """Restore the snapshot, and return what will look at the next run."""
 

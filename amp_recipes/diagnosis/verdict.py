@@ -75,5 +75,7 @@ class Verdict:
     def phase(self) -> Phase:
         if self.cause is Cause.OPTIMIZER or (self.cause is Cause.DIVERGENCE and self.failure.ok):
             return "update"
+        if self.rounding is not None and self.rounding.suspect.backward:
+            return "backward"
         failure = self.failure
         return "backward" if failure.error_in_backward or (failure.forward_ok and not failure.ok) else "forward"

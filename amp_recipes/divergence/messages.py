@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
-from amp_recipes.divergence.loss_history import LossHistory, Spike
+from amp_recipes.divergence.loss_history import WINDOW, LossHistory, Spike
 from amp_recipes.incident import Position
 from amp_recipes.reporting.messages.phrases import operation, position_in_words
 from amp_recipes.tracing.origin import Origin
@@ -20,6 +20,11 @@ def story(course: LossHistory, probes: Sequence[Sequence[float]], overflow: Orig
     if probes:
         live, old = map(median, zip(*probes[-3:], strict=True))
         sentences.append(f"On the latest batches the loss is {live:.3g}, where the earlier weights give {old:.3g}.")
+    elif course.stays_up and course.rise is not None and not course.rise.extreme:
+        sentences.append(
+            f"It has not come down in the last {WINDOW} updates, and the run began at {median(course.first):.3g}. "
+            "A new task can look the same: call guard.objective_changed() when one begins."
+        )
     if overflow is not None:
         sentences.append(f"The {overflow.value} from {operation(overflow)} only follows from that.")
     return " ".join(sentences)
@@ -37,10 +42,14 @@ def last_good(path: str | None) -> str | None:
     return None if path is None else f"The last good checkpoint is {path}."
 
 
-def advice(rise: Spike | None, way_back: str | None, *, rolls_back: bool) -> str:
-    resume = way_back or (f"Resume from a checkpoint from before step {rise.step}." if rise else "")
-    option = "" if rolls_back else " With on_divergence='roll_back' the guard undoes it by itself."
-    return f"{resume} Lower the learning rate, warm it up, or clip the gradients.{option}".strip()
+def advice(spike: Spike | None, way_back: str | None, *, could_roll_back: bool) -> str:
+    sentences = [way_back] if way_back else []
+    if spike is not None and not way_back:
+        sentences.append(f"If you have a checkpoint from before step {spike.step}, resume from it.")
+    sentences.append("Lower the learning rate, warm it up, or clip the gradients.")
+    if could_roll_back:
+        sentences.append("With on_divergence='roll_back' the guard undoes it by itself.")
+    return " ".join(sentences)
 
 
 def several_optimizers(on_divergence: str, count: int) -> str:

@@ -8,7 +8,7 @@ A backward pass runs even after a non-finite loss: its gradients may be useful, 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -34,11 +34,12 @@ def watching_outputs(step: Step) -> AbstractContextManager[None]:
     return step.current.inspection.watching_outputs() if step.setup.options.replay else nullcontext()
 
 
-def check_results(step: Step, results: Sequence[Tensor]) -> None:
-    """Check an evaluation's results, the buffers and the metrics."""
+def check_results(step: Step, results: Mapping[str, Tensor]) -> None:
+    """Check an evaluation's results, which are given by name, the buffers and the metrics."""
     step.join_if_communicated()
     with step.unobserved():
-        _check_forward(step, results, others=results)
+        tensors = list(results.values())
+        _check_forward(step, tensors, others=tensors)
     if step.trial is not None:
         step.current.results = results
 
@@ -107,12 +108,13 @@ def _check_gradients(step: Step, returned: Sequence[Tensor], scale: float) -> No
             (squared,) = parallel.alone.sum_scalars(finite.squared_norms(gradients))
             attempt.gradient_norms.append(math.sqrt(squared) / scale)
         return
-    norm = step.reads.after_backward(step.ranks, gradients, scale)
+    audit_found = step.auditing and not attempt.failed and step.audits.needs_replays(inspection)
+    norm = step.reads.after_backward(step.ranks, gradients, step.gradients.weights, scale, audit_found=audit_found)
     attempt.gradient_norms.append(norm)
     if not math.isfinite(norm):
         inspection.gradients(step.gradients.weights, returned, held)
         inspection.bad_weights = parallel.in_graph(inspection.bad_weights)
-        attempt.failed |= any(step.ranks.gather(bool(inspection.found.bad_gradients)))
+        attempt.failed |= any(step.ranks.gather(audit_found or bool(inspection.found.bad_gradients)))
 
 
 def _check_forward(
@@ -135,12 +137,13 @@ def _check_forward(
         return inspection.forward(results)
 
     judged = inspection.judges_forward and step.ranks.rank not in step.skipping
+    has_news = bool(step.setup.precision.batch_cast.changes) and step.setup.options.replay
     sums = step.reads.after_forward(
         step.ranks,
         losses=losses if judged else (),
         others=inspection.finite_probes(others) if judged else (),
         training=not step.evaluating,
-        audit_found=step.auditing and step.audits.needs_replays(inspection),
+        audit_found=has_news or (step.auditing and step.audits.needs_replays(inspection)),
     )
     if sums.raised:
         attempt.failed = True

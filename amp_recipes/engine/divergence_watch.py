@@ -22,7 +22,6 @@ from amp_recipes.run.policy import Facts
 from amp_recipes.run.setup import Setup
 
 _UNMISTAKABLE_FOR = 5  # updates in a row
-_GRADIENTS_FOLLOWED = 20  # updates of a spike
 _ABSURD_WEIGHT = 1e6
 _MAY_FOLLOW = (Cause.PRECISION, Cause.MATH, Cause.ROUNDING, Cause.UNKNOWN)
 
@@ -65,12 +64,23 @@ class DivergenceWatch:
         return self._has_point and bool(self._host.optimizers)
 
     @property
+    def could_roll_back(self) -> bool:
+        """Whether ``on_divergence="roll_back"`` is not set, and would work in this run."""
+        options = self._setup.options
+        return options.on_divergence != "roll_back" and options.replay and not self._several_objectives
+
+    @property
     def loss_is_high(self) -> bool:
         return self._record.course.rise is not None and not self._several_objectives
 
     @property
     def _has_point(self) -> bool:
         return self._rollbacks is not None and self._rollbacks.has_point
+
+    @property
+    def _may_compare(self) -> bool:
+        """Whether the weights with the lower loss are the better ones."""
+        return self._record.course.diverging or self._record.course.measures_progress
 
     def follow_record(self) -> None:
         self._update = None
@@ -105,10 +115,13 @@ class DivergenceWatch:
         history = self._record.course
         spike = history.rise
         rule = self._record.rule
-        wins = self.can_roll_back and rule.old_weights_win(urgent=history.diverging)
+        wins = self.can_roll_back and self._may_compare and rule.old_weights_win(urgent=history.diverging)
         # A rollback needs a few batches to try the old weights on.
         patience = _UNMISTAKABLE_FOR * (2 if self._has_point else 1)
-        if wins or (spike is not None and spike.extreme >= patience and not spike.announced):
+        is_news = spike is not None and not spike.announced
+        is_extreme = spike is not None and spike.extreme >= patience
+        # Where there are old weights, they tell a ruined run from a new task better than the losses can.
+        if wins or (is_news and (is_extreme or (not self._has_point and history.stays_up))):
             return self.verdict(Outcome(), wins=wins), Facts(can_roll_back=wins, rollbacks=self._record.rollbacks)
         if self._rollbacks is not None and rule.has_new_level(self._rollbacks.stretch) and not history.diverging:
             rule.accept()
@@ -121,7 +134,7 @@ class DivergenceWatch:
         self._old_loss = None
         if rollbacks is None or not rollbacks.has_point or self._update is not None or self._host.tuning:
             return
-        if self._record.rule.wants_probe(rollbacks.stretch, urgent=self._record.course.diverging):
+        if self._record.rule.wants_probe(rollbacks.stretch, urgent=self._record.course.diverging) and self._may_compare:
             step.mark_gradients()
             with self._setup.parallel.replaying(backward=False, abandoned=False):
                 self._old_loss = rollbacks.old_loss(step)
@@ -144,13 +157,9 @@ class DivergenceWatch:
             self._record.rule.note_probe(step.batch_loss(losses[0]), step.batch_loss(self._old_loss))
         if is_first and rollbacks is not None and rollbacks.lacks_point:
             self._take_first_point(rollbacks, loss)
-        if history.rise is not None and history.rise.length >= _GRADIENTS_FOLLOWED:
-            return
-        if history.rise is not None or history.is_high(loss):  # so this read is no healthy step's
-            squared = sum(map(float, finite.squared_norms(step.gradients.present())))
-            squares = step.ranks.gather(squared / step.gradient_factor() ** 2)
-            update.gradient = (fmean(squares) * self._setup.parallel.shards) ** 0.5 or None
-        elif is_first and rollbacks is not None and self._host.optimizers and rollbacks.wants_point(loss):
+        update.gradient = max(step.current.gradient_norms, default=0.0) or None
+        is_ordinary = history.rise is None and not history.is_high(loss)
+        if is_first and rollbacks is not None and is_ordinary and self._host.optimizers and rollbacks.wants_point(loss):
             check_weights()  # they have just given an ordinary loss, but the optimizer's state has not
             rollbacks.take_point()
 
@@ -184,7 +193,7 @@ class DivergenceWatch:
         if self._rollbacks is not None:
             record.rule.note(loss, self._rollbacks.scheduled_rate)
             record.rate_limit.since += 1
-            high = record.rule.unsettled or record.rule.high_for > 0
+            high = (record.rule.unsettled or record.rule.high_for > 0) and record.course.measures_progress
         record.course.note(loss, update.step, update.position, update.gradient, high=high)
         if was_calm != (record.course.rise is None):
             journal.status()
@@ -232,6 +241,7 @@ class DivergenceWatch:
         """Roll back to the restore point, and return the words for it."""
         assert self._rollbacks is not None
         self._update = None
-        self._record.course.rise = None
         self._host.checkpoints.distrust_unjudged()
-        return self._rollbacks.go_back()
+        done = self._rollbacks.go_back()
+        self._record.course.went_back()
+        return done

@@ -1,6 +1,6 @@
 """The work of a validation, test or inference step, in any host."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from amp_recipes.engine import checks
 from amp_recipes.engine.step import Step, Work
-from amp_recipes.numerics.nested import tensors_in
+from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.snapshot.metrics import leaving_metrics_alone
 
 
@@ -18,7 +18,7 @@ class Evaluation(Work):
 
     Args:
         kind: Tells it from the stage's other evaluations, such as those of another data loader.
-        further_results: Such as what ``function`` has logged.
+        further_results: Such as what ``function`` has logged, by name.
 
     Attributes:
         output: What the latest run returned.
@@ -32,7 +32,7 @@ class Evaluation(Work):
         function: Callable[[], Any],
         inputs: Mapping[str, Any],
         kind: Hashable,
-        further_results: Callable[[], Sequence[Tensor]] = tuple,
+        further_results: Callable[[], Mapping[str, Tensor]] = dict,
     ) -> None:
         self.stage = stage
         self.inputs = inputs
@@ -52,7 +52,7 @@ class Evaluation(Work):
             checks.watching_outputs(step),
         ):
             self.output = self._function()
-        returned = tensors_in(self.output)
+        returned = dict(named_tensors(self.output, "the output"))
         passed_on = set(map(id, step.fields().values())) if returned else set()  # targets may hold NaN
-        results = [tensor for tensor in returned if id(tensor) not in passed_on]
-        checks.check_results(step, [*results, *self._further_results()])
+        results = {name: tensor for name, tensor in returned.items() if id(tensor) not in passed_on}
+        checks.check_results(step, {**results, **self._further_results()})

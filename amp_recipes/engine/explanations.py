@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from amp_recipes.diagnosis.verdict import Verdict
 from amp_recipes.incident import Action
+from amp_recipes.precision.pins.whole_numbers import Change
 from amp_recipes.reporting.messages.phrases import describe_pins, listing, percent
 from amp_recipes.run.policy import Facts, Policy, Remedy, patience_for
 
@@ -15,6 +16,20 @@ UPDATE_IN_FP16 = (
     "The update ran in fp16, where an epsilon such as Adam's 1e-8 is zero. "
     "Add MasterWeights(), or leave master_weights on."
 )
+
+
+def audit_took_long(seconds: float) -> str:
+    return (
+        f"this batch was audited for rounding and hidden overflows, which took {seconds:.0f} s. Few batches are. "
+        "To turn audits off, set audit_every=0."
+    )
+
+
+def whole_numbers_changed(change: Change) -> str:
+    return (
+        f"`{change.field}` holds whole numbers, such as ids or positions, and its cast to {change.dtype} would turn "
+        f"{change.number} into {change.rounded:.0f}."
+    )
 
 
 def what_was_left(names: Sequence[str]) -> str:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from amp_recipes.audit.schedule import Audits
+from amp_recipes.audit.signs import FallingGradients
 from amp_recipes.distributed.ranks import Ranks
 from amp_recipes.engine.weight_check import WeightCheck
 from amp_recipes.numerics import finite
@@ -101,9 +103,11 @@ class ForwardSums(NamedTuple):
 class Reads:
     """Each read stalls the device, and on several ranks it is a collective."""
 
-    def __init__(self, setup: Setup, *, weight_check: WeightCheck, readings: Readings) -> None:
+    def __init__(self, setup: Setup, *, weight_check: WeightCheck, readings: Readings, audits: Audits) -> None:
         self._setup = setup
         self._weight_check = weight_check
+        self._audits = audits
+        self._falls = FallingGradients() if audits.enabled and not audits.by_replay else None
         self.readings = readings
         uses_fp16 = torch.float16 in setup.precision.dtypes
         self.underflow = UnderflowWatch(enabled=uses_fp16 and not setup.options.only_explains)
@@ -135,13 +139,19 @@ class Reads:
             self.readings.report(rest[len(own) :], ranks.size, parallel.shards)
         return sums
 
-    def after_backward(self, ranks: Ranks, gradients: Sequence[Tensor], scale: float) -> float:
-        """Return the unscaled norm of the gradients, which is finite if all ranks' are."""
+    def after_backward(
+        self, ranks: Ranks, gradients: Sequence[Tensor], weights: Sequence[Tensor], scale: float, *, audit_found: bool
+    ) -> float:
+        """Return the unscaled norm of the gradients. It is finite if all ranks' are, and no audit found anything."""
         setup = self._setup
-        probes = self.underflow.probes(gradients)
-        total, *zeros = ranks.sum_scalars(finite.squared_norms(gradients), *probes)
-        if self.underflow.judge(total, *zeros):
+        squares = [math.inf] if audit_found else finite.squared_norms(gradients)
+        zeros = self.underflow.probes(gradients)
+        falls = self._falls.probes(weights, scale) if self._falls else ()
+        total, *sums = ranks.sum_scalars(squares, *zeros, *falls)
+        if self.underflow.judge(total, *sums[: len(zeros)]):
             setup.journal.underflow(setup.host.step)
         norm = math.sqrt(total * setup.parallel.shards / ranks.size) / scale
+        if self._falls and self._falls.judge(norm, *sums[len(zeros) :]):
+            self._audits.called_for = True
         self._weight_check.gradient_norm = norm
         return norm

@@ -13,7 +13,7 @@ from amp_recipes.diagnosis.replay import MemoryShort, agreed, bad_fields, replay
 from amp_recipes.diagnosis.verdict import Verdict
 from amp_recipes.distributed.ranks import CollectiveReached, OutOfStep
 from amp_recipes.engine.divergence_watch import DivergenceWatch
-from amp_recipes.engine.explanations import AUDIT_GAVE_WAY, what_ran_again, what_was_left
+from amp_recipes.engine.explanations import AUDIT_GAVE_WAY, what_ran_again, what_was_left, whole_numbers_changed
 from amp_recipes.engine.outliers import judge_rescue
 from amp_recipes.engine.remedies import Decision, Remedies
 from amp_recipes.engine.step import Attempt, Step
@@ -22,6 +22,7 @@ from amp_recipes.precision.pins.tf32 import allows_tf32
 from amp_recipes.run.policy import Facts, Policy, Remedy, decide
 from amp_recipes.snapshot.random_state import RandomState
 from amp_recipes.torch_hooks.device_asserts import put_down_to
+from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
 _MOST_ROUNDS = 8  # one batch may need a pin for its forward pass, another for its backward pass, and a lower scale
 _MOST_RETRIES = 3
@@ -159,10 +160,27 @@ class Recovery:
         return replace(outcome, suspects=tuple(s for s in outcome.suspects if s.line not in step.audits.reported))
 
     def _verdict_on(self, failure: Outcome, *, hopeless: bool) -> Verdict:
+        if (verdict := self._whole_numbers_kept(failure)) is not None:
+            return verdict
         verdict = self._overflow_of_batch(failure) or self._explain(failure, hopeless=hopeless)
         if not self._divergence.explains(verdict, self._step):
             return verdict
         return Verdict(failure) if failure.ok else self._divergence.verdict(failure, shown_by=verdict)
+
+    def _whole_numbers_kept(self, failure: Outcome) -> Verdict | None:
+        """Give the incident for fields that were spared the host's cast, so that all ranks spare them."""
+        step = self._step
+        batch_cast = self._setup.precision.batch_cast
+        by_rank = dict(zip(step.ranks.members, step.ranks.gather(batch_cast.changes), strict=True))
+        batch_cast.changes = []
+        ranks = tuple(rank for rank, changes in by_rank.items() if changes)
+        if not ranks or not self._policy.replay:
+            return None
+        step.audit_is_due |= failure.audited  # what it has found is looked into next
+        fields = tuple(dict.fromkeys(change.field for changes in by_rank.values() for change in changes))
+        change = by_rank[ranks[0]][0]
+        origin = Origin(OriginKind.COMPUTED, Site("", "_to_copy"), dtype=change.dtype)
+        return Verdict(Outcome(), Cause.ROUNDING, origin, ranks, fields=fields, remark=whole_numbers_changed(change))
 
     def _overflow_of_batch(self, failure: Outcome) -> Verdict | None:
         """A field that is too large for the host's cast is spared it from now on, which is no incident."""

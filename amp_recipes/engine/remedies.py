@@ -181,7 +181,7 @@ class Remedies:
         if remedy is Remedy.STOP and self._record.rollbacks >= options.max_rollbacks > 0:
             done = f"It has gone back {self._record.rollbacks} times already (max_rollbacks). {done}"
         path = ranks.gather(self._good_checkpoint(self._setup.host.checkpoints.keep_for_good))[0]
-        return done, messages.advice(spike, messages.last_good(path), rolls_back=options.on_divergence == "roll_back")
+        return done, messages.advice(spike, messages.last_good(path), could_roll_back=self._divergence.could_roll_back)
 
     def _stop_ruined_run(self) -> str:
         way_back = messages.last_good(self._good_checkpoint(self._setup.host.checkpoints.last_good))

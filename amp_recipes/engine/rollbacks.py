@@ -111,19 +111,38 @@ class Rollbacks:
         if (scale := self._setup.precision.scale) is not None and point["scale"]:
             scale.set(point["scale"])
             self._setup.journal.note_scale(scale)
-        record.rate_limit.begin(point["rates"], self.stretch, record.rollbacks)
+        record.rate_limit.begin(point["rates"], self.stretch, record.rollbacks, failed_rate=self._failed_rate())
         record.rule.went_back()
         record.count_rollback()
         limit = record.rate_limit
         most = self._setup.options.max_rollbacks
+        cap = max(limit.caps, default=0)
+        how_long = f"for {limit.doubling} steps"
+        if limit.most_growth == 1:
+            how_long = "from now on"
+        elif limit.most_growth is not None:
+            how_long += f", and then at {cap * limit.most_growth:.3g} or less"
         return (
             f"The weights and the optimizer went back to step {point['step']}; the data and the schedule go on. The "
-            f"learning rate warms up again over {limit.warm_up} steps, and stays at {max(limit.caps, default=0):.3g} "
-            f"or less for {limit.doubling} steps. This is rollback {record.rollbacks} of {most}."
+            f"learning rate warms up again over {limit.warm_up} steps, and stays at {cap:.3g} "
+            f"or less {how_long}. This is rollback {record.rollbacks} of {most}."
         )
 
     def close(self) -> None:
         self._point.close()
+
+    def _failed_rate(self) -> float | None:
+        """Return the scheduled rate under which the run diverged, unless it has done well at that rate before."""
+        record = self._record
+        spike = record.course.rise
+        rate = self.scheduled_rate
+        _, highest_rate = record.rule.highest or (0.0, rate)
+        _, proven_rate = record.rule.before_point or (0.0, 0.0)
+        if spike is not None and spike.began_with_bad_batch and rate < 2 * proven_rate:
+            return None
+        if record.rate_limit.caps:  # it has failed before
+            return rate
+        return min(rate, highest_rate) if rate > proven_rate else None
 
     def _run(self) -> Run:
         self._setup.parallel.reshard()

@@ -143,7 +143,7 @@ class Session:
         self._half_weights = HalfWeights(setup, self._remedies, watches=audit_every != 0)
         self._weights = WeightCheck(setup, settle=self._remedies.resolve_between_steps)
         readings = Readings(self._host, self.journal)
-        self._reads = Reads(setup, weight_check=self._weights, readings=readings)
+        self._reads = Reads(setup, weight_check=self._weights, readings=readings, audits=self._audits)
         self.updates = Updates(
             setup,
             weight_check=self._weights,

@@ -16,6 +16,7 @@ from amp_recipes.diagnosis.inspection import Inspection, may_be_numerical
 from amp_recipes.diagnosis.outcome import Trial
 from amp_recipes.diagnosis.replay import bad_fields
 from amp_recipes.distributed.ranks import GATHER, SUM, OutOfStep, RankFailed, is_from_collective
+from amp_recipes.engine.explanations import audit_took_long
 from amp_recipes.engine.reads import Reads
 from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.ops import is_out_of_memory
@@ -89,7 +90,7 @@ class Attempt:
         recoverable: Whether an exception could still be undone, and the other ranks be told of it.
         losses: One for each backward pass: the sum over the ranks, or in a trial this rank's own.
         gradient_norms: Unscaled, one for each backward pass: that of all ranks, or in a trial this rank's own.
-        results: What a trial of an evaluation has returned and logged.
+        results: What a trial of an evaluation has returned and logged, by the names that messages use.
     """
 
     inspection: Inspection
@@ -99,7 +100,7 @@ class Attempt:
     recoverable: bool = True
     losses: list[float] = field(default_factory=list)
     gradient_norms: list[float] = field(default_factory=list)
-    results: Sequence[Tensor] = ()
+    results: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class Step:
@@ -192,6 +193,10 @@ class Step:
         """How many the host accumulates, as it says or as was seen."""
         return max(self.work.loss_factor, self.setup.precision.most_accumulated)
 
+    @property
+    def has_converged(self) -> bool:
+        return not self.evaluating and self.setup.record.course.has_converged
+
     def batch_loss(self, summed_over_ranks: float) -> float:
         """Return the mean loss of the ranks, as it was before the host divided it for accumulation."""
         return summed_over_ranks * self.work.loss_factor / self.ranks.size
@@ -203,7 +208,8 @@ class Step:
         if self.recovering:
             self.restore()
         traces = self.auditing and not self.audits.by_replay
-        inspection = self._inspect(Trial(trace=traces, sample=True, reference=self.setup.options.replay))
+        how = Trial(trace=traces, samples_loops=True, sample=True, reference=self.setup.options.replay)
+        inspection = self._inspect(how)
         attempt = Attempt(inspection)
         self.current = attempt
         self.setup.parallel.begin_run(trains=not self.evaluating)
@@ -312,8 +318,7 @@ class Step:
 
     def results(self) -> dict[str, Tensor]:
         """An evaluation may also keep its results in the model, for the end of the epoch."""
-        returned = {f"result {index}": result for index, result in enumerate(self.current.results)}
-        return returned | self.state.stored_results(attributes=self.evaluating)
+        return {**self.current.results, **self.state.stored_results(attributes=self.evaluating)}
 
     # For the work
 
@@ -378,6 +383,8 @@ class Step:
         return bool(self.setup.precision.dtypes or not self.current.inspection.found.ok or bad_fields(self))
 
     def _accept(self, inspection: Inspection) -> None:
+        if inspection.tracer is not None and self.audits.is_first_long_one(inspection.tracer):
+            self.setup.journal.say(self.number, audit_took_long(inspection.tracer.seconds))
         self.counted = len(self.skipping) < self.ranks.size
         if self.auditing and not self.evaluating:
             self.audits.end(inspection.tracer, self.pins.mapping)

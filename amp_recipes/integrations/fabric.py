@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -78,12 +78,13 @@ class FabricGuard(HostedGuard):
 
     def _convert_input(self, original: Callable[[Any], Any], inputs: Any) -> Any:
         """Fabric casts the inputs before any module sees them. That is the loop's own code, which ``""`` pins."""
-        if "" in self._session.precision.pins.mapping:
+        precision = self._session.precision
+        if "" in precision.pins.mapping:
             return inputs
-        if (step := self._session.current) is None or step.trial is None:
+        if (step := self._session.current) is None or torch.compiler.is_compiling():
             return original(inputs)
-        with step.casting_inputs(_INPUT_TOO_LARGE):
-            return original(inputs)
+        with nullcontext() if step.trial is None else step.casting_inputs(_INPUT_TOO_LARGE):
+            return precision.batch_cast.keeping_exact(original, inputs, precision.fp32_fields, name="inputs")
 
     @contextmanager
     def _forward_context(self, original: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:

@@ -57,8 +57,10 @@ class DiagnosedStep(Work):
             watching_backward = private_autograd.intercepting_backward(partial(self.on_backward, step))
             with _without_scaling_or_update(), watching_backward, checks.watching_outputs(step):
                 returned = self.function()
-            results = [*tensors_in(returned), *map(torch.tensor, floats_in(returned))]
-            checks.check_results(step, results)
+            named = dict(named_tensors(returned, "the output"))
+            named |= {f"the returned number {index}": torch.tensor(x) for index, x in enumerate(floats_in(returned))}
+            results = list(named.values())
+            checks.check_results(step, named)
             losses = [] if any(self._passes) else _losses_in(returned)
             if trial.backward and losses:
                 self._follow(step, losses)
@@ -80,7 +82,7 @@ class DiagnosedStep(Work):
             return call.run()
         self._passes.append(call.accumulates)
         self._follow(step, call.roots)
-        checks.check_results(step, call.roots)
+        checks.check_results(step, dict(named_tensors(call.roots, "the loss")))
         gradients = call.run()
         checks.check_gradients(step, gradients or ())
         return gradients

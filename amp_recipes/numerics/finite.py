@@ -155,7 +155,10 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
     if values is None:
         return 0.0, 0.0
     low, high = _lowest_and_highest(values)
-    return low.item(), high.item()
+    if values.is_cpu:
+        return low.item(), high.item()
+    lowest, highest = torch.stack((low, high)).tolist()  # one read
+    return lowest, highest
 
 
 def _lowest_and_highest(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ CAUSE_TITLES = {
     Cause.STATE: "the weights were already corrupt",
     Cause.OPTIMIZER: "the update corrupted the weights",
     Cause.ROUNDING: "finite, but rounded to a wrong result",
-    Cause.DIVERGENCE: "the loss left its course",
+    Cause.DIVERGENCE: "the loss diverged",
     Cause.UNKNOWN: "not diagnosed",
 }
 _STAGES = {"train": "training", "validate": "validation", "sanity_check": "validation", "predict": "prediction"}

@@ -74,7 +74,7 @@ class Precision:
         self.masters = record.masters if is_lean or has_masters else None
         self.brings_autocast = has_masters and not is_lean
         self.pins = Pins(tree, masters=self.masters, wrap_root=wrap_root)
-        self.batch_cast = BatchCast()
+        self.batch_cast = BatchCast(keeps_whole_numbers=options.may_pin)
         for module in tree.modules.values():
             private_tensors.widen_metric_states(module)  # for good, since narrowing them again would corrupt their sums
         self._chosen = tree.resolve(options.fp32_modules)

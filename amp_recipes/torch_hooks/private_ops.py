@@ -85,7 +85,7 @@ def device_types() -> tuple[str, ...]:
 
 def without_modes() -> AbstractContextManager[Any]:
     """Hide the guard's own ops from the user's dispatch modes, such as a counter."""
-    return _disable_current_modes()
+    return nullcontext() if _get_current_dispatch_mode() is None else _disable_current_modes()
 
 
 @functools.cache
@@ -115,6 +115,7 @@ def argument_names(op: Any) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments) if isinstance(op, torch._ops.OpOverload) else ()
 
 
+@functools.cache
 def op_name(op: Any) -> str:
     return str(getattr(op, "overloadpacket", op).__name__)
 
@@ -129,6 +130,12 @@ def is_composite(op: Any) -> bool:
     # The op's own has_kernel_for_dispatch_key also counts decompositions that only export uses.
     known = isinstance(op, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(op.name())
     return known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+@functools.cache
+def is_view(op: Any) -> bool:
+    """Whether ``op`` always returns a view of an argument that was there before."""
+    return bool(getattr(op, "is_view", False)) and not is_composite(op) and op_name(op) != "lift_fresh"
 
 
 def dispatch_key(device: torch.device) -> str:

@@ -50,6 +50,7 @@ class Origin:
         miscomputed: That result fits ``dtype``, so the kernel is at fault.
         switch: The setting under which a sound kernel overflows on its way to a result that fits.
         inputs: The shapes and dtypes of the op's inputs.
+        ignores_all_labels: Whether it is the mean of a loss over no label at all.
     """
 
     kind: OriginKind
@@ -64,6 +65,7 @@ class Origin:
     inputs: tuple[str, ...] = ()
     device: str = "cpu"
     switch: str | None = None
+    ignores_all_labels: bool = False
 
     @property
     def in_half(self) -> bool:

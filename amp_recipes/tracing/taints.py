@@ -19,6 +19,7 @@ from amp_recipes.tracing.recomputation import TracedCall
 from amp_recipes.tracing.sites import Sites
 
 Taint = tuple[Origin, ...]
+_LOSSES_OF_LABELS = ("nll_loss", "cross_entropy_loss")
 _MOST_RECOMPUTED = 64  # each costs its op a second time
 
 
@@ -51,6 +52,7 @@ class Taints:
         self._given: dict[str | None, tuple[Taint, int]] = {}  # a running module's input taint, and len(origins) then
         self._raised: tuple[tuple[int, str], Taint] | None = None  # the exception itself would hold the step's tensors
         self._recomputations = 0
+        self._labels: tuple[Tensor, int] | None = None  # those of the latest loss, and the value that it ignores
 
     def origins_of(self, tensor: Tensor, site: Site | None = None) -> Taint:
         """Return the taint of a tensor that is known to be non-finite; ``site`` is the op that reads it."""
@@ -104,6 +106,8 @@ class Taints:
         self._raised = (id(error), str(error)), taint
 
     def note_reading(self, call: TracedCall) -> None:
+        if call.name.startswith(_LOSSES_OF_LABELS) and not call.name.endswith("backward"):
+            self._labels = call.named["target"], call.named.get("ignore_index", -100)
         for tensor in call.inputs:
             taint = self._taints.get(tensor.untyped_storage(), ())
             if any(not origin.by_design and origin.kind is not OriginKind.RECEIVED for origin in taint):
@@ -201,10 +205,21 @@ class Taints:
                 return None
         inputs = tuple(f"{finite.dtype_name(tensor.dtype)}{list(tensor.shape)}" for tensor in call.inputs)
         origin = self._add_origin(OriginKind.COMPUTED, call.site, output, value=finite.worst(kinds), inputs=inputs)
+        if self._divides_by_no_label(call):
+            origin = replace(origin, ignores_all_labels=True)
         if self._recomputations < _MOST_RECOMPUTED and output.dtype != torch.float64 and not output.is_complex():
             self._recomputations += 1
-            self.origins[-1] = call.recomputed(origin, output)
-        return self.origins[-1]
+            origin = call.recomputed(origin, output)
+        self.origins[-1] = origin
+        return origin
+
+    def _divides_by_no_label(self, call: TracedCall) -> bool:
+        """Whether the op takes the mean of a loss whose labels are all ignored: by itself, or from its sum."""
+        if self._labels is None or not call.name.startswith((*_LOSSES_OF_LABELS, "div", "mean")):
+            return False
+        labels, ignored = self._labels
+        is_of_nothing = call.name.startswith(_LOSSES_OF_LABELS) or not any(map(finite.peak, call.inputs))
+        return is_of_nothing and bool((labels == ignored).all())
 
     def _add_origin(self, kind: OriginKind, site: Site, tensor: Tensor | None = None, **known: Any) -> Origin:
         origin = Origin(kind, site, len(self.origins), backward=private_autograd.running_node() is not None, **known)

@@ -1,9 +1,10 @@
 """Watch every op of a step, to follow each non-finite value from the op that made it to wherever it ends up."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from amp_recipes.numerics import finite, ops
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.torch_hooks import private_autograd, private_fsdp, private_ops
+from amp_recipes.tracing.budget import Budget
 from amp_recipes.tracing.meter import Meter
 from amp_recipes.tracing.origin import Site
 from amp_recipes.tracing.output_watch import watching_calls
@@ -26,7 +28,7 @@ _CASTS = ("_to_copy", "to")
 
 
 class Reference(Protocol):
-    """Is shown each op of a forward pass, to compare its result with fp32's."""
+    """Is shown each op, to compare its result with fp32's."""
 
     errors: dict[Line, float]
 
@@ -47,15 +49,25 @@ class Tracer(private_ops.OpObserver):
 
     Attributes:
         saw_graph: Whether autograd recorded any op but a cast, which autocast may record even under ``no_grad``.
+        budget: None unless long loops are only sampled.
+        seconds: The time that its own work has taken.
     """
 
     def __init__(
-        self, tree: ModuleTree, fields: Mapping[str, Tensor], meter: Meter, reference: Reference | None = None
+        self,
+        tree: ModuleTree,
+        fields: Mapping[str, Tensor],
+        meter: Meter,
+        reference: Reference | None = None,
+        *,
+        samples_loops: bool = False,
     ) -> None:
         super().__init__()
         self.sites = Sites(tree)
         self.meter = meter
         self.reference = reference
+        self.budget = Budget(tree, self.set_aside) if samples_loops else None
+        self.seconds = 0.0
         self.taints = Taints(tree, fields, self.sites)
         self._tree = tree
         self._paused = False
@@ -78,8 +90,15 @@ class Tracer(private_ops.OpObserver):
         kwargs = kwargs or {}
         if self._paused or private_fsdp.begins_gather(op):
             return self.run(op, args, kwargs)
+        is_spared = self.budget is not None and private_ops.is_view(op)  # it computes nothing
+        if is_spared and not torch.is_grad_enabled() and private_autograd.running_node() is None:
+            return self.run(op, args, kwargs)
         call = TracedCall(op, args, kwargs)
         call.site = self.sites.here(call.name)
+        if is_spared and call.site.op != "accumulate_grad":
+            return self.run(op, args, kwargs)
+        if self.budget is not None and not self.budget.allows(call.site):
+            return self.run(op, args, kwargs)
         arguments = list(ops.dense_tensors([*args, *kwargs.values()]))
         if private_ops.is_collective(op):
             _memory_permitting(self.taints.note_collective, arguments, call.site)
@@ -88,7 +107,11 @@ class Tracer(private_ops.OpObserver):
             return self.run(op, args, kwargs)
         if not self.saw_graph and call.name not in _CASTS and torch.is_grad_enabled():
             self.saw_graph = any(tensor.requires_grad for tensor in arguments)
-        self._follow(call, arguments)
+        self.seconds -= time.perf_counter()
+        try:
+            self._follow(call, arguments)
+        finally:
+            self.seconds += time.perf_counter()
         return call.returned
 
     def _follow(self, call: TracedCall, arguments: list[Tensor]) -> None:
@@ -97,11 +120,34 @@ class Tracer(private_ops.OpObserver):
         written = ops.written_tensors(call.op, call.args, call.kwargs)
         statistics = ops.running_statistics(name, call.args)
         unread = statistics + written if name in ops.OVERWRITING or not name.endswith("_") else []
-        if attends := ops.is_attention(name):
+        if ops.is_attention(name):
             unread += [call.named[key] for key in _LOGSUMEXP if key in call.named]
         reads = Counter(map(id, arguments)) - Counter(map(id, unread))  # `exp(x, out=x)` does read its x
         call.inputs = [t for t in arguments if t.is_floating_point() and id(t) in reads]
-        made = self._run_call(call, arguments, written)
+        if written:
+            with private_ops.without_modes():
+                _memory_permitting(call.before_writing, written)
+                if self.reference is not None:
+                    _memory_permitting(self.reference.before_writing, call, call.site, written)
+        try:
+            start = time.perf_counter()
+            call.returned = self.run(call.op, call.args, call.kwargs)
+            self.seconds -= time.perf_counter() - start
+        except Exception as error:
+            _memory_permitting(self.taints.note_error, call, error)
+            raise
+        with private_ops.without_modes():
+            self._look_at_results(call, arguments, written, statistics)
+
+    def _look_at_results(
+        self, call: TracedCall, arguments: list[Tensor], written: list[Tensor], statistics: list[Tensor]
+    ) -> None:
+        name = call.name
+        _memory_permitting(self.taints.note_reading, call)
+        read = {id(tensor.untyped_storage()) for tensor in arguments}
+        made = [t for t in ops.dense_tensors([call.returned]) if id(t.untyped_storage()) not in read]
+        if self.reference is not None:
+            _memory_permitting(self.reference.follow, call, call.site, made, written)
         if name == "lift_fresh":  # the op by which torch.tensor and from_numpy hand over their result
             made = arguments
             call.inputs = []
@@ -110,31 +156,12 @@ class Tracer(private_ops.OpObserver):
         if name in ops.UNINITIALISED:  # in a backward pass the site names the forward op
             return self.taints.note_made(made, replace(call.site, op=name))
         self.taints.note_made(made, call.site)
-        if attends and "backward" not in name and "bwd" not in name:
+        if ops.is_attention(name) and "backward" not in name and "bwd" not in name:
             made[1:] = [tensor for tensor in made[1:] if tensor.dtype != torch.float32]  # all but the logsumexp
         for position, output in enumerate((made or written) + statistics):
             floating = output.is_floating_point() or output.is_complex()
             if floating and not _memory_permitting(self._look_at, output, position, call):
                 self.taints.note_unmeasured(call, output)
-
-    def _run_call(self, call: TracedCall, arguments: list[Tensor], written: list[Tensor]) -> list[Tensor]:
-        """Run ``call``, and return the new tensors that it has made."""
-        reference = self.reference if private_autograd.running_node() is None else None
-        if written:
-            _memory_permitting(call.before_writing, written)
-            if reference is not None:
-                _unobserved(reference.before_writing, call, call.site, written)
-        try:
-            call.returned = self.run(call.op, call.args, call.kwargs)
-        except Exception as error:
-            _memory_permitting(self.taints.note_error, call, error)
-            raise
-        _memory_permitting(self.taints.note_reading, call)
-        read = {id(tensor.untyped_storage()) for tensor in arguments}
-        made = [t for t in ops.dense_tensors([call.returned]) if id(t.untyped_storage()) not in read]
-        if reference is not None:
-            _unobserved(reference.follow, call, call.site, made, written)
-        return made
 
     def _look_at(self, output: Tensor, position: int, call: TracedCall) -> None:
         low, high = finite.extremes(output)
@@ -150,11 +177,6 @@ class Tracer(private_ops.OpObserver):
         if not self._paused:
             with self.paused():
                 _memory_permitting(self.taints.note_border, path, list(ops.dense_tensors(tensors)), returning)
-
-
-def _unobserved(work: Callable[..., None], *args: Any) -> None:
-    with private_ops.without_modes():
-        _memory_permitting(work, *args)
 
 
 def _memory_permitting(work: Callable[..., None], *args: Any, **kwargs: Any) -> bool:
@@ -173,6 +195,7 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
     if tracer is None:
         yield
         return
+    budget = closing(tracer.budget) if tracer.budget else nullcontext()
     # Sequence numbers count by thread, and on an accelerator backward has threads of its own.
-    with torch.autograd.set_multithreading_enabled(False), tracer:
+    with torch.autograd.set_multithreading_enabled(False), tracer, budget:
         yield

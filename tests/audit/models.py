@@ -91,3 +91,37 @@ class Router(nn.Module):
     def forward(self, x):
         weights, chosen = self.gate(x).softmax(-1).topk(4)
         return x + (weights[..., None] * self.experts(chosen)).sum(1) + (x > 0.1) * x.argsort(-1).eq(0)
+
+
+class _Recomputed(torch.autograd.Function):
+    """The sine of a large angle, exact on the way forward. Its backward pass rounds the angle."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x.float() + 3000).sin().to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        angles = ctx.saved_tensors[0] + 3000
+        return gradient * angles.cos()
+
+
+class RoundsInBackward(nn.Module):
+    def forward(self, x):
+        return _Recomputed.apply(x)
+
+
+class Saturated(nn.Module):
+    """Its tanh is so near 1 that bf16 gives it no slope, or a wrong one."""
+
+    def forward(self, x):
+        return 300 * (0.3 * x + 3.3).tanh()
+
+
+class Scan(nn.Module):
+    def forward(self, x):
+        total = (0.1 * x - 30 * (torch.arange(16, device=x.device) % 4 == 0)).cumsum(1)
+        gaps = total[:, :, None] - total[:, None]
+        later = torch.ones(16, 16, dtype=torch.bool, device=x.device).triu(1)
+        return gaps.masked_fill(later, -torch.inf).exp().sum(-1)

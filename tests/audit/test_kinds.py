@@ -25,7 +25,7 @@ def run(net, precision="bf16-mixed", batches=2, **options):
         (models.Waves, "bf16-mixed", "mm", {"1": "all"}),
         (models.Waves, "16-mixed", "mm", {"1": "all"}),
         (models.WavesInPlace, "bf16-mixed", "copy_", {"1": "all"}),
-        (models.Variance, "bf16-mixed", "mul", {"1": "all"}),
+        (models.Variance, "bf16-mixed", "mm", {"1": "all"}),
         (models.NearestCode, "bf16-mixed", "addmm", {"1": "all"}),
         (models.CausalMean, "bf16-mixed", "_to_copy", {"1": "all"}),
         (models.Lookup, "bf16-mixed", "_to_copy", {"1": "all"}),
@@ -180,3 +180,16 @@ def test_non_maximum_suppression_is_judged_by_what_it_keeps_and_not_by_the_order
     model = Detector(start)
     incident = diagnose(model, torch.no_grad()(torch.autocast("cpu", torch.float16)(model)))
     assert (incident and incident.cause) == cause
+
+
+@pytest.mark.parametrize(
+    ("layer", "op"),
+    [(models.Scan, "cumsum"), (lambda: Apply(lambda x: x + (x.float() + 300).to(x.dtype).flip(0).sin()), "_to_copy")],
+)
+def test_the_message_names_the_op_that_rounds_and_none_that_only_passes_its_error_on(layer, op):
+    assert [incident.op for incident in run(mlp(layer()), batches=1).guard.incidents] == [op]
+
+
+def test_the_message_gives_the_true_share_of_wrong_values():
+    message = run(mlp(models.Lookup(start=253)), batches=1).guard.incidents[0].message
+    assert "25% of the results of a cast" in message  # 257 and 259, of eight

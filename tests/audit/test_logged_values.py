@@ -5,7 +5,7 @@ import torch
 import torchmetrics
 
 from amp_recipes import AmpGuard, NumericsError
-from tests.toys import Toy, fit, loader, mlp, regression, summary
+from tests.toys import Toy, fit, loader, mlp, regression, summary, trainer
 
 
 class Logging(Toy):
@@ -58,3 +58,13 @@ def test_a_step_may_log_nan_by_design():
 
     fit(Sparse(mlp(), regression(2)), guard := AmpGuard(), max_epochs=2)
     assert guard.incidents == []
+
+
+def test_a_wrong_metric_is_called_by_its_name():
+    class Scored(Toy):
+        def validation_step(self, batch, index):
+            self.log("error", ((self.net(batch[0]) + 300).float() - 300).abs().mean())
+
+    guard = AmpGuard()
+    trainer(guard, precision="bf16-mixed").validate(Scored(mlp(), []), loader(regression(1)), verbose=False)
+    assert "the logged 'error' is off by" in guard.incidents[0].message

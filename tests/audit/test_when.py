@@ -95,3 +95,18 @@ def test_an_audited_evaluation_keeps_the_autocast_of_an_ops_parts():
             Classifier(mlp(), []), loader(regression(2)), verbose=False
         )
     torch.testing.assert_close(losses[2:], losses[:2], rtol=0, atol=0)
+
+
+def test_a_layer_that_has_lost_its_gradient_calls_for_an_audit():
+    net = mlp(Apply(lambda x: x * (x * x).mean(-1, keepdim=True).rsqrt()))
+    batches = [[x * (2000 if index >= 34 else 1), y + 1] for index, (x, y) in enumerate(regression(52))]
+    ((step, *what),) = PlainLoop(net, precision="16-mixed").train(batches).incidents
+    assert (34 <= step <= 50, what) == (True, ["precision", "1", "pinned"])
+
+
+def test_gradients_that_keep_vanishing_by_design_call_for_ever_fewer_audits():
+    traced = []
+    net = recording(traced)
+    net.append(Apply(lambda x: x * (len(traced) % 4 > 0)))
+    PlainLoop(net, precision="bf16-mixed").train(regression(120))
+    assert 3 < len(audited(traced)) <= 7

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
-from amp_recipes import AmpGuard
+from amp_recipes import AmpGuard, diagnose
 from benchmarks.campaign.injection import SimulatedFault
 from benchmarks.campaign.plan import Fault, Job, Setup
 from benchmarks.campaign.training import train
-from tests.toys import Toy, fit, mlp, overflowing_mlp, regression, summary
+from tests.toys import DEVICE, Toy, fit, mlp, overflowing_mlp, regression, summary
 
 
 def transient_incident(net, phase, module, op, *, call=0, batch=2, precision="32-true"):
@@ -105,3 +106,18 @@ def test_a_faulty_kernel_that_torch_avoids_under_the_tracer_is_still_located():
     """Attention adds its mask in place, except under a dispatch mode."""
     incidents, _ = kernel_run("transformer", "32-true", "forward", "net.layer.self_attn", "add_.Tensor", torch.float32)
     assert incidents == [("kernel", "net.layer.self_attn", "skipped")]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_batch_whose_labels_are_all_ignored_is_called_that(by_hand):
+    net, labels = mlp().to(DEVICE), torch.full((8,), -100, device=DEVICE)
+
+    def step():
+        logits = net(torch.ones(8, 4, device=DEVICE))
+        if by_hand:
+            return F.cross_entropy(logits, labels, reduction="sum") / (labels != -100).sum()
+        return F.cross_entropy(logits, labels)
+
+    message = diagnose(net, step).message
+    assert "Every label of this batch is ignored" in message
+    assert "epsilon" not in message

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from amp_recipes import AmpGuard, Guard, NumericsError, attach, keep_in_fp32
-from tests.audit.models import Waves
+from tests.audit.models import RoundsInBackward, Waves
 from tests.distributed.sharded import blocks, data_of, shard, train, whole
 from tests.divergence import runs
 from tests.loop import test_diagnose_sharded
@@ -64,6 +64,10 @@ def overflowing_activations():
     return blocks(Apply(lambda x: x * 300 * 300 * 10))
 
 
+def rounding_in_backward():
+    return blocks(RoundsInBackward())
+
+
 def rounding():
     return blocks(Waves())
 
@@ -75,6 +79,7 @@ def rounding():
         ("fp16 policy", overflowing, "precision", "0.0", 80 / 399),
         slow("fp16 policy", overflowing_activations, "precision", "0.1", 0),
         ("bf16 autocast", rounding, "rounding", "0.1", 0),
+        ("bf16 autocast", rounding_in_backward, "rounding", "0.1", 0),
     ],
 )
 def test_a_pin_cures_it_on_all_ranks(pair, mode, make, cause, module, share):

@@ -116,3 +116,47 @@ def test_a_rise_that_passes_leaves_no_copy_behind(tmp_path):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4)
     fit(model, AmpGuard(), saver, precision="bf16-mixed", enable_checkpointing=True, gradient_clip_val=1.0)
     assert [path.name for path in tmp_path.iterdir()] == ["step=40.ckpt"]
+
+
+def history_of(losses):
+    """Yield the history after each of the losses."""
+    history = LossHistory()
+    for step, loss in enumerate(losses):
+        history.note(loss, step, Position(), None)
+        yield history
+
+
+LEARNING = [2.5 + 2 * 0.95**step for step in range(150)]
+
+
+@pytest.mark.parametrize(
+    ("losses", "reported"),
+    [
+        (LEARNING + [200.0] * 120, True),
+        (LEARNING + [min(2.5 + 0.02 * step, 4.3) for step in range(220)], True),
+        ([1.2] * 150 + [7.0] * 120, True),
+        (LEARNING + [200.0] * 60 + LEARNING, False),
+        (LEARNING + [2 + 20 * 0.99**step for step in range(400)], False),
+        ([0.5] * 5 + [0.05 + 0.008 * step for step in range(1000)], False),
+        (heavy_tailed(), False),
+    ],
+    ids=["a jump", "a slow way back", "a fine-tune", "heals", "a new task", "growing targets", "heavy tails"],
+)
+def test_a_loss_that_has_given_up_its_progress_counts_only_if_it_stays_there(losses, reported):
+    assert any(history.stays_up for history in history_of(losses)) is reported
+
+
+@pytest.mark.parametrize("signs", [[1], [1, -1, 1]], ids=["near zero", "changing sign"])
+def test_the_loss_of_a_policy_gradient_is_never_high(signs):
+    losses = [1e-8] * 5 + [0.002 * step * signs[step % len(signs)] for step in range(300)]
+    assert not any(history.rise for history in history_of(losses))
+
+
+def test_a_loss_that_stays_up_is_reported_once_and_a_later_overflow_is_put_down_to_it():
+    data = batches(140)
+    for batch in data[30:]:
+        batch[1] = torch.tensor([[4.0, 4.0], [-4.0, -4.0]]).repeat(8, 1)  # nothing to learn
+    data[-1][0] *= 1e6
+    run = PlainLoop(mlp(), precision="16-mixed", make_optimizer=adam, scale=16.0).train(data)
+    assert [what for _, *what in run.incidents] == [["divergence", None, "reported"], ["divergence", None, "skipped"]]
+    assert "A new task can look the same" in run.guard.incidents[0].message

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim.swa_utils import get_ema_avg_fn
 
 from amp_recipes import AmpGuard, Guard, NumericsError
+from amp_recipes.divergence.loss_history import Spike
 from amp_recipes.divergence.lr_cap import LrCap
 from amp_recipes.divergence.rollback_rule import RollbackRule, stretch_for
 from amp_recipes.divergence.storage import NoRoom
@@ -271,11 +272,28 @@ def test_a_spike_that_is_healing_is_given_time(shrinks, goes_back):
 
 def test_the_cap_lifts_again_and_halves_after_a_second_failure():
     limit = LrCap()
-    limit.begin([0.01], stretch=1, rollbacks=0)
+    limit.begin([0.01], stretch=1, rollbacks=0, failed_rate=None)
     rates = []
     for limit.since in (100, 400, 5000):
         rates.append(limit.capped(0, 1.0))
     assert rates == [0.01, 0.02, 1.0]
     limit.since = 100
-    limit.begin([0.01], stretch=1, rollbacks=1)
+    limit.begin([0.01], stretch=1, rollbacks=1, failed_rate=None)
     assert limit.capped(0, 1.0) == 0.005
+
+
+def test_the_cap_stays_below_a_rate_that_has_failed():
+    limit = LrCap()
+    limit.begin([0.01, 0.001], stretch=1, rollbacks=0, failed_rate=0.08)
+    limit.since = 10**6
+    assert [limit.capped(group, 1.0) for group in (0, 1)] == pytest.approx([0.04, 0.004])
+
+
+def test_the_message_says_how_far_the_cap_may_rise_under_a_schedule_that_stays_too_high():
+    run = spiked(scheduler=spike(22, 3.0, length=100)).train(batches(32))
+    assert "for 200 steps, and then at 1.5 or less" in run.guard.incidents[0].message
+
+
+@pytest.mark.parametrize(("losses", "bad_batch"), [([90.0, 9.0, 7.0], True), ([15.0, 90.0, 800.0], False)])
+def test_a_bad_batch_is_told_from_a_rate_that_is_too_high(losses, bad_batch):
+    assert Spike(0, None, None, 1.0, None, first=losses).began_with_bad_batch is bad_batch

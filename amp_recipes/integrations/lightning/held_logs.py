@@ -29,8 +29,14 @@ class HeldLogs:
         self.drop()
         self._end_diversion = divert_logs(self._trainer, self._receive)
 
-    def values(self) -> list[Tensor]:
-        return [call.value for call in self._calls if isinstance(call.value, Tensor)]
+    def values(self) -> dict[str, Tensor]:
+        """Return the logged tensors, by the names that messages use."""
+        found: dict[str, Tensor] = {}
+        for call in self._calls:
+            if isinstance(call.value, Tensor):
+                name = f"the logged {call.name!r}"
+                found[f"{name} (call {len(found) + 1})" if name in found else name] = call.value
+        return found
 
     def not_from_steps(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Those of the Trainer's ``metrics`` that no step has computed. A step may log NaN by design."""

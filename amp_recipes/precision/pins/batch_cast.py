@@ -8,6 +8,7 @@ from torch import Tensor
 
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.nested import named_tensors
+from amp_recipes.precision.pins.whole_numbers import Change, WholeNumbers
 
 
 class Field(NamedTuple):
@@ -23,21 +24,26 @@ class Field(NamedTuple):
 
 
 class BatchCast:
-    """A healthy step's values are not looked at. A field that a hook has changed since the cast cannot be traced.
+    """A healthy step's values are looked at only if they are whole numbers, and only if ``keeps_whole_numbers``.
+
+    A field that a hook has changed since the cast cannot be traced.
 
     Attributes:
         is_wide: Whether any field of this batch is in fp32.
+        changes: The whole numbers that the cast of this batch would have changed, until they have had their incident.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_whole_numbers: bool) -> None:
         self.is_wide = False
+        self.changes: list[Change] = []
+        self._whole_numbers = WholeNumbers() if keeps_whole_numbers else None
         self._batch: Any = None
         self._fields: list[Field] | None = None
         self._cast: Callable[[Any], Any] = lambda batch: batch
         self._is_first = True
 
     def convert(self, cast: Callable[[Any], Any], batch: Any, spared: list[str]) -> Any:
-        """Return ``cast(batch)``, with the fields named in ``spared`` in fp32. It adds those that are too large."""
+        """Return ``cast(batch)``, with the fields named in ``spared`` in fp32. It adds those that must be."""
         self._cast = cast
         self._batch = batch
         self._fields = None
@@ -45,12 +51,24 @@ class BatchCast:
         if self._is_first:  # later ones are looked at only if their step fails
             self._is_first = False
             spared += self.overflowed(spared)
-        converted = cast(batch)
+        return self.keeping_exact(cast, batch, spared, name="batch")
+
+    def keeping_exact(self, cast: Callable[[Any], Any], inputs: Any, spared: list[str], *, name: str) -> Any:
+        """Return ``cast(inputs)``, with the ``spared`` fields in fp32. It adds those with whole numbers to keep."""
+        converted = cast(inputs)
+        if converted is inputs:
+            return inputs
+        sources = {field: source for field, source in named_tensors(inputs, name) if _may_be_narrowed(source)}
+        for field, source in sources.items():
+            if self._whole_numbers is None or field in spared:
+                continue
+            if (change := self._whole_numbers.change_in(field, source, cast)) is not None:
+                self.changes.append(change)
+                spared.append(field)
         if spared:
-            sources = dict(named_tensors(batch, "batch"))
-            for name, tensor in named_tensors(converted, "batch"):
-                if name in spared and name in sources and _was_narrowed(sources[name], tensor):
-                    tensor.data = sources[name].detach().to(torch.float32, copy=True)
+            for field, tensor in named_tensors(converted, name):
+                if field in spared and field in sources and _was_narrowed(sources[field], tensor):
+                    tensor.data = sources[field].detach().to(torch.float32, copy=True)
                     self.is_wide = True
         return converted
 
@@ -85,12 +103,17 @@ class BatchCast:
                 field.tensor.data = field.exact().to(field.dtype)
 
     def release(self) -> None:
+        self.changes = []
         self._batch = self._fields = None
 
 
+def _may_be_narrowed(source: Tensor) -> bool:
+    return source.dtype in (torch.float32, torch.float64) and finite.is_dense(source) and not source.requires_grad
+
+
 def _was_narrowed(source: Tensor, tensor: Tensor) -> bool:
-    wide = source.dtype in (torch.float32, torch.float64) and finite.is_dense(source) and not source.requires_grad
-    return wide and tensor.dtype in finite.HALF_DTYPES and finite.is_dense(tensor) and tensor.shape == source.shape
+    is_narrow = tensor.dtype in finite.HALF_DTYPES and finite.is_dense(tensor)
+    return is_narrow and _may_be_narrowed(source) and tensor.shape == source.shape
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -93,9 +93,11 @@ def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree, noun: str) -> 
         return f"an exception that only half precision causes{where}"
     if verdict.cause is Cause.PRECISION and origin.overflowed:
         return f"{half}{gradient} overflow{where}"
+    if verdict.cause is Cause.MATH and origin.ignores_all_labels:
+        return "a batch with no label to learn from"
     headlines = {
         Cause.PRECISION: f"{origin.value}{gradient} from {half} rounding{where}",
-        Cause.ROUNDING: f"a wrong result from {half} rounding{where}",
+        Cause.ROUNDING: f"a wrong{gradient or ' result'} from {half} rounding{where}",
         Cause.KERNEL: f"the device computed {origin.dtype} wrongly{where}",
         Cause.TRANSIENT: f"a one-off {origin.value}{gradient}{where}",
         Cause.DATA: "a non-finite input" if noun == "call" else "non-finite data in the batch",
@@ -141,12 +143,20 @@ def _may_pin_outside(verdict: Verdict, site: Site, tree: ModuleTree) -> bool:
 
 
 def _advice(verdict: Verdict, action: Action, tree: ModuleTree) -> str:
+    sentences = []
     if verdict.pins:
         aim = "To start a new model with this pin" if action is Action.PINNED else "To cure it"
         owners = tree.by_owner(verdict.pins).items()
-        return f"{aim}: " + "; ".join(f"keep_in_fp32({name or 'model'}, {pins_as_code(pins)})" for name, pins in owners)
-    if verdict.fields:
-        return "To fix it, use mixed precision, which does not cast the batch, or pass that field as integers."
+        calls = (f"keep_in_fp32({name or 'model'}, {pins_as_code(pins)})" for name, pins in owners)
+        sentences.append(f"{aim}: {'; '.join(calls)}")
+    if verdict.fields and verdict.rounding is None:
+        sentences.insert(0, "To fix it, pass those numbers as integers.")
+    elif verdict.fields:
+        sentences.insert(0, "To fix the cast of the batch, use mixed precision, which makes none.")
+    if sentences:
+        return " ".join(sentences)
+    if verdict.cause is Cause.MATH and verdict.origin is not None and verdict.origin.ignores_all_labels:
+        return "Filter out such samples. If there are many, check whether truncation or masking removes their labels."
     return _ADVICE.get(verdict.cause or Cause.UNKNOWN, "")
 
 
@@ -181,13 +191,15 @@ def _reason(verdict: Verdict, origin: Origin, tree: ModuleTree, position: Positi
             return _data(verdict, origin, position)
         case Cause.OUTLIER if verdict.outlier is not None:
             return _outlier(verdict.outlier, position)
+        case Cause.MATH if origin.ignores_all_labels:
+            return f"Every label of this batch is ignored, so its mean loss is 0 / 0, in {op}."
         case Cause.MATH:
             return f"{op} gives {origin.value} in fp32 too, so no choice of precision helps."
         case Cause.STATE:
             return f"{origin.name} was not finite before the {noun} began."
         case Cause.OPTIMIZER:
             return f"The gradients were finite, but after the update {origin.name} is not."
-        case Cause.DIVERGENCE:
+        case Cause.DIVERGENCE | Cause.ROUNDING:
             return ""
     if failure.corrupt:
         return f"It corrupted {listing(failure.corrupt)}."
@@ -249,16 +261,19 @@ def _outlier(outlier: Outlier, position: Position) -> str:
 
 def _rounding(verdict: Verdict, rounding: Rounding, origin: Origin) -> str:
     suspect = rounding.suspect
-    error = f"{rounding.suspect.error:.0%}"
-    shows = operation(Origin(OriginKind.COMPUTED, suspect.site))
+    shows = operation(Origin(OriginKind.COMPUTED, suspect.site, backward=suspect.backward))
     if suspect.site.module != origin.site.module:
-        shows += f" in {suspect.site.module or 'the model'}"
-    wrong = f"{error} of the results of {shows} are wrong" if suspect.discrete else f"{shows} is off by {error}"
+        shows += f" in {path_in_words(suspect.site.module or '')}"
+    if suspect.share is not None:
+        wrong = f"{percent(suspect.share)} of the results of {shows} are wrong"
+    elif rounding.left is None:
+        wrong = f"{shows} is off by {suspect.error:.0%}"
+    else:
+        wrong = f"{shows} is off by {suspect.error:.0%} ({percent(rounding.left)} with the cure)"
     if verdict.fields:
         lost = f"The cast of the batch rounds {listing(verdict.fields)} to {origin.dtype}, so that {wrong}"
-    elif origin.site == suspect.site:
+    elif (origin.site, origin.backward) == (suspect.site, suspect.backward):
         lost = f"In {origin.dtype}, {wrong}"
     else:
         lost = f"{operation(origin)} rounds to {origin.dtype}, so that {wrong}"
-    cured = "" if rounding.left is None else f" ({percent(rounding.left)} with the cure)"
-    return f"{lost}{cured}. Every value is finite, but {rounding.effect}."
+    return f"{lost}. Every value is finite, but {rounding.effect}."

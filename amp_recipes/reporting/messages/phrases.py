@@ -9,6 +9,7 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
 _MOST_LISTED = 8
+_OPS_IN_WORDS = {"_to_copy": "a cast", "to": "a cast", "type_as": "a cast", "lift_fresh": "a constant", None: "an op"}
 
 
 def as_text(text: str) -> str:
@@ -57,7 +58,7 @@ def line_of(site: Site) -> str:
 
 
 def operation(origin: Origin) -> str:
-    op = {"_to_copy": "a cast", "lift_fresh": "a constant", None: "an op"}.get(origin.site.op, origin.site.op)
+    op = _OPS_IN_WORDS.get(origin.site.op, origin.site.op)
     if origin.kind is OriginKind.UNSEEN:
         op = "code outside torch's ops (a custom kernel, or memory that nothing wrote)"
     if origin.site.in_backward:

@@ -83,7 +83,7 @@ def test_a_simulated_transient_fault_is_located_and_leaves_no_trace(precision, s
 def test_a_simulated_transient_fault_in_backward_does_not_lower_the_scale(accumulate):
     unguarded, _ = run_busy(accumulate_grad_batches=accumulate)
     guard = AmpGuard()
-    with Glitch("mm", 10):
+    with Glitch("mm", 11):
         guarded, _ = run_busy(guard, accumulate_grad_batches=accumulate)
     assert [(i.phase, i.cause) for i in guard.incidents] == [("backward", "transient")]
     assert guard.status.loss_scale == 1024
