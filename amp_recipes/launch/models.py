@@ -20,7 +20,7 @@ from amp_recipes.inference.owners import Owner, owner_of
 from amp_recipes.launch.reporter import ProcessReporter
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.module_tree import ModuleTree
-from amp_recipes.numerics.nested import tensors_in
+from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.precision.pins.lasting import keep_in_fp32
 from amp_recipes.run.options import Options
@@ -38,7 +38,7 @@ class TrainingCall(Evaluation):
     def run(self, step: Step) -> None:
         self.output = None
         self.output = self._function()
-        checks.check_results(step, tensors_in(self.output))
+        checks.check_results(step, dict(named_tensors(self.output, "the output")))
         if step.trial is None and step.tolerated and step.setup.options.may_pin:
             # Its update will be left out, so its statistics must be too.
             for buffer in step.snapshot.corrupt(metrics=False).values():
