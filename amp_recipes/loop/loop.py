@@ -260,7 +260,7 @@ def _functions_inside(function: Callable[..., Any]) -> list[Callable[..., Any]]:
     found: list[Callable[..., Any]] = []
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # an empty cell
-            if isinstance(cell.cell_contents, FunctionType):
+            if type(cell.cell_contents) is FunctionType:
                 found.append(cell.cell_contents)
     return found
 

@@ -30,13 +30,22 @@ def slot_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in names if not name.startswith("__"))
 
 
+def own_dict(value: Any) -> dict[str, Any]:
+    """Return the object's own dict, without running any of its code, as a proxy's ``__getattr__`` would."""
+    try:
+        held = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return held if isinstance(held, dict) else {}
+
+
 def attributes(value: Any) -> dict[str, Any]:
     """Return the attributes of an object that holds data; empty for modules, data sets, classes and functions."""
     if isinstance(value, OPAQUE):
         return {}
     kind: type = type(value)
     slots = {name: getattr(value, name) for name in slot_names(kind) if hasattr(value, name)}
-    return {**getattr(value, "__dict__", {}), **slots}
+    return {**own_dict(value), **slots}
 
 
 def _parts(value: Any) -> Iterable[tuple[str, Any]]:

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, without_fabric
+from amp_recipes.snapshot.holders import is_library_data
 from amp_recipes.snapshot.reach import Reach
 from amp_recipes.snapshot.slots import Closure, Slot
 from amp_recipes.torch_hooks import frames, private_fsdp
@@ -71,7 +73,7 @@ class Companions:
         adopt: Makes a module the tree's companion of that name; with None, it takes that companion away.
 
     Attributes:
-        unpinned: Modules that are restored, but that no pin may touch: sharded, quantized, or another guard's.
+        unpinned: Modules that are restored, but that no pin may touch: sharded, quantized, scripted or another guard's.
         version: Rises whenever a module comes or goes.
         said_to_repeat: The effects of which the user has been told that a replay repeats them.
     """
@@ -97,9 +99,7 @@ class Companions:
         if known.calls > known.next_look:
             known.next_look += min(max(known.next_look, 1), _LONGEST_GAP)
             return known, self.look(entry, known)
-        if self._has_other_modules(entry, known):
-            self.look(entry, known)
-        return known, {}
+        return known, self.look(entry, known) if self._has_news(entry, known) else {}
 
     def look(self, entry: Entry, known: Known) -> dict[str, Slot]:
         """Bring ``known`` and the tree up to date, and return the state that the step reaches."""
@@ -129,10 +129,13 @@ class Companions:
             given.insert(0, Slot(self._names.get(owner) or frames.name_of(owner) or type(owner).__name__, (owner,), 0))
         return given
 
-    def _has_other_modules(self, entry: Entry, known: Known) -> bool:
+    def _has_news(self, entry: Entry, known: Known) -> bool:
+        """Return whether the step has other modules than at the last look, or a cache where there was nothing."""
         for slot, identity in known.modules:
             value = slot.read()
-            if id(value) != identity and (identity is not None or isinstance(value, nn.Module)):
+            if identity is None and value is None:
+                continue
+            if id(value) != identity and (identity or isinstance(value, nn.Module) or is_library_data(value)):
                 return True
         given = (value for value in (entry.owner, *entry.inputs.values()) if isinstance(value, nn.Module))
         return any(self._tree.path_of(module) is None and module not in self._names for module in given)
@@ -146,7 +149,7 @@ class Companions:
             found = slot.read()
             if found in self._names or tree.path_of(found) is not None:
                 continue
-            module = ModuleTree(without_fabric(found)).root
+            module = ModuleTree(without_fabric(ModuleTree(found).root)).root  # either wrapper may be the outer one
             if tree.path_of(module) is not None:  # a wrapper of what is known
                 self._names[found] = None
                 continue
@@ -170,6 +173,8 @@ class Companions:
 
 
 def _may_pin(companion: nn.Module, tree: ModuleTree) -> bool:
+    if isinstance(companion, torch.jit.ScriptModule):
+        return False
     others = [other for other in _open_trees if other is not tree]
     for module in companion.modules():
         if tree.path_of(module) is not None:

@@ -6,7 +6,7 @@ import random
 import sys
 import sysconfig
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import is_dataclass
 from enum import Enum
 from pathlib import PurePath
@@ -55,8 +55,7 @@ def _restore_attributes(target: Any, saved: dict[str, Any]) -> None:
     slots = nested.slot_names(kind)
     for name in saved.keys() & slots:
         object.__setattr__(target, name, saved[name])
-    if hasattr(target, "__dict__"):
-        _refill_dict(vars(target), {name: value for name, value in saved.items() if name not in slots})
+    _refill_dict(nested.own_dict(target), {name: value for name, value in saved.items() if name not in slots})
 
 
 def _nothing(*_: Any) -> tuple[()]:
@@ -103,8 +102,14 @@ def holder_of(value: Any) -> Holder | None:
     """
     kind: type = type(value)
     if kind not in _by_class:
-        _by_class[kind] = holder_for(kind) or (_RECORD if _is_library_data(kind) and _holds_data(value) else None)
+        _by_class[kind] = holder_for(kind) or (_RECORD if _may_be_data(kind) and _holds_data(value) else None)
     return _by_class[kind]
+
+
+def is_library_data(value: Any) -> bool:
+    """Return whether only :func:`holder_of` looks into ``value``. It is copied once a step was seen to change it."""
+    kind: type = type(value)
+    return holder_for(kind) is None and holder_of(value) is not None
 
 
 def is_guards_class(kind: type) -> bool:
@@ -126,11 +131,12 @@ def is_library_class(kind: type) -> bool:
     return kind.__module__ in sys.builtin_module_names if file is None else is_library_file(file)
 
 
-def _is_library_data(kind: type) -> bool:
+def _may_be_data(kind: type) -> bool:
     package = kind.__module__.partition(".")[0]
     is_python = kind.__new__ is object.__new__
     is_machinery = package in sys.stdlib_module_names or package in FRAMEWORKS
-    return is_python and not is_machinery and holder_for(kind, library_objects=True) is not None
+    is_config = issubclass(kind, Mapping | Sequence)  # such as OmegaConf's, which fills caches as it is read
+    return is_python and not (is_machinery or is_config) and holder_for(kind, library_objects=True) is not None
 
 
 def _holds_data(value: Any) -> bool:
@@ -138,11 +144,12 @@ def _holds_data(value: Any) -> bool:
     seen = {id(value)}
     for each in itertools.islice(found, _MOST_JUDGED):  # it grows meanwhile
         kind: type = type(each)
-        holder = holder_for(kind, _is_library_data(kind))
+        holder = holder_for(kind, _may_be_data(kind))
         if holder is not None:
-            new = [part for part in itertools.islice(holder.parts(each), _MOST_JUDGED) if id(part) not in seen]
+            parts = list(itertools.islice(holder.parts(each), _MOST_JUDGED))  # at once, for other threads' sake
+            new = [part for part in parts if id(part) not in seen]
             seen.update(map(id, new))
             found += new
-        elif kind not in nested.ATOMS and not isinstance(each, _DATA):
+        elif kind not in nested.ATOMS and not issubclass(kind, _DATA):
             return False
     return True

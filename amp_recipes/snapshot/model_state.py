@@ -12,7 +12,7 @@ from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import ATOMS, named_tensors
 from amp_recipes.snapshot.companions import Companions
-from amp_recipes.snapshot.holders import holder_of
+from amp_recipes.snapshot.holders import holder_for, holder_of
 from amp_recipes.snapshot.saved_objects import LONG, SMALL, SavedObjects
 from amp_recipes.snapshot.scan import FEW, Changes, Part, Scanner, ScanResult
 from amp_recipes.snapshot.settled import SettledModules
@@ -177,7 +177,7 @@ class ModelState:
             return True
         return any(isinstance(v, list | dict | Tensor) for key, v in vars(module).items() if not key.startswith("_"))
 
-    def keep_within(self, name: str, value: Any, saved: SavedObjects) -> Iterator[Part]:
+    def keep_within(self, name: str, value: Any, saved: SavedObjects, *, library_data: bool = False) -> Iterator[Part]:
         """Keep the first ``FEW`` objects, ``SMALL`` elements and all that is known to change. Yield other tensors."""
         written = self.changes.written
         deepest = self.changes.depths.get(name, 0)
@@ -206,7 +206,7 @@ class ModelState:
                     if (small := part.size <= elements) or (name, part.shape) in written:
                         saved.keep_array(part)
                         elements -= part.size * small
-                elif (holder := holder_of(part)) is not None:
+                elif (holder := holder_of(part) if library_data else holder_for(kind)) is not None:
                     parts = holder.parts(part)
                     if len(parts) <= LONG or (name, None) in written:
                         saved.keep_holder(part, holder)

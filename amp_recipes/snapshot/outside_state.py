@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
+from weakref import ProxyTypes
 
 import numpy as np
 from torch import Tensor
@@ -46,6 +47,8 @@ class Contents:
         while pending:
             part = pending.popleft()
             value = part.value
+            if type(value) in ProxyTypes:  # even isinstance raises for one whose object is gone
+                continue
             if _is_floating(value):
                 self.floats[id(value)] = value
             if type(value) in ATOMS or id(value) in seen:
@@ -107,7 +110,7 @@ class OutsideState:
             saved = SavedObjects()
             saved.keep_slot(slot)
             if name in self._state.changes.depths and id(value := slot.read()) not in spared:
-                self._tensors += self._state.keep_within(name, value, saved)
+                self._tensors += self._state.keep_within(name, value, saved, library_data=True)
                 saved.seal()
             self._saved[name] = (slot, saved)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
+from weakref import ProxyTypes
 
 import numpy as np
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from amp_recipes.snapshot.holders import (
     is_guards_class,
     is_guards_module,
     is_library_class,
+    is_library_data,
     is_library_file,
 )
 from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator
@@ -92,6 +94,8 @@ class Reach:
         """Look at what ``slot`` holds."""
         value = slot.read()
         kind: type = type(value)
+        if kind in ProxyTypes:
+            return
         if kind in _FUNCTIONS:
             self._follow_callable(value, slot.name)
         elif value is None or value is UNBOUND:
@@ -115,12 +119,15 @@ class Reach:
         elif issubclass(kind, list | tuple | dict):
             keys = list(value) if issubclass(kind, dict) else range(len(value))
             for key in keys if len(keys) <= FEW else ():
-                if value[key] is not None and not isinstance(value[key], Tensor):
-                    self._visit(Slot(f"{slot.name}[{key!r}]", value, key), depth + 1)
+                item = Slot(f"{slot.name}[{key!r}]", value, key)
+                if item.read() is not None and not issubclass(type(item.read()), Tensor):
+                    self._visit(item, depth + 1)
         elif kind is ModuleType:
             if not is_library_file(vars(value).get("__file__")):
                 self._objects.append(_Object(f"{slot.name}.", value, depth))
         elif not (issubclass(kind, Tensor | np.ndarray | type) or is_guards_class(kind)):
+            if is_library_data(value) and slot.name not in self.variables and not splits:  # as a model's cache is
+                self.attributes.setdefault(slot.name, slot)
             self._objects.append(_Object("" if splits else f"{slot.name}.", value, depth, splits))
 
     def _follow_callable(self, value: Any, name: str, *, closure: Closure | None = None, is_step: bool = False) -> None:
@@ -212,15 +219,16 @@ class Reach:
                         self._follow_attribute(holder, name)
 
     def _attributes_to_follow(self, holder: _Object) -> list[str]:
-        held = getattr(holder.value, "__dict__", {})
+        held = dict(nested.own_dict(holder.value))  # at once, since another thread may be changing it
         if holder.splits:
             return sorted((held.keys() & self._names) | (self.assigned & self.users_names))
         if isinstance(holder.value, nn.Module):  # a library's code may run a module that is held in a list
             own = (name for name in held if name not in private_tensors.MODULE_INTERNALS)
-            return [name for name in own if self._is_named(name) or type(held[name]) in (list, tuple, dict)]
+            return [name for name in own if self._is_named(name) or _may_hold_state(held[name])]
         kind: type = type(holder.value)
         may_run_any = is_library_class(kind) and (callable(holder.value) or holder_of(holder.value) is not None)
-        return [name for name in held if self._is_named(name) or (may_run_any and isinstance(held[name], nn.Module))]
+        modules = [name for name in held if may_run_any and issubclass(type(held[name]), nn.Module)]
+        return [name for name in held if self._is_named(name) or name in modules]
 
     def _is_named(self, attribute: str) -> bool:
         """Return whether the user's code names it, or a property that may stand for it, as ``trainer`` does."""
@@ -228,9 +236,7 @@ class Reach:
         return attribute in names or attribute.removeprefix("_") in names or attribute in _CALLED_BY_SYNTAX
 
     def _follow_attribute(self, holder: _Object, name: str) -> None:
-        if not hasattr(holder.value, "__dict__"):
-            return
-        slot = Slot(holder.prefix + name, vars(holder.value), name)
+        slot = Slot(holder.prefix + name, nested.own_dict(holder.value), name)
         kind: type = type(slot.read())
         if isinstance(holder.value, ModuleType):
             self._note(self.variables, slot, holder.depth + 1)
@@ -240,6 +246,10 @@ class Reach:
             self._visit(slot, holder.depth + 1)  # it is kept with its holder, or is the library's own affair
         else:
             self._note(self.attributes, slot, holder.depth + 1)
+
+
+def _may_hold_state(value: Any) -> bool:
+    return type(value) in (list, tuple, dict) or is_library_data(value)
 
 
 def _package(module_name: str) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.nested import ATOMS
-from amp_recipes.snapshot.holders import holder_of
+from amp_recipes.snapshot.holders import holder_for
 from amp_recipes.snapshot.saved_objects import LONG, SavedObjects, restore_values, same_values
 from amp_recipes.torch_hooks import private_tensors
 
@@ -148,13 +148,14 @@ class Scanner:
             room = MOST_OBJECTS
             while pending:
                 value, depth, comparable = pending.popleft()
+                kind: type = type(value)
                 if id(value) in seen:
                     continue
                 seen.add(id(value))
                 if isinstance(value, Tensor | np.ndarray):
                     if id(value) not in held and is_writable(value):
                         yield Part(name, depth, value)
-                elif (holder := holder_of(value)) and len(parts := holder.parts(value)) <= MOST_ITEMS:
+                elif (holder := holder_for(kind)) and len(parts := holder.parts(value)) <= MOST_ITEMS:
                     parts = list(parts)  # at once, since another thread may be changing it
                     now = self._fingerprints[id(value)] = _fingerprint(parts, len(parts))
                     before = earlier.get(id(value), now) if comparable else now

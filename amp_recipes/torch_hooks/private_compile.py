@@ -11,7 +11,7 @@ from torch import nn
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside a ``torch.compile`` wrapper, or None if ``module`` is no such wrapper."""
-    return module._modules.get("_orig_mod")
+    return dict(module._modules.items()).get("_orig_mod")  # TorchScript's are no dict
 
 
 def has_compiled_anything() -> bool:

@@ -23,6 +23,7 @@ from amp_recipes.torch_hooks.private_ddp import collectives_so_far
 from tests.distributed.pair import LOOPBACK
 from tests.distributed.two_ranks import SyncedNorm
 from tests.integrations.lightning.models import PIN, Embeds, Net, assert_same, make_batch, make_batches, state_of
+from tests.toys import overflowing_mlp
 
 
 class Branches(Net):
@@ -207,6 +208,24 @@ def test_a_healthy_run_is_unguarded_ddp_and_transient_faults_leave_no_trace(pair
     assert [(i.cause, i.action) for i in agreed(retried).incidents] == [("transient", "retried")] * 3
     for rank in range(2):  # each has buffers of its own
         assert_follows(retried[rank], unguarded[rank], setup)
+
+
+class Distilling(Script):
+    """The teacher overflows on rank one alone."""
+
+    def __init__(self, guard):
+        super().__init__(guard)
+        self.teacher = overflowing_mlp()
+
+    def loss(self, batch, model=None):
+        with self.autocast(), torch.no_grad():
+            targets = self.teacher(batch["x"] * (self.rank or 1e-3)).float()
+        return super().loss(batch | {"y": targets}, model)
+
+
+def test_a_teachers_overflow_on_one_rank_is_pinned_on_both(pair):
+    result = agreed(pair.run(train, {}, count=3, script=Distilling))
+    assert (result.story, result.incidents[0].module) == ([(1, "precision", "pinned")], "teacher.0")
 
 
 @with_setups("plain", "no-sync-inside", "two-passes", "unused", "static", "bucket-view")

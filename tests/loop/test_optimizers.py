@@ -123,7 +123,7 @@ def gan(guards, data, dtype=FP16, weights=FP32, *, update_once=True):
     generator = mlp(nn.BatchNorm1d(16)).to(weights)
     critic = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)).to(DEVICE, weights)
     with ExitStack() as stack:
-        if guards in (two_guards, generators_guard):
+        if guards is two_guards:  # the critic is then no companion
             stack.enter_context(pytest.warns(UserWarning, match="reaches weights outside the Guard's model"))
         made = guards(generator, critic, dtype)
         of_generator, of_critic = made
@@ -227,8 +227,7 @@ def test_the_weights_of_a_loss_outside_the_model_get_each_gradient_once(bad):
             train(guard, both, data)
         return both
 
-    with pytest.warns(UserWarning, match="reaches weights outside the Guard's model"):
-        both = run(guarded, batches(nan_in=[bad]))
+    both = run(guarded, batches(nan_in=[bad]))
     assert_same_state(both, run(unguarded, batches(without=[bad])))
 
 

@@ -186,6 +186,44 @@ def test_a_librarys_cache_keeps_nothing_of_a_failed_attempt():
     assert cache.get_seq_length() == 7 * 8 and cache.layers[0].keys.isfinite().all()
 
 
+def test_a_librarys_cache_that_the_model_makes_later_is_restored_too():
+    class Remembers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.cache = 0, None
+
+        def forward(self, x):
+            self.calls += 1
+            if self.calls > 9:
+                self.cache = make_cache() if self.cache is None else self.cache
+                self.cache.update(x.detach()[None, None], x.detach()[None, None], 0)
+            return x
+
+    make_cache = pytest.importorskip("transformers").DynamicCache
+    model = mlp(Remembers(), nn.LayerNorm(16))
+    train(model, lambda x, y: F.mse_loss(model(x), y), overflowing_at(12, 13)).close()
+    assert model[1].cache.get_seq_length() == 4 * 8 and model[1].cache.layers[0].keys.isfinite().all()
+
+
+def test_what_a_step_reaches_is_looked_at_without_running_its_code():
+    class Touchy:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+    def loss(x, y):
+        return F.mse_loss(model(x), y) * config.weight * len((touchy, gone, scripted, lazy, mixed))
+
+    config = pytest.importorskip("omegaconf").OmegaConf.create({"weight": 0.2, "more": {"sizes": [1, 2]}})
+    touchy, gone, lazy = Touchy(), weakref.proxy(nn.Identity()), nn.LazyLinear(2)
+    scripted, mixed = torch.jit.trace(nn.Linear(2, 2), torch.ones(2)), {1: touchy, None: [gone]}
+    model = normed()
+    with train(model, loss, overflowing_at(5, 6)) as guard:
+        assert summary(guard) == [(5, "precision", "0", "pinned")]
+    assert "more than once" not in guard.incidents[0].message
+
+
 def test_arrays_and_a_hidden_state_in_variables_are_as_with_no_replay():
     def run(guarded_batches):
         def loss(x, y):
