@@ -70,7 +70,7 @@ KINDS = {
         counted=True,
     ),
     "dict of lists": Kind(
-        _set(lambda size, _: {label: [] for label in range(min(size, 300))}),
+        _set(lambda size, _: {label: [] for label in range(min(size, 1100))}),
         _with(lambda lists, value, index: lists[index % 5].append(value)),
     ),
     "history": Kind(_set(lambda size, _: [0.5] * size), _with(lambda h, v, _: h.append(float(v))), counted=True),
