@@ -129,7 +129,7 @@ class ModelCalls:
 
     def _evaluate(self, work: Evaluation, label: str) -> None:
         session = self.session
-        self._follow_model()
+        self.follow_model()
         self.calls += 1
         session.journal.label = label
         try:
@@ -140,19 +140,23 @@ class ModelCalls:
                 keep_in_fp32(self.root, pins)
         session.journal.publish_shared(session.journal.take_unshared())  # each rank tells of its own
 
-    def _follow_model(self) -> None:
+    def follow_model(self) -> None:
         """Start the session, and start it anew if the model has been moved or cast, or has got other ranks."""
         session = self.session
         weight = next(self.root.parameters(), None)
         together = dist.is_available() and dist.is_initialized()
-        layout = (together, None if weight is None else (weight.device, weight.dtype))
+        layout = (together, None if weight is None else (weight.device, weight.dtype, type(weight)))
         if layout == self._layout:
             return
         session.stop()
         self._layout = None
+        self._start(together=together)
+        self._layout = layout
+
+    def _start(self, *, together: bool) -> None:
+        session = self.session
         session.prepare(self._model, torch.float16, trains=False)  # any autocast may come, also from inside the model
         session.start(session.precision.pins.tree.device, together=together)
-        self._layout = layout
 
     def _in_precision(self, call: Callable[[], Any]) -> Any:
         pins = self.session.precision.pins

@@ -24,7 +24,7 @@ from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.precision.pins.lasting import keep_in_fp32
 from amp_recipes.run.options import Options
-from amp_recipes.run.support import UnsupportedSetup, check_framework, check_model, refuse
+from amp_recipes.run.support import UnsupportedSetup, check_framework, refuse
 from amp_recipes.snapshot.saved_objects import restore_values
 
 _ATTRIBUTE = "_amp_recipes_calls"
@@ -54,6 +54,7 @@ class LaunchedModel(ModelCalls):
         self._reporter = reporter
         self._place: str | None = None
         self.trains_half_weights = any(w.requires_grad and w.dtype in HALF_DTYPES for w in self.root.parameters())
+        self.follow_model()  # it may refuse the model
         vars(self.root)[_ATTRIBUTE] = self
         weakref.finalize(self, self.session.resources.close)
 
@@ -72,6 +73,11 @@ class LaunchedModel(ModelCalls):
     def close(self) -> None:
         vars(self.root).pop(_ATTRIBUTE, None)
         super().close()
+
+    @override
+    def _start(self, *, together: bool) -> None:
+        _refuse_what_cannot_run_twice(self._model)
+        super()._start(together=together)
 
 
 class Models:
@@ -128,17 +134,20 @@ class Models:
         return self._without_weights[type(module)] <= _MOST_WITHOUT_WEIGHTS
 
     def _find(self, module: nn.Module) -> LaunchedModel | None:
-        owner = owner_of(module)
-        tree = ModuleTree(owner.model)
-        known = vars(tree.root).get(_ATTRIBUTE)
-        if known is not None and known.root is tree.root:
-            return known
+        name = type(module).__name__
         try:
-            _refuse_what_cannot_run_twice(owner.model, tree)
-            check_model(owner.model, tree, self._options, trains=False)
-        except UnsupportedSetup as refusal:
-            self._reporter.say_once(f"`{owner.name}` runs as it is, and only its updates are checked. {refusal}")
+            owner = owner_of(module)
+            name = owner.name
+            root = ModuleTree(owner.model).root
+            known = vars(root).get(_ATTRIBUTE)
+            return known if known is not None and known.root is root else self._start(owner)
+        except Exception as error:  # whatever the guard cannot handle, the program can
+            reason = str(error) if isinstance(error, UnsupportedSetup) else f"Its guard failed to start: {error!r}"
+            self._reporter.say_once(f"`{name}` runs as it is, and only its updates are checked. {reason}")
             return None
+
+    def _start(self, owner: Owner) -> LaunchedModel:
+        tree = ModuleTree(owner.model)
         chosen = self._options.fp32_modules
         own = {glob: scope for glob, scope in chosen.items() if any(fnmatchcase(path, glob) for path in tree.modules)}
         if chosen and not own and next(tree.root.parameters(), None) is not None:
@@ -150,10 +159,10 @@ class Models:
         return model
 
 
-def _refuse_what_cannot_run_twice(model: nn.Module, tree: ModuleTree) -> None:
+def _refuse_what_cannot_run_twice(model: nn.Module) -> None:
     names = [type(part).__name__ for part in model.modules() if not isinstance(part, nn.DataParallel)]
     if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in model.modules()):
         names.append("nn.DataParallel")
     check_framework((name for name in names if name.startswith(("DeepSpeed", "nn."))), "Use DDP.")
-    if units_of(tree.root):
+    if units_of(model):
         refuse("FSDP2 in a loop that is not edited", "Use Guard.", "a call cannot run again on one rank alone")

@@ -19,6 +19,7 @@ from amp_recipes.launch.reporter import ProcessReporter
 from amp_recipes.launch.step_tracing import StepTracing
 from amp_recipes.launch.updates import UpdateWatch
 from amp_recipes.run.options import Options, with_every_ability
+from amp_recipes.run.support import UnsupportedSetup
 from amp_recipes.torch_hooks import device_asserts
 from amp_recipes.torch_hooks.private_modules import call_module, inner_calls, is_transformed
 
@@ -79,6 +80,8 @@ class Watcher:
         label = f"Call {model.calls + 1} of `{model.name}`"
         try:
             output = model.call(module, args, kwargs, label=label, work=TrainingCall if trains else Evaluation)
+        except UnsupportedSetup as refusal:  # it has been sharded or quantized since its first call
+            self.reporter.say_once(f"`{model.name}` runs as it is from now on. {refusal}")
         except NumericsError:
             if self._options.stop_on_incident:
                 raise
@@ -89,4 +92,4 @@ class Watcher:
             if Action.REPORTED in actions and torch.is_grad_enabled():
                 self._tracing.is_explained = True
             return output
-        return call_module(module, args, kwargs)  # it has been restored, and now raises the program's own error
+        return call_module(module, args, kwargs)  # after a restore, this raises the program's own error

@@ -245,3 +245,12 @@ def test_generate_replays_only_the_token_that_failed_and_keeps_its_cache_clean(c
     assert [positions.count(position) for position in (3, 4, 5, 11)] == [1] * 4 and positions.count(6) > 1
     save_pins(model, tmp_path)
     assert torch.equal(load_pins(fresh, tmp_path).generate(prompt, **options), expected)
+
+
+@pytest.mark.cpu_only("TorchScript does not know the simulated device")
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_checked_though_no_pin_reaches_it():
+    healthy, spoilt = (torch.jit.script(network(gain).half()) for gain in (1, 1e4))
+    assert torch.equal(cure(healthy, sample().half()), healthy(sample().half()))
+    with pytest.raises(NumericsError, match="fp16 overflow"):
+        cure(spoilt, sample().half())

@@ -253,3 +253,12 @@ def test_a_model_that_cannot_be_guarded_runs_after_one_line(launched, capsys):
     assert losses == train(network()) and not incidents
     (line,) = capsys.readouterr().err.splitlines()
     assert "runs as it is" in line and "DeepSpeed" in line
+
+
+@pytest.mark.cpu_only("TorchScript does not know the simulated device")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, batches()[0][0])])
+def test_a_model_that_has_been_called_can_become_torchscript(convert, launched):
+    model, x = network().eval(), batches()[0][0]
+    (before, after), incidents = launched(lambda: (model(x), convert(model)(x)))
+    assert torch.equal(before, after) and not incidents
