@@ -12,7 +12,7 @@ from tests.audit import models
 from tests.hosts.driver import assert_same_training
 from tests.hosts.lightning_driver import Lightning
 from tests.hosts.plain_driver import PlainLoop
-from tests.toys import DEVICE, Apply, mlp, regression
+from tests.toys import Apply, mlp, regression
 
 
 @pytest.mark.parametrize(("host", "precision"), [(PlainLoop, "bf16-mixed"), (Lightning, "bf16-mixed")])
@@ -73,9 +73,8 @@ def test_keys_that_share_a_large_part_spoil_a_fused_attention(offset, cause):
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": torch.arange(24.0).sin()[None], "scale": 0.1}])
 def test_the_formula_gives_what_the_kernel_gives_in_fp32(most, options):
     torch.manual_seed(0)
-    query, gradient = torch.randn(2, 2, 4, 24, 8, device=DEVICE)
-    key, value = torch.randn(2, 2, 2, 24, 8, device=DEVICE)
-    options = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in options.items()}
+    query, gradient = torch.randn(2, 2, 4, 24, 8)
+    key, value = torch.randn(2, 2, 2, 24, 8)
     output = F.scaled_dot_product_attention(query.requires_grad_(), key, value, enable_gqa=True, **options)
     output.backward(gradient)
     for further, expected in (({}, output), ({"grad_out": gradient}, query.grad)):
