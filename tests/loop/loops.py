@@ -12,7 +12,10 @@ from tests.toys import DEVICE
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
 # Any warning that a test does not expect is a false alarm.
-no_false_alarm = pytest.mark.filterwarnings("error::UserWarning")
+no_false_alarm = pytest.mark.filterwarnings(
+    "error::UserWarning",
+    "ignore:An output with one or more elements was resized",  # by the simulated device
+)
 
 
 def mlp(*middle, seed=0):

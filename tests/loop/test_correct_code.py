@@ -47,6 +47,7 @@ def test_a_parametrized_layer_has_its_own_class_again_after_a_diagnosis():
     assert list(map(type, layers)) == classes
 
 
+@pytest.mark.cpu_only("the simulated device resizes the result of mse_loss")
 @pytest.mark.parametrize("factor", [1.0, 1e4], ids=["audited", "traced"])
 def test_an_out_argument_is_not_resized(factor):
     def product(x):

@@ -89,7 +89,7 @@ def test_a_gradient_overflow_that_a_replay_misses_is_the_scales_if_an_rnn_has_dr
     calls = []
 
     def overflows_once(x):
-        if len(calls) == 1:
+        if len(calls) == 1 and not guard.replaying:
             x.register_hook(lambda gradient: gradient * 6e4 * 6e4)
         calls.append(1)
         return x

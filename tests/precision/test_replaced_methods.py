@@ -183,6 +183,7 @@ def test_a_pin_holds_inside_the_autocast_that_prepare_adds(pin_first):
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.mark.cpu_only("accelerate empties the device's cache, which the simulated one lacks")
 def test_offloaded_half_precision_weights_are_pinned():
     model = cpu_offload(large().half(), execution_device=torch.device("cpu"))
     assert model(X.half()).item() == torch.inf

@@ -250,8 +250,7 @@ def test_a_gradient_overflow_in_padded_attention_gets_its_true_peak():
 
 @pytest.mark.simulated
 def test_a_transient_fault_is_found_behind_many_padded_attentions():
-    factors = iter([torch.nan])
-    glitch = Apply(lambda x: x * torch.full_like(x, next(factors, 1.0)))
+    glitch = Apply(lambda x: x * torch.full_like(x, 1.0 if guard.replaying else torch.nan))
     layers = [nn.Linear(8, 8), *(Apply(self_attention) for _ in range(36)), glitch, nn.Linear(8, 8)]
     fit(Toy(nn.Sequential(*layers), [[torch.randn(1, 1, 33, 8)] * 2]), guard := AmpGuard(audit_every=0))
     assert summary(guard) == [(0, "transient", "net.37", "retried")]

@@ -78,10 +78,18 @@ def _autocast_depth() -> int:
 
 
 def _device_type(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
-            return value.device.type
-    return _DEVICE_TYPES[0] if torch.accelerator.is_available() else "cpu"
+    usual = _DEVICE_TYPES[0] if torch.accelerator.is_available() else "cpu"
+    return _first_device_type((args, kwargs)) or usual
+
+
+def _first_device_type(value: Any) -> str | None:
+    if isinstance(value, Tensor):
+        return value.device.type
+    if isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            if (found := _first_device_type(item)) is not None:
+                return found
+    return None
 
 
 @contextmanager
