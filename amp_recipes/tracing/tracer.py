@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -66,7 +67,8 @@ class Tracer(private_ops.OpObserver):
         self.sites = Sites(tree)
         self.meter = meter
         self.reference = reference
-        self.budget = Budget(tree, self.set_aside) if samples_loops else None
+        itself = weakref.proxy(self)  # a cycle would keep an audit's tensors until Python's collector runs
+        self.budget = Budget(tree, lambda: itself.set_aside()) if samples_loops else None
         self.seconds = 0.0
         self.taints = Taints(tree, fields, self.sites)
         self._tree = tree
