@@ -85,7 +85,8 @@ class AccelerateGuard(HostedGuard):
         accelerator = self._accelerator
         kind = "" if accelerator.is_fsdp2 else accelerator.distributed_type.name
         ways_out = "Use one device, DDP or FSDP2, in fp16, bf16 or fp32."
-        check_framework([_NAMES.get(kind, kind), accelerator.mixed_precision], ways_out)
+        check_framework([_NAMES.get(kind, kind)], ways_out)
+        check_framework([accelerator.mixed_precision], ways_out)
         refuse_second_guard(accelerator, "prepare_model")
         if accelerator._optimizers or self._is_prepared(model):
             raise UsageError(
