@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from amp_recipes.torch_hooks import private_compile
 from tests.combinations import mark_further_combinations_slow
 from tests.distributed.pair import Pair
 
@@ -9,6 +10,8 @@ torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 
 def pytest_runtest_setup(item):
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off for the process
+    if private_compile.has_compiled_anything():  # a guard then leaves some hooks out
+        torch.compiler.reset()
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

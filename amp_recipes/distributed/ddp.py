@@ -97,7 +97,14 @@ class Ddp(Parallel):
         with torch.inference_mode(False):
             # The new reducer would not know which weights the micro-batches so far have used.
             self.ranks.average_gradients(weights)
-        self._replace_reducer()
+            # A new wrapper shares rank zero's buffers at once, where the old one would wait for the next update.
+            shares_next = any(self.ranks.gather(self.wrapper.require_forward_param_sync))
+            own_buffers = SavedObjects()
+            own_buffers.keep(self.wrapper.modules_buffers if self.wrapper.broadcast_buffers else ())
+            own_buffers.seal()
+            self._replace_reducer()
+            own_buffers.restore()
+        self.wrapper.require_forward_param_sync = shares_next
 
     @override
     def drop_unshared_pins(self) -> None:

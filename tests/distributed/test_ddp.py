@@ -72,6 +72,13 @@ def test_each_callback_skips_a_bad_batch_on_its_rank_alone(pair, make_guard):
     assert_same(guarded.state, pair.run(train, None, {1: {2: "muted"}})[0].state)
 
 
+def test_a_new_reducer_does_not_share_the_buffers_in_the_middle_of_an_accumulation(pair):
+    guard = partial(AmpGuard, master_weights=True)
+    results = pair.run(train, guard, {1: {0: "nan"}}, precision="bf16-true", accumulate_grad_batches=100)
+    counts = [int(value) for result in results for name, value in result.state.items() if "num_batches" in name]
+    assert counts[1] == counts[0] - 1
+
+
 @every_setup
 def test_a_healthy_run_is_unchanged_ddp_and_transient_faults_leave_no_trace(pair, setup):
     guarded, unguarded = agreed(pair.run(train, AmpGuard, **setup)), pair.run(train, **setup)[0]
