@@ -1,11 +1,13 @@
 """Of a test that crosses several lists of parameters, the default run takes each value, not each combination."""
 
+import math
 from collections import Counter, defaultdict
 
 import pytest
 
 _FEWEST_THINNED = 6  # cases of one test
 _CASES_A_REPEAT = 24  # in a larger product each value comes more than once
+_MOST_ON_TWO_RANKS = 4  # cases of one test, each of which takes both cores
 
 
 def mark_further_combinations_slow(items):
@@ -14,7 +16,12 @@ def mark_further_combinations_slow(items):
         if hasattr(item, "callspec"):
             tests[item.nodeid.partition("[")[0]].append(item)
     for cases in tests.values():
-        for item in _beyond_cover(cases) if len(cases) >= _FEWEST_THINNED else ():
+        further = _beyond_cover(cases) if len(cases) >= _FEWEST_THINNED else []
+        if "pair" in cases[0].fixturenames:
+            covering = [item for item in cases if item not in further]
+            spread = covering[:: math.ceil(len(covering) / _MOST_ON_TWO_RANKS)]
+            further = [item for item in cases if item not in spread]
+        for item in further:
             item.add_marker(pytest.mark.slow)
 
 

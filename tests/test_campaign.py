@@ -34,6 +34,11 @@ def test_every_drawn_run_ends_as_its_reference_does_and_is_named_rightly(campaig
     assert drawn == {(cause, ranks) for cause in CAUSES for ranks in (1, 2)}
 
 
+def test_a_skipping_rank_whose_earlier_gradients_overflow_gets_a_lower_scale(campaign, monkeypatch):
+    monkeypatch.setattr(campaign, "_seed", 1618)  # its draw 10: two ranks, 16-true, and a bad last micro-batch
+    assert [str(run) for run in campaign.judge(10) if run.failed] == []
+
+
 def test_a_simulated_faulty_kernel_that_torch_avoids_under_the_tracer_is_called_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fault = Fault("kernel", "forward", "net.layer.self_attn", "add_.Tensor", (1,), dtype=torch.bfloat16)

@@ -26,6 +26,7 @@ from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
 _MOST_ROUNDS = 8  # one batch may need a pin for its forward pass, another for its backward pass, and a lower scale
 _MOST_RETRIES = 3
+_LAST_ROUND = 100  # whatever keeps a step failing, it ends
 
 
 class Recovery:
@@ -94,7 +95,8 @@ class Recovery:
             if round_number == 0 and failure.forward_ok and not failure.ok and self._must_not_run_again():
                 # A sound forward pass has left its mark, as without the guard. Do what a GradScaler does.
                 self._policy = replace(self._policy, replay=False)
-            verdict = self._verdict_on(failure, hopeless=round_number >= _MOST_ROUNDS + step.ranks.size)
+            verdict = self._overflow_of_sum(failure, attempt)
+            verdict = verdict or self._verdict_on(failure, hopeless=round_number >= _MOST_ROUNDS + step.ranks.size)
             decision = self._decide(verdict)
             remedy = decision.remedy
             self._restore()
@@ -106,6 +108,8 @@ class Recovery:
                 return
             if remedy is Remedy.RETRY:
                 self._retries += 1
+            if round_number == _LAST_ROUND + step.ranks.size:
+                self._remedies.resolve_step(step, replace(decision, remedy=Remedy.SKIP_EVERYWHERE), [], [])
             if len(step.skipping) == step.ranks.size or not self._policy.replay or remedy is Remedy.EXPLAIN:
                 step.give_up()
                 keeps_failing = max(self._record.skipped_in_a_row.values(), default=0) > 1
@@ -158,6 +162,16 @@ class Recovery:
             self._setup.journal.say(step.number, AUDIT_GAVE_WAY)
             return Outcome()
         return replace(outcome, suspects=tuple(s for s in outcome.suspects if s.line not in step.audits.reported))
+
+    def _overflow_of_sum(self, failure: Outcome, attempt: Attempt) -> Verdict | None:
+        """A rank that skips its batch still has the sum of earlier ones, which may overflow when it is narrowed."""
+        step = self._step
+        overflows_here = step.ranks.rank in step.skipping and bool(attempt.inspection.found.bad_gradients)
+        if not (failure.ok and step.skipping and any(step.ranks.gather(overflows_here))):
+            return None
+        if step.loss_scale is not None and (lower := step.loss_scale.lower_values()):
+            return Verdict(failure, scale=lower[0])
+        return Verdict(replace(failure, bad_gradients=("",)), ranks=tuple(step.ranks.members))
 
     def _verdict_on(self, failure: Outcome, *, hopeless: bool) -> Verdict:
         if (verdict := self._whole_numbers_kept(failure)) is not None:

@@ -73,8 +73,8 @@ def test_each_callback_skips_a_bad_batch_on_its_rank_alone(pair, make_guard):
 
 
 def test_a_new_reducer_does_not_share_the_buffers_in_the_middle_of_an_accumulation(pair):
-    guard = partial(AmpGuard, master_weights=True)
-    results = pair.run(train, guard, {1: {0: "nan"}}, precision="bf16-true", accumulate_grad_batches=100)
+    guard, model = partial(AmpGuard, master_weights=True), partial(Net, norm=torch.nn.BatchNorm1d)
+    results = pair.run(train, guard, {1: {0: "nan"}}, model=model, precision="bf16-true", accumulate_grad_batches=100)
     counts = [int(value) for result in results for name, value in result.state.items() if "num_batches" in name]
     assert counts[1] == counts[0] - 1
 

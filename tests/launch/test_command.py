@@ -105,6 +105,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_spawned_ranks_with_only_torch_are_cured_each_alone_and_stay_in_step(tmp_path):
     Path("train.py").write_text(RANKS)
     done = command("run", "--log-dir", "log", "train.py", str(tmp_path / "store"))

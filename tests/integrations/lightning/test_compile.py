@@ -108,6 +108,7 @@ def test_an_overflow_in_compiled_evaluation_is_cured(compiled):
     assert_same(predicted[1:], make_trainer().predict(keep_in_fp32(Net(), PIN), batches)[1:])
 
 
+@pytest.mark.slow
 def test_a_compiled_manual_step_steps_no_optimizer_for_a_bad_batch():
     state = fit(whole(TwoOptimizers(), backend="eager"), make_batches({2: "nan"}), guard := AmpGuard())
     assert story(guard) == [(4, "data", "skipped")]
