@@ -2,7 +2,7 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN = $(VENV)/bin
 ARGS ?=
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 # ARGS may select tests of one pass alone. pytest exits with 5 if it has none to run.
 MAY_BE_EMPTY = $(if $(ARGS),|| [ $$? = 5 ])
 # Python compiles the few modules that are imported, once. pip would take minutes to compile them all.

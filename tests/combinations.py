@@ -7,7 +7,8 @@ import pytest
 
 _FEWEST_THINNED = 6  # cases of one test
 _CASES_A_REPEAT = 24  # in a larger product each value comes more than once
-_MOST_ON_TWO_RANKS = 4  # cases of one test, each of which takes both cores
+_MOST_CASES = 8  # of one test
+_MOST_COSTLY_CASES = 2  # on two ranks, where each takes both cores, and in the simulated pass, which repeats the other
 
 
 def mark_further_combinations_slow(items):
@@ -17,12 +18,13 @@ def mark_further_combinations_slow(items):
             tests[item.nodeid.partition("[")[0]].append(item)
     for cases in tests.values():
         further = _beyond_cover(cases) if len(cases) >= _FEWEST_THINNED else []
-        if "pair" in cases[0].fixturenames:
-            covering = [item for item in cases if item not in further]
-            spread = covering[:: math.ceil(len(covering) / _MOST_ON_TWO_RANKS)]
-            further = [item for item in cases if item not in spread]
-        for item in further:
-            item.add_marker(pytest.mark.slow)
+        covering = [item for item in cases if item not in further]
+        repeats = cases[0].config.getoption("simulated") and not cases[0].get_closest_marker("simulated")
+        most = _MOST_COSTLY_CASES if repeats or "pair" in cases[0].fixturenames else _MOST_CASES
+        spread = covering[:: math.ceil(len(covering) / most)]
+        for item in cases:
+            if item not in spread:
+                item.add_marker(pytest.mark.slow)
 
 
 def _values(item):

@@ -96,6 +96,7 @@ def test_the_readmes_script_gives_its_message_and_is_nan_without_the_guard():
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.slow
 def test_the_readmes_commands(tmp_path):
     """Cut short, and in this environment. `.ci/run` has them set one up."""
     run, test = (line.partition("#")[0].split() for line in COMMANDS.splitlines())

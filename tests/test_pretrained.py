@@ -13,6 +13,7 @@ from benchmarks.zoo.models import ZOO
 pytestmark = pytest.mark.hub
 
 
+@pytest.mark.slow
 def test_flan_t5_small_follows_fp32_with_only_its_overflowing_layers_pinned():
     task, steps = ZOO["flan-t5-small"].load(), 3
     task = task._replace(batches=task.batches[:1])  # the same batch again shows at once whether the model learns

@@ -14,6 +14,7 @@ class RandomState:
     """The generators as they are now, those of ``devices`` included."""
 
     def __init__(self, *devices: torch.device) -> None:
+        self._pool_times = threads.pool_times()
         self._python = random.getstate()
         self._numpy = np.random.get_state(legacy=False)  # the legacy form holds only the default generator
         self._torch = torch.get_rng_state()
@@ -34,12 +35,16 @@ class RandomState:
 
     def would_draw_anew(self) -> bool:
         """Return whether a replay may get other numbers than the run since, as a restore leaves the CPU's alone."""
-        if not threads.run_users_code(or_wait_for_it=True):
+        if not self._others_may_have_drawn():
             return False
         return not (self._torch.equal(torch.get_rng_state()) and self._python == random.getstate())
 
+    def _others_may_have_drawn(self) -> bool:
+        """A pool's worker may be between two tasks, so it counts if it has run at all since."""
+        return threads.run_users_code() or not threads.pool_times().items() <= self._pool_times.items()
+
     def _restore_on_cpu(self) -> None:
-        if threads.run_users_code(or_wait_for_it=True):  # they share these generators, and would repeat their draws
+        if self._others_may_have_drawn():  # they share these generators, and would repeat their draws
             return
         random.setstate(self._python)
         np.random.set_state(self._numpy)

@@ -2,7 +2,9 @@
 
 import sys
 import threading
+import time
 import traceback
+from contextlib import suppress
 from types import FrameType
 
 from amp_recipes.snapshot.holders import is_guards_module, is_library_file
@@ -10,21 +12,25 @@ from amp_recipes.snapshot.holders import is_guards_module, is_library_file
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 
 
-def run_users_code(*, or_wait_for_it: bool = False) -> bool:
-    """Return whether another thread is inside the user's own code, as a library's service thread never is.
+def pool_times() -> dict[int, int]:
+    """Return the CPU time of each thread of a pool. Only Linux tells it; elsewhere they always seem to have run."""
+    times = {}
+    for thread in threading.enumerate():
+        if getattr(getattr(thread, "_target", None), "__module__", None) in _POOLS and thread.native_id is not None:
+            clock = ~thread.native_id << 3 | 6 if sys.platform == "linux" else None  # as pthread_getcpuclockid makes it
+            with suppress(OSError):  # it has just ended
+                times[thread.native_id] = time.perf_counter_ns() if clock is None else time.clock_gettime_ns(clock)
+    return times
 
-    Args:
-        or_wait_for_it: Whether a pool's idle worker counts, which may just have run some.
-    """
+
+def run_users_code() -> bool:
+    """Return whether another thread is inside the user's own code, as a library's service thread never is."""
     others = sys._current_frames()
     del others[threading.get_ident()]
     for top in others.values():
         frames = [frame for frame, _ in traceback.walk_stack(top)]
-        if any(frame.f_code is threading.Thread.join.__code__ for frame in frames):
-            continue
-        if any(map(_is_users, frames)):
-            return True
-        if or_wait_for_it and any(frame.f_globals.get("__name__") in _POOLS for frame in frames):
+        is_joining = any(frame.f_code is threading.Thread.join.__code__ for frame in frames)
+        if not is_joining and any(map(_is_users, frames)):
             return True
     return False
 

@@ -15,7 +15,7 @@ from benchmarks.campaign.workers import Crash, Hang, Workers
 
 HEALTHY = "healthy"
 HARMLESS = "masked: no trace even without the guard"
-SWALLOWED = "swallowed: finite even without the guard"
+HIDDEN = "hidden: finite even without the guard"
 NOT_KEPT = "transient, forward, result not kept"
 IN_BACKWARD = "transient, backward"
 SHOWS_LATE = "transient, forward, shows only in backward"
@@ -26,7 +26,7 @@ _OUT_OF_REACH = {
     SHOWS_LATE: _PLACE,
     IN_BACKWARD: _PLACE,
     BESIDE_OVERFLOW: {*_PLACE, "wrong cause"},
-    SWALLOWED: {*_PLACE, "wrong cause", "wrong state", "wrong handling"},
+    HIDDEN: {*_PLACE, "wrong cause", "wrong state", "wrong handling"},
 }
 APART = tuple(_OUT_OF_REACH)  # the rows that the table reports beside the others
 
@@ -45,7 +45,7 @@ class Judgement:
     def failed(self) -> bool:
         """Whether anything went wrong that a guard without hooks in its healthy steps could have got right."""
         excused = _OUT_OF_REACH.get(self.row, set())
-        if self.row == SWALLOWED and self.fault is not None and self.fault.cause == "state":
+        if self.row == HIDDEN and self.fault is not None and self.fault.cause == "state":
             # A write through `.data` is found only after the update, whose weight decay carries it into the optimizer.
             # That is excused if the run was stopped.
             excused = excused if "wrong handling" in self.findings else excused | {"non-finite state"}
@@ -206,7 +206,7 @@ class Campaign:
                     judgement.findings = differences(results, unguarded)
                     return
         if None in passes and judgement.row != HARMLESS:
-            judgement.row = SWALLOWED
+            judgement.row = HIDDEN
         elif fault.cause == "transient" and fault.phase == "forward" and "backward" in passes:
             judgement.row = SHOWS_LATE
         if judgement.row in (SHOWS_LATE, IN_BACKWARD) and _overflows_beside(

@@ -19,6 +19,7 @@ def launch(launcher, folder):
 @pytest.mark.parametrize(
     "launcher", ["ddp_spawn", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "torchrun"))]
 )
+@pytest.mark.slow
 def test_both_ranks_and_the_main_process_end_with_the_same_weights_pins_and_incidents(pair, tmp_path, launcher):
     launch(launcher, tmp_path)
     assert len((tmp_path / "incidents.jsonl").read_text().splitlines()) == 2

@@ -1,4 +1,6 @@
 import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -35,3 +37,15 @@ def test_numpy_replays_after_any_draws_in_between():
         state.restore()
         np.testing.assert_equal(np.random.get_state(), expected)
         draw()
+
+
+@pytest.mark.parametrize("works", [False, True], ids=["idle", "drawing"])
+def test_a_thread_pool_keeps_the_generators_from_being_rewound_only_if_it_has_run(works):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        time.sleep(0.2)  # until its worker waits again
+        state, first = RandomState(), torch.rand(1)
+        if works:
+            pool.submit(torch.rand, 1).result()
+        state.restore()
+        assert torch.rand(1).equal(first) is not works

@@ -115,6 +115,7 @@ def test_a_compiled_manual_step_steps_no_optimizer_for_a_bad_batch():
     assert_same(state, fit(whole(TwoOptimizers(), backend="eager"), make_batches(without=[2])))
 
 
+@pytest.mark.slow
 def test_a_pin_takes_effect_under_inductor():
     batches = make_batches({1: "overflow", 3: "overflow"})
     state = fit(part(Net()), batches, guard := AmpGuard())
