@@ -32,7 +32,7 @@ HISTORIES = {"course": LossHistory, "rule": RollbackRule, "rate_limit": LrCap, "
 
 @dataclass
 class RunState(_stored.Stored):
-    """A model's pins, incidents and totals. Only its own methods change its counters.
+    """A model's pins, incidents and totals.
 
     Attributes:
         companion_pins: The pins of modules outside the model, by paths that begin with a companion's name.
