@@ -184,7 +184,10 @@ def test_non_maximum_suppression_is_judged_by_what_it_keeps_and_not_by_the_order
 
 @pytest.mark.parametrize(
     ("layer", "op"),
-    [(models.Scan, "cumsum"), (lambda: Apply(lambda x: x + (x.float() + 300).to(x.dtype).flip(0).sin()), "_to_copy")],
+    [
+        pytest.param(models.Scan, "cumsum", marks=pytest.mark.cpu_only("CUDA's autocast runs cumsum in fp32")),
+        (lambda: Apply(lambda x: x + (x.float() + 300).to(x.dtype).flip(0).sin()), "_to_copy"),
+    ],
 )
 def test_the_message_names_the_op_that_rounds_and_none_that_only_passes_its_error_on(layer, op):
     assert [incident.op for incident in run(mlp(layer()), batches=1).guard.incidents] == [op]
