@@ -104,7 +104,7 @@ def _open_handlers() -> tuple[BackwardHandler, ...]:
 
 
 def _handlers_of_pass() -> tuple[BackwardHandler, ...]:
-    return torch._C._get_obj_in_tls(_OF_PASS) if torch._C._is_key_in_tls(_OF_PASS) else ()
+    return tuple(torch._C._get_obj_in_tls(_OF_PASS)) if torch._C._is_key_in_tls(_OF_PASS) else ()
 
 
 @torch.compiler.disable  # the caller may be compiled
@@ -129,11 +129,13 @@ def _replaced_entry() -> Iterator[None]:
 
 
 def _handing_on(handlers: tuple[BackwardHandler, ...], run: Callable[[], Any]) -> Any:
-    outer = _handlers_of_pass()
-    torch._C._stash_obj_in_tls(_OF_PASS, handlers)
+    outer = torch._C._get_obj_in_tls(_OF_PASS) if torch._C._is_key_in_tls(_OF_PASS) else []
+    handed_on = list(handlers)
+    torch._C._stash_obj_in_tls(_OF_PASS, handed_on)
     try:
         return run()
     finally:
+        handed_on.clear()  # autograd's threads hold the list a little longer, and its handlers hold the batch
         # A thread that ends with an object there may deadlock, but older releases of torch cannot take one out.
         if outer or not hasattr(torch._C, "_remove_obj_from_tls"):
             torch._C._stash_obj_in_tls(_OF_PASS, outer)
