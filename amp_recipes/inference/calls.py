@@ -16,7 +16,7 @@ from amp_recipes.engine.evaluation import Evaluation
 from amp_recipes.engine.session import Session
 from amp_recipes.incident import CALL
 from amp_recipes.inference.owners import Owner
-from amp_recipes.loop.guard import argument_names, by_name
+from amp_recipes.loop.step_functions import argument_names, by_name
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.precision.pins.lasting import keep_in_fp32
 from amp_recipes.precision.pins.regions import active_autocast

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import chain, count
-from types import FunctionType
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
@@ -25,6 +22,7 @@ from amp_recipes.loop.loop import Loop
 from amp_recipes.loop.optimizer_watch import watch_optimizers
 from amp_recipes.loop.saved_state import SavedState
 from amp_recipes.loop.scaler import GuardScaler
+from amp_recipes.loop.step_functions import argument_names, by_name
 from amp_recipes.numerics.cpu.cuda_policy import enter_block, ready_for_blocks
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.module_tree import ModuleTree
@@ -34,7 +32,8 @@ from amp_recipes.reporting.reporter import Reporter
 from amp_recipes.run.host import PlainHost
 from amp_recipes.run.options import with_every_ability
 from amp_recipes.run.precision import trains_in_fp16
-from amp_recipes.run.run_state import RunState, ShowsRecord
+from amp_recipes.run.run_state import RunState
+from amp_recipes.run.shows_record import ShowsRecord
 from amp_recipes.run.support import wrapper_of
 from amp_recipes.torch_hooks.device_asserts import is_lost
 
@@ -260,20 +259,3 @@ class Guard(ShowsRecord):
     def _emulate_cuda(self) -> None:
         self._emulates_cuda = True
         self._session.resources.enter_context(ready_for_blocks())
-
-
-def argument_names(function: Callable[..., Any]) -> list[str]:
-    if not callable(function):
-        raise TypeError(
-            f"The guard takes a function and its arguments, as in guard.run(f, x); got a {type(function).__name__}."
-        )
-    if isinstance(function, FunctionType) and not vars(function):  # a signature takes as long as a small layer
-        return list(function.__code__.co_varnames[: function.__code__.co_argcount])
-    with suppress(TypeError, ValueError):  # a built-in may have no signature
-        found = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
-        return [name for name, each in found.items() if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    return []
-
-
-def by_name(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**dict(zip(chain(names, map("args[{}]".format, count())), args, strict=False)), **kwargs}

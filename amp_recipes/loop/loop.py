@@ -2,9 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from amp_recipes.engine.session import Session
 from amp_recipes.engine.step import Step
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.protected_call import ProtectedCall
+from amp_recipes.loop.step_functions import identity_of
+from amp_recipes.loop.zero_gradients import ZeroGradients
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.nested import tensors_in
 from amp_recipes.numerics.sharding import units_of
@@ -66,7 +67,7 @@ class Loop:
         if self._session.current is not None:
             return function(*args, **kwargs)  # it is a part of the step that is running
         self.zeros.take_back()
-        identity = _identity_of(function)
+        identity = identity_of(function)
         if explores := identity not in self._explored:
             self._check_first_call(function, inputs)
         with self._checking_set_up():
@@ -105,7 +106,7 @@ class Loop:
             if not self._session.parallel.is_sharded:  # there it rides on this batch's check, which all ranks make
                 self._session.check_weights(alone=True)  # the other ranks may not evaluate at all
             call = self._in_precision(function, args, kwargs)
-            work = Evaluation(self._host.stage, call, inputs, _identity_of(function))
+            work = Evaluation(self._host.stage, call, inputs, identity_of(function))
             work.function = function
             self._host.begin_evaluation_batch()
             self._session.evaluate(work)
@@ -235,62 +236,3 @@ class Loop:
                 "The backward pass reaches weights outside the Guard's model and its companions. Their gradients are "
                 "scaled and checked, but no pin reaches them. To cover them: Guard(nn.ModuleList([model, other]))"
             )
-
-
-def _identity_of(function: Callable[..., Any]) -> object:
-    """Return a key for a step function that stays the same when the function is redefined.
-
-    A decorator has the same code for all that it decorates, so the functions inside it count too.
-    """
-    seen: dict[int, object] = {}  # by the id of each function, its code
-    waiting = [function]
-    while waiting:
-        function = waiting.pop()
-        if isinstance(function, partial):
-            waiting.append(function.func)
-        elif id(function) not in seen:
-            seen[id(function)] = getattr(function, "__code__", type(function))
-            waiting += _functions_inside(function)
-    return tuple(seen.values())
-
-
-def _functions_inside(function: Callable[..., Any]) -> list[Callable[..., Any]]:
-    if (wrapped := getattr(function, "__wrapped__", None)) is not None:
-        return [wrapped]
-    found: list[Callable[..., Any]] = []
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # an empty cell
-            if type(cell.cell_contents) is FunctionType:
-                found.append(cell.cell_contents)
-    return found
-
-
-class ZeroGradients:
-    """They are for the loop's own code, such as ``clip_grad_value_``, which raises without gradients.
-
-    No optimizer may see them, since it would apply its weight decay and its momentum.
-
-    Attributes:
-        inside_closure: Whether an optimizer is calling the batches itself, and will read their gradients at once.
-    """
-
-    def __init__(self) -> None:
-        self._given: dict[int, Tensor] = {}  # the weights, by id
-        self.inside_closure = False
-
-    def give(self, weights: Iterable[Tensor]) -> None:
-        if self.inside_closure:
-            return
-        for weight in weights:
-            if weight.requires_grad and weight.grad is None and not torch.nn.parameter.is_lazy(weight):
-                weight.grad = torch.zeros_like(weight)
-                self._given[id(weight)] = weight
-
-    def take_back(self, weights: Iterable[Tensor] | None = None) -> None:
-        """Remove the zeros of ``weights``, or all. What a backward pass has added to them meanwhile stays."""
-        if not self._given:
-            return
-        for key in list(self._given) if weights is None else map(id, weights):
-            weight = self._given.pop(key, None)
-            if weight is not None and weight.grad is not None and finite.peak(weight.grad) == 0:
-                weight.grad = None

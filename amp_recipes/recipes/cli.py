@@ -21,19 +21,12 @@ from lightning_utilities.core import rank_zero
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from amp_recipes.recipes.conf_files import CONF_DIR, recipe_descriptions, with_package
 from amp_recipes.recipes.errors import TRACEBACK_VARIABLE, RecipeError, inform
-from amp_recipes.recipes.overrides import (
-    CONF_DIR,
-    check_arguments,
-    explain,
-    is_override,
-    keep_paths_as_typed,
-    key_of,
-    recipe_descriptions,
-    with_package,
-)
-from amp_recipes.recipes.run import compare, run, summary, table
+from amp_recipes.recipes.overrides import check_arguments, explain, is_override, keep_paths_as_typed, key_of
+from amp_recipes.recipes.run import compare, run
 from amp_recipes.recipes.settings import Settings
+from amp_recipes.recipes.summary import summary, table
 
 NON_FINITE_STATUS = 1
 MISTAKE_STATUS = 2

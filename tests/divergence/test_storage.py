@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from amp_recipes.divergence.storage import NoRoom, Storage, free_memory
+from amp_recipes.divergence.free_memory import free_memory
+from amp_recipes.divergence.storage import NoRoom, Storage
 
 V1 = {"memory.limit_in_bytes": "1000", "memory.usage_in_bytes": "700", "memory.stat": "total_inactive_file 100"}
 V2 = {"memory.max": "1000", "memory.current": "700", "memory.stat": "anon 600\ninactive_file 100"}

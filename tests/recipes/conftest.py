@@ -13,7 +13,8 @@ from hydra import compose, initialize_config_dir
 from PIL import Image
 
 from amp_recipes.recipes.cli import main
-from amp_recipes.recipes.overrides import CONF_DIR, key_of
+from amp_recipes.recipes.conf_files import CONF_DIR
+from amp_recipes.recipes.overrides import key_of
 from amp_recipes.recipes.run import run
 from amp_recipes.recipes.settings import Settings
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning_utilities.core import rank_zero
 
-from amp_recipes.recipes.overrides import CONF_DIR
+from amp_recipes.recipes.conf_files import CONF_DIR
 from tests.recipes.conftest import QUIET_CPU, logged_incidents
 
 TINY = ["+recipe=pure_half", "data.image_size=8", "trainer.limit_train_batches=3", "trainer.limit_val_batches=1"]

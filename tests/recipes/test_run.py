@@ -7,7 +7,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from amp_recipes.recipes.run import summary
+from amp_recipes.recipes.summary import summary
 from tests.recipes.conftest import logged_incidents
 
 FP32 = ["precision=32-true", "guard=none", "fault=none"]

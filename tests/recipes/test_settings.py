@@ -8,10 +8,11 @@ from lightning.pytorch import Callback
 from omegaconf import OmegaConf
 
 import amp_recipes
+from amp_recipes.recipes.building import build
+from amp_recipes.recipes.conf_files import CONF_DIR
 from amp_recipes.recipes.errors import RecipeError
-from amp_recipes.recipes.overrides import CONF_DIR
 from amp_recipes.recipes.run import run
-from amp_recipes.recipes.settings import EXTRA_PACKAGES, Settings, build
+from amp_recipes.recipes.settings import EXTRA_PACKAGES, Settings
 from tests.recipes.conftest import QUIET_CPU, composed
 
 GUARDS = {

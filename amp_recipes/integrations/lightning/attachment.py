@@ -22,10 +22,13 @@ from amp_recipes.incident import NumericsError
 from amp_recipes.integrations.hosted import dtype_named, writes_one_file
 from amp_recipes.integrations.lightning import checkpoint, private, spawn
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
-from amp_recipes.integrations.lightning.host import TrainerDdp, TrainerHost, check_trainer, refuse_fp16_gradients
+from amp_recipes.integrations.lightning.ddp import TrainerDdp
+from amp_recipes.integrations.lightning.host import TrainerHost
 from amp_recipes.integrations.lightning.loggers import TrainerReporter
 from amp_recipes.integrations.lightning.package import class_of
-from amp_recipes.integrations.lightning.stepping import PluginContexts, Stepping
+from amp_recipes.integrations.lightning.plugin_contexts import PluginContexts
+from amp_recipes.integrations.lightning.stepping import Stepping
+from amp_recipes.integrations.lightning.support import check_trainer, refuse_fp16_gradients
 from amp_recipes.precision.masters.optimizer_state import loading_whole
 from amp_recipes.run.options import Options
 from amp_recipes.run.precision import half_weight_dtypes

@@ -10,7 +10,8 @@ from amp_recipes.integrations.lightning import checkpoint, spawn
 from amp_recipes.integrations.lightning.attachment import Attachment
 from amp_recipes.integrations.lightning.package import EitherCallback
 from amp_recipes.run import options
-from amp_recipes.run.run_state import RunState, ShowsRecord
+from amp_recipes.run.run_state import RunState
+from amp_recipes.run.shows_record import ShowsRecord
 from amp_recipes.run.support import UnsupportedSetup
 
 

@@ -1,10 +1,9 @@
-"""Hand each of Lightning's steps, backward passes and updates to the session, in the run's precision."""
+"""Hand each of Lightning's steps, backward passes and updates to the session."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,7 +18,6 @@ from amp_recipes.integrations.lightning.host import TrainerHost
 from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.optimizer import OptimizerSteps, Route
 from amp_recipes.integrations.lightning.work import EvaluationWork, TrainingWork
-from amp_recipes.run.precision import Precision
 from amp_recipes.snapshot.gradients import Gradients, multiply_gradients, parameters_of
 from amp_recipes.torch_hooks.device_asserts import keeping_first_error
 
@@ -114,29 +112,3 @@ class Stepping:
                 private.forget_step_values(self._trainer)
             self.logs.screen_batch_end()
         return step
-
-
-class PluginContexts:
-    """Each method stands in for the plugin's that it gets as ``original``."""
-
-    def __init__(self, precision: Precision, device: torch.device) -> None:
-        self._precision = precision
-        self._device = device.type
-
-    def step_context(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
-        half_weights = self._precision.brings_autocast or self._precision.batch_cast.is_wide
-        return self._with_pins(original, half_weights) if half_weights or self._precision.pins.any else original()
-
-    def backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Automatic optimization calls it outside the step's context."""
-        with self._precision.pins.true_fp32(self._device):
-            original(*args, **kwargs)
-
-    def convert_input(self, original: Callable[[Any], Any], batch: Any) -> Any:
-        """The cast of true half precision."""
-        return self._precision.batch_cast.convert(original, batch, self._precision.fp32_fields)
-
-    @contextmanager
-    def _with_pins(self, original: Callable[[], AbstractContextManager[None]], half_weights: bool) -> Iterator[None]:
-        with original(), self._precision.pins.step_region(self._device, half_weights=half_weights):
-            yield

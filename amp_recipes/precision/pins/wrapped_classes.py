@@ -21,7 +21,7 @@ from amp_recipes import _stored
 from amp_recipes.numerics import sharding
 from amp_recipes.precision.pins import derivatives, regions
 from amp_recipes.precision.pins.modes import PinMode, mode_of
-from amp_recipes.precision.pins.pin_file import saving_pins_too
+from amp_recipes.precision.pins.pretrained import saving_pins_too
 from amp_recipes.torch_hooks import private_fsdp
 
 _FRAMEWORKS = (

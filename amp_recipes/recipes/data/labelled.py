@@ -8,17 +8,9 @@ from torch import Tensor
 from torchvision.transforms.functional import resize
 
 from amp_recipes.recipes.data import samples
-from amp_recipes.recipes.data.files import (
-    existing_folder,
-    find_images,
-    has_split_folders,
-    image_sizes,
-    open_image,
-    split_files,
-    unit_pixels,
-    without_split_folder,
-)
+from amp_recipes.recipes.data.files import existing_folder, find_images, image_sizes, open_image, unit_pixels
 from amp_recipes.recipes.data.loaders import DataWithClasses, Samples
+from amp_recipes.recipes.data.splits import has_split_folders, split_files, without_split_folder
 from amp_recipes.recipes.errors import RecipeError, warn
 
 

@@ -10,15 +10,9 @@ from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from amp_recipes.recipes.data import samples
-from amp_recipes.recipes.data.files import (
-    existing_folder,
-    find_images,
-    image_sizes,
-    open_image,
-    split_files,
-    unit_pixels,
-)
+from amp_recipes.recipes.data.files import existing_folder, find_images, image_sizes, open_image, unit_pixels
 from amp_recipes.recipes.data.loaders import Samples, TrainAndValidation
+from amp_recipes.recipes.data.splits import split_files
 from amp_recipes.recipes.errors import RecipeError
 
 SCALE = 2

@@ -11,16 +11,10 @@ from torchvision.transforms.functional import resize
 from typing_extensions import override
 
 from amp_recipes.recipes.data import samples
-from amp_recipes.recipes.data.files import (
-    existing_folder,
-    find_images,
-    open_image,
-    raw_pixels,
-    split_files,
-    with_progress,
-)
+from amp_recipes.recipes.data.files import existing_folder, find_images, open_image, raw_pixels, with_progress
 from amp_recipes.recipes.data.loaders import DataWithClasses, Samples
 from amp_recipes.recipes.data.masks import MaskClasses
+from amp_recipes.recipes.data.splits import split_files
 from amp_recipes.recipes.errors import RecipeError
 
 

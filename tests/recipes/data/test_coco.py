@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from amp_recipes.recipes.data.detection import read_coco
+from amp_recipes.recipes.data.coco import read_coco
 from amp_recipes.recipes.errors import RecipeError
 from tests.recipes.conftest import QUIET_CPU, save_image
 
