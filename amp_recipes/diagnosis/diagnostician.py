@@ -16,6 +16,7 @@ from amp_recipes.diagnosis.verdict import Verdict
 from amp_recipes.distributed.ranks import RankFailed
 from amp_recipes.incident import Cause
 from amp_recipes.numerics import finite
+from amp_recipes.numerics.kinds import layer_kind
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.precision.loss_scale import LossScale
 from amp_recipes.snapshot.random_state import has_hidden_random_state
@@ -183,6 +184,9 @@ class Diagnostician:
             if failure.bad_fields:
                 self._bad_data[_data_signature(failure)] = origin
             return Verdict(failure, Cause.DATA, origin, ranks)
+        layer = layer_kind(type(step.state.tree.modules.get(origin.site.module or "")))
+        if layer.limit:
+            return Verdict(failure, Cause.PRECISION, origin, ranks, remark=layer.limit)
         if origin.miscomputed:
             return Verdict(failure, Cause.KERNEL, origin, ranks)
         if origin.in_half and origin.true_result_is_finite:

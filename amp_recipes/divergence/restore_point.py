@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_recipes.divergence.storage import Layout, Storage
-from amp_recipes.numerics import finite
+from amp_recipes.numerics import finite, kinds
 from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.precision.masters.masters import Masters
 from amp_recipes.snapshot.gradients import parameters_of
@@ -47,8 +47,8 @@ class Run(NamedTuple):
         found = {name: t for name, t in (found | dict(root.named_buffers())).items() if t.is_floating_point()}
         for index, average in enumerate(self.averages):
             found |= average.state_dict(prefix=f"average.{index}.", keep_vars=True)
-        shards = {name: local_shard(t) for name, t in found.items() if isinstance(t, Tensor) and t.is_leaf}
-        return {name: tensor for name, tensor in shards.items() if finite.is_dense(tensor)}
+        copied = {name: kinds.kind_of(t).copied(t) for name, t in found.items() if isinstance(t, Tensor) and t.is_leaf}
+        return {name: tensor for name, tensor in copied.items() if tensor is not None}
 
     def optimizer_states(self) -> Iterator[tuple[str, Tensor, Optimizer]]:
         names = {id(weight): name for name, weight in self.weights().items()}
@@ -81,8 +81,8 @@ class RestorePoint:
         for prefix, weight, optimizer in run.optimizer_states():
             states[prefix] = {}
             for key, value in optimizer.state.get(weight, {}).items():
-                if isinstance(value, Tensor) and finite.is_dense(local_shard(value)):
-                    tensors[f"{prefix}.{key}"] = local_shard(value)
+                if isinstance(value, Tensor) and (copied := kinds.kind_of(value).copied(value)) is not None:
+                    tensors[f"{prefix}.{key}"] = copied
                     states[prefix][key] = {"on_host": value.is_cpu}
                 else:
                     states[prefix][key] = {"value": copy.deepcopy(value)}

@@ -80,7 +80,7 @@ class Watcher:
         label = f"Call {model.calls + 1} of `{model.name}`"
         try:
             output = model.call(module, args, kwargs, label=label, work=TrainingCall if trains else Evaluation)
-        except UnsupportedSetup as refusal:  # it has been sharded or quantized since its first call
+        except UnsupportedSetup as refusal:  # it has been sharded since its first call
             self.reporter.say_once(f"`{model.name}` runs as it is from now on. {refusal}")
         except NumericsError:
             if self._options.stop_on_incident:

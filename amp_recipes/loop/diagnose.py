@@ -59,7 +59,7 @@ def diagnose(model: nn.Module, step: Callable[[], Any]) -> Incident | None:
             also call ``backward`` itself. It must not change its batch.
 
     Raises:
-        ValueError: The model's weights are sharded or quantized.
+        ValueError: The model's weights are sharded.
         UsageError: The step updates the weights.
     """
     if not isinstance(model, nn.Module) or not callable(step) or isinstance(step, nn.Module):

@@ -7,31 +7,21 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from amp_recipes.numerics import slicing
+from amp_recipes.numerics import kinds, slicing
+from amp_recipes.numerics.kinds import ORDINARY_TYPES
+from amp_recipes.numerics.kinds import is_dense as is_dense
 from amp_recipes.torch_hooks import private_tensors
-from amp_recipes.torch_hooks.private_fsdp import local_shard
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 _REAL_DTYPES = frozenset({*HALF_DTYPES, torch.float32, torch.float64})
+FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _SMALL = 2**14  # up to this many elements, copying tensors together costs less than a call for each
 _JOINED = 16  # of those at a time, or the copy could be as large as a model's shard
-_ORDINARY_TYPES = (Tensor, nn.Parameter)
 _PLACE = attrgetter("device", "dtype")
 _FORM = attrgetter("__class__", "dtype", "layout", "is_cpu", "is_nested", "is_meta")
 _NORM_DROPS_NAN = ("mps",)  # its inf norm is a plain maximum, unlike its amax
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is an ordinary block of memory, unlike sparse, nested, lazy, meta and wrapper tensors."""
-    kind = type(tensor)
-    if kind not in _ORDINARY_TYPES and (
-        nn.parameter.is_lazy(tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-    ):
-        return False
-    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or private_tensors.is_implicit_zero(tensor)
-    return tensor.layout is torch.strided and not special
 
 
 def is_packed(tensor: Tensor) -> bool:
@@ -68,15 +58,14 @@ def _grouped_by(key: Callable[[Tensor], Any], tensors: list[Tensor]) -> dict[Any
 
 def real_values(tensor: Tensor) -> Tensor | None:
     """Return the floating-point numbers that ``tensor`` holds on this rank, as a dense tensor, or None."""
-    if tensor.is_sparse:
-        tensor = private_tensors.sparse_values(tensor)
-    elif type(tensor) not in _ORDINARY_TYPES:
-        tensor = local_shard(tensor)
-    if not is_dense(tensor) or tensor.numel() == 0:
+    values = kinds.kind_of(tensor).checked(tensor)
+    if values is None or values.numel() == 0:
         return None
-    if tensor.dtype in _REAL_DTYPES:
-        return tensor.detach() if tensor.requires_grad else tensor
-    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else None
+    if values.dtype in _REAL_DTYPES:
+        return values.detach() if values.requires_grad else values
+    if values.dtype in FLOAT8_DTYPES:
+        return values.detach().bfloat16()  # which is exact; torch has no reductions in float8
+    return torch.view_as_real(values.detach().resolve_conj()) if values.is_complex() else None
 
 
 @torch.no_grad()
@@ -123,7 +112,7 @@ def _by_size(tensors: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor], lis
     large: list[Tensor] = []
     accelerated: list[Tensor] = []
     for (kind, dtype, layout, is_cpu, *special), group in _grouped_by(_FORM, list(tensors)).items():
-        is_real = kind in _ORDINARY_TYPES and dtype in _REAL_DTYPES and layout is torch.strided and not any(special)
+        is_real = kind in ORDINARY_TYPES and dtype in _REAL_DTYPES and layout is torch.strided and not any(special)
         if not (is_real and all(map(Tensor.numel, group)) and not any(map(private_tensors.is_implicit_zero, group))):
             group = [values for values in map(real_values, group) if values is not None]
         if is_cpu:
@@ -205,8 +194,8 @@ def count_non_finite(values: Tensor) -> int:
     return sum(piece.numel() - int(piece.isfinite().sum()) for piece in slicing.pieces(values))
 
 
-def worst(kinds: Iterable[str]) -> str:
-    return min(kinds, key=["NaN", "inf", "-inf"].index)
+def worst(found: Iterable[str]) -> str:
+    return min(found, key=["NaN", "inf", "-inf"].index)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

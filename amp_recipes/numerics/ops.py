@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics import finite
-from amp_recipes.torch_hooks import private_ops, private_tensors
+from amp_recipes.numerics import finite, kinds
+from amp_recipes.torch_hooks import private_ops
 
 OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "set_", "resize_"})
 UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
@@ -41,12 +41,10 @@ def map_arguments(function: Callable[[Any], Any], values: Any) -> Any:
 
 
 def dense_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
-    """Yield the dense tensors among ``values``, and the stored values of the sparse ones."""
+    """Yield the tensors among ``values`` that have memory of their own, and those that the others are made of."""
     for value in flatten(values):
-        if isinstance(value, Tensor) and value.is_sparse:
-            yield private_tensors.sparse_values(value)
-        elif isinstance(value, Tensor) and finite.is_dense(value):
-            yield value
+        if isinstance(value, Tensor):
+            yield from kinds.kind_of(value).traced(value)
 
 
 def written_tensors(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
@@ -104,6 +102,11 @@ class Call:
         """The arguments by name, the positional ones first. Those left at their default may be missing."""
         names = private_ops.argument_names(self.op) or map(str, range(len(self.args)))
         return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    @property
+    def packed(self) -> Tensor | None:
+        """The argument that holds a quantized weight's bytes. They are no numbers, whatever their dtype."""
+        return self.named.get(kinds.PACKED_ARGUMENTS[self.name]) if self.name in kinds.PACKED_ARGUMENTS else None
 
     def index_of(self, result: Tensor) -> int | None:
         """Return the place of ``result`` among what :meth:`run` returns."""

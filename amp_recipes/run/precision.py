@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from amp_recipes.audit.store import Original
 from amp_recipes.distributed.ranks import warn
+from amp_recipes.numerics import kinds
 from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name, is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, Scope, merge_pins
 from amp_recipes.numerics.sharding import gathered_dtypes, units_of
@@ -66,7 +67,8 @@ class Precision:
         self.accumulated = 0
         self.most_accumulated = 1
         self.half_weight_dtypes = half_weight_dtypes(tree)
-        self.dtypes = self.half_weight_dtypes | ({dtype, *gathered_dtypes(tree).values()} & set(HALF_DTYPES))
+        chosen = {kinds.layer_kind(type(module)).computes_in(module) for module in tree.modules.values()}
+        self.dtypes = self.half_weight_dtypes | (set(HALF_DTYPES) & {dtype, *chosen, *gathered_dtypes(tree).values()})
         is_lean = options.master_weights == "auto" and torch.bfloat16 in self.half_weight_dtypes
         is_lean &= not trains_in_fp16(tree)
         record.masters.lean = is_lean
@@ -188,7 +190,8 @@ class Precision:
 
 
 def half_weight_dtypes(tree: ModuleTree) -> set[torch.dtype]:
-    return {weight.dtype for weight in tree.root.parameters()} & set(HALF_DTYPES)
+    weights = (weight for module in tree.root.modules() for weight in kinds.telling_weights(module))
+    return {weight.dtype for weight in weights} & set(HALF_DTYPES)
 
 
 def trains_half_weights(optimizer: Optimizer) -> bool:

@@ -9,11 +9,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from amp_recipes.distributed.ranks import warn
+from amp_recipes.numerics import kinds
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import is_distributed, units_of, unsupported_sharding
-from amp_recipes.precision.pins.pins import first_quantized
-from amp_recipes.reporting.messages.phrases import as_text
+from amp_recipes.reporting.messages.phrases import as_text, listing
 from amp_recipes.run.options import Options
 from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.torch_hooks import private_compile
@@ -26,7 +27,6 @@ _FOREIGN = {  # by the start of a host's name for its strategy or its precision
     "Megatron": _SHARDS,
     "XLA": "it cannot trace a graph that runs elsewhere",
     "DataParallel": "it cannot trace the threads that run the model's copies",
-    "Bitsandbytes": _OTHER_FORMAT,
     "TransformerEngine": _OTHER_FORMAT,
     "fp8": _OTHER_FORMAT,
 }
@@ -53,14 +53,21 @@ def check_model(model: nn.Module, tree: ModuleTree, options: Options, *, trains:
     """``model`` is as it was given, with the wrappers that ``tree`` leaves out."""
     if other := unsupported_sharding(tree.root):
         refuse(other, "Shard the model with fully_shard alone (FSDP2), over all ranks.")
-    if found := first_quantized(tree.root.named_parameters()):
-        layers = "bitsandbytes' 8-bit and 4-bit layers, as in QLoRA"
-        refuse(layers, "Load the base model in half precision.", f"{found}, which cannot move to fp32")
+    _warn_of_unknown_weights(tree)
     for module in model.modules():
         if private_compile.uses_cuda_graphs(module) and not options.only_explains:
             refuse_cuda_graphs(tree.path_of(module) or "the model")
     if options.master_weights and trains and units_of(tree.root):
         _refuse_half_shards(tree, (torch.float16,) if options.master_weights == "auto" else HALF_DTYPES)
+
+
+def _warn_of_unknown_weights(tree: ModuleTree) -> None:
+    unknown = {name: weight for name, weight in tree.root.named_parameters() if kinds.kind_of(weight) is kinds.UNKNOWN}
+    if unknown:
+        warn(
+            f"amp-recipes does not know weights such as this {type(next(iter(unknown.values()))).__name__}, so it does "
+            f"not check, restore or widen {listing(list(unknown))}. What their layers compute is still checked."
+        )
 
 
 def refuse_cuda_graphs(user: str) -> NoReturn:

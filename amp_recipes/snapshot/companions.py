@@ -14,8 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from amp_recipes.numerics.finite import is_dense
+from amp_recipes.numerics import kinds
 from amp_recipes.numerics.module_tree import ModuleTree, without_fabric
+from amp_recipes.numerics.sharding import is_distributed
 from amp_recipes.snapshot.holders import is_library_data
 from amp_recipes.snapshot.reach import Reach
 from amp_recipes.snapshot.slots import Closure, Slot
@@ -73,7 +74,7 @@ class Companions:
         adopt: Makes a module the tree's companion of that name; with None, it takes that companion away.
 
     Attributes:
-        unpinned: Modules that are restored, but that no pin may touch: sharded, quantized, scripted or another guard's.
+        unpinned: Modules that are restored, but that no pin may touch: sharded, scripted or another guard's.
         version: Rises whenever a module comes or goes.
         said_to_repeat: The effects of which the user has been told that a replay repeats them.
     """
@@ -183,5 +184,4 @@ def _may_pin(companion: nn.Module, tree: ModuleTree) -> bool:
             return False
         if any(other.path_of(module) is not None for other in others):
             return False
-    weights = companion.parameters()
-    return all(type(weight) is nn.Parameter and (is_dense(weight) or weight.is_meta) for weight in weights)
+    return all(kinds.kind_of(weight).can_pin and not is_distributed(weight) for weight in companion.parameters())

@@ -63,6 +63,7 @@ def _nothing(*_: Any) -> tuple[()]:
 
 
 DICT = Holder(dict.values, dict, _refill_dict)
+MEMORY = Holder(_nothing, lambda tensor: tensor.data, lambda tensor, data: setattr(tensor, "data", data))  # no copy
 _RECORD = Holder(lambda value: nested.attributes(value).values(), nested.attributes, _restore_attributes)
 _HOLDERS: dict[type | tuple[type, ...], Holder] = {
     dict: DICT,

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from amp_recipes.numerics import kinds
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import ATOMS, named_tensors
 from amp_recipes.snapshot.companions import Companions
-from amp_recipes.snapshot.holders import holder_for, holder_of
+from amp_recipes.snapshot.holders import MEMORY, holder_for, holder_of
 from amp_recipes.snapshot.saved_objects import LONG, SMALL, SavedObjects
 from amp_recipes.snapshot.scan import FEW, Changes, Part, Scanner, ScanResult
 from amp_recipes.snapshot.settled import SettledModules
@@ -86,6 +87,8 @@ class ModelState:
             for key, weight in private_tensors.own_parameters(module).items()
             if weight is not None and is_dense(weight) and not private_fsdp.is_under_fsdp(module)  # it frees them
         ]
+        biases: list[Any] = [module.bias for module in modules.values() if kinds.layer_kind(type(module)).is_quantized]
+        self._cast_biases = [bias for bias in biases if bias is not None and not bias.requires_grad]
         self.metrics = [
             Slot(prefix + key, vars(module), key)
             for prefix, module in custom.items()
@@ -118,6 +121,8 @@ class ModelState:
         """Keep what is small or known to change, and return the tensors that were left out."""
         saved.include(self._settled.saved)
         saved.keep_dicts(self._holders + self._own_dicts)
+        for bias in self._cast_biases:
+            saved.keep_holder(bias, MEMORY)
         for slot in self.metrics:
             if isinstance(state := slot.holder[slot.key], Tensor):
                 saved.keep(state)
@@ -174,7 +179,7 @@ class ModelState:
     def _has_attributes(self, module: nn.Module) -> bool:
         """Return whether attributes may hold state. torch's own layers use buffers, unless the user has added some."""
         if not type(module).__module__.startswith("torch.nn."):
-            return True
+            return not kinds.layer_kind(type(module)).is_quantized  # its attributes must stay in step with its weight
         return any(isinstance(v, list | dict | Tensor) for key, v in vars(module).items() if not key.startswith("_"))
 
     def keep_within(self, name: str, value: Any, saved: SavedObjects, *, library_data: bool = False) -> Iterator[Part]:

@@ -65,6 +65,11 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def inner_tensors(wrapper: Any) -> list[Tensor]:
+    """The tensors that a traceable wrapper subclass is made of."""
+    return [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+
+
 def stamps(tensors: Sequence[Tensor]) -> list[int]:
     """Return a number for each tensor that changes with a write or new memory, unless through ``.data``."""
     with suppress(RuntimeError):  # asking each tensor for its kind first would double the time

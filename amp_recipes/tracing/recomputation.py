@@ -114,9 +114,10 @@ class Recomputation:
 
     def _widened(self, value: Any) -> Any:
         if isinstance(value, Tensor):
+            has_numbers = value.is_floating_point() and value is not self._call.packed
             value = value.detach()
             moved = value if self.cheap else value.cpu()
-            return moved.to(self._dtype if value.is_floating_point() else value.dtype, copy=moved is value)
+            return moved.to(self._dtype if has_numbers else value.dtype, copy=moved is value)
         if isinstance(value, torch.device):
             return self._device
         return self._dtype if isinstance(value, torch.dtype) and value.is_floating_point else value

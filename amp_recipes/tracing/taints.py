@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from amp_recipes.numerics import finite, ops, slicing
+from amp_recipes.numerics.kinds import kind_of
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import is_distributed
 from amp_recipes.torch_hooks import private_autograd, private_fsdp
@@ -282,6 +283,7 @@ def _merge(first: Taint, second: Taint) -> Taint:
 
 def _overlap(held: Tensor, tensor: Tensor) -> bool:
     """Whether ``tensor`` begins within the memory of ``held``, which may be one slice of a larger storage."""
-    if not finite.is_dense(held := private_fsdp.local_shard(held)) or held.numel() == 0:
+    values = kind_of(held).checked(held)
+    if values is None or values.numel() == 0:
         return False
-    return 0 <= tensor.data_ptr() - held.data_ptr() < slicing.extent(held) * held.element_size()
+    return 0 <= tensor.data_ptr() - values.data_ptr() < slicing.extent(values) * values.element_size()

@@ -125,7 +125,7 @@ class Tracer(private_ops.OpObserver):
         if ops.is_attention(name):
             unread += [call.named[key] for key in _LOGSUMEXP if key in call.named]
         reads = Counter(map(id, arguments)) - Counter(map(id, unread))  # `exp(x, out=x)` does read its x
-        call.inputs = [t for t in arguments if t.is_floating_point() and id(t) in reads]
+        call.inputs = [t for t in arguments if t.is_floating_point() and id(t) in reads and t is not call.packed]
         if written:
             with private_ops.without_modes():
                 _memory_permitting(call.before_writing, written)

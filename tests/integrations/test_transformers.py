@@ -346,14 +346,6 @@ def test_a_closed_guard_leaves_a_trainer_that_works(trainer_of):
     assert trainer.train().training_loss < first and not logged(trainer, "amp/nonfinite_events")
 
 
-@pytest.mark.parametrize("layer", ["Linear4bit", "Linear8bitLt"])
-def test_a_bitsandbytes_layer_is_refused_by_name(trainer_of, layer):
-    bitsandbytes, model = pytest.importorskip("bitsandbytes"), llama()
-    model.model.layers[0].mlp.up_proj = getattr(bitsandbytes.nn, layer)(16, 32, bias=False)
-    with pytest.raises(ValueError, match=r"bitsandbytes.*layers\.0\.mlp\.up_proj"):
-        attach(trainer_of(model, texts()))
-
-
 @pytest.mark.parametrize(
     ("argument", "value", "name"),
     [("deepspeed", "zero.json", "DeepSpeed"), ("fsdp", True, "FSDP"), ("_n_gpu", 2, "nn.DataParallel")],

@@ -13,8 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 
-from amp_recipes import AmpGuard, Guard, diagnose, keep_in_fp32
-from tests import toys
+from amp_recipes import diagnose
 from tests.loop.loops import BF16, FP16, batches, guarded, mlp, overflowing_mlp, passes, sgd, train
 from tests.toys import DEVICE, Apply, assert_same_state
 
@@ -196,21 +195,3 @@ def test_a_copy_of_a_watched_average_has_plain_parameters():
         train(guard, net, batches(5, dtype=BF16))
         assert {type(weight) for weight in model.parameters()} != {nn.Parameter}  # the watch is on
         assert {type(weight) for weight in copy.deepcopy(model).parameters()} == {nn.Parameter}
-
-
-WAYS_IN = {
-    "Guard": Guard,
-    "callback": lambda model: toys.fit(toys.Toy(model, toys.regression(1)), AmpGuard()),
-    "diagnose": lambda model: diagnose(model, lambda: None),
-    "keep_in_fp32": lambda model: keep_in_fp32(model, ["0"]),
-}
-
-
-@pytest.mark.parametrize("way", WAYS_IN)
-def test_a_simulated_quantized_weight_is_refused_and_keeps_its_bytes(way):
-    packed = type("Params4bit", (nn.Parameter,), {"__module__": "bitsandbytes.nn.modules"})
-    model = toys.mlp()
-    model[0].weight = packed(model[0].weight.detach().bfloat16(), requires_grad=False)
-    with pytest.raises(ValueError, match=r"bitsandbytes.*0\.weight is a Params4bit"):
-        WAYS_IN[way](model)
-    assert model[0].weight.dtype == BF16

@@ -13,13 +13,16 @@ from torch.optim.swa_utils import AveragedModel
 from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.private import averaged_model, guard_average_transfers
 from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.kinds import QUANTIZED
 from amp_recipes.precision.masters.masters import Masters, slots_in
 from amp_recipes.torch_hooks.patching import patch
 
 
 def widen_averaged_models(trainer: Trainer) -> None:
     for average in map(averaged_model, trainer.callbacks):  # type: ignore[attr-defined]
-        if average is not None and any(weight.dtype in HALF_DTYPES for weight in average.parameters()):
+        if average is None or any(map(QUANTIZED.claims, average.parameters())):
+            continue
+        if any(weight.dtype in HALF_DTYPES for weight in average.parameters()):
             average.float()
 
 

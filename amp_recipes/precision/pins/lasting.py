@@ -13,7 +13,7 @@ from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
 from amp_recipes.numerics.module_tree import ModuleChoice, ModuleTree, Scope, is_within, merge_pins, without_fabric
 from amp_recipes.precision.masters.masters import Masters, slots_in
 from amp_recipes.precision.pins.modes import PinMode, mode_of, pins_of
-from amp_recipes.precision.pins.pins import Pins, first_quantized
+from amp_recipes.precision.pins.pins import Pins
 from amp_recipes.precision.pins.pipelines import parts_of
 from amp_recipes.precision.pins.weights import NORMS, forget_dtypes, narrow_for_good
 from amp_recipes.precision.pins.wrapped_classes import set_mode, wrapped_class
@@ -48,18 +48,13 @@ def keep_in_fp32(model: Model, modules: ModuleChoice) -> Model:
             ``"all"``, which a list implies, covers the children too.
 
     Raises:
-        ValueError: A path matches no module, or a quantized one. The model is then unchanged.
+        ValueError: A path matches no module. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"keep_in_fp32 takes a torch.nn.Module as its first argument; got a {type(model).__name__}.")
     tree = ModuleTree(without_fabric(model))
     pins = _with_whole_adapted_layers(tree, tree.resolve(modules))
-    for path, scope in pins.items():
-        if found := first_quantized(tree.modules[path].named_parameters(path, recurse=scope == "all")):
-            raise ValueError(
-                f"keep_in_fp32 cannot pin bitsandbytes' 8-bit and 4-bit layers: {found}, which cannot move to fp32. "
-                "Pin other modules, or load this one in half precision."
-            )
+    for path in pins:
         if isinstance(tree.modules[path], torch.jit.ScriptModule):
             name = repr(path) if path else "The model"
             warnings.warn(

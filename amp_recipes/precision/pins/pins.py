@@ -1,6 +1,6 @@
 """Which modules of a model run in fp32, and what that asks of the modules around them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -18,14 +18,6 @@ from amp_recipes.precision.pins.tf32 import without_tf32
 from amp_recipes.precision.pins.weights import NORMS
 from amp_recipes.precision.pins.wrapped_classes import replaced_methods, set_mode
 from amp_recipes.torch_hooks import private_autograd, private_fsdp
-
-
-def first_quantized(weights: Iterable[tuple[str, Tensor]]) -> str | None:
-    """Name the first of these weights that holds packed bytes, which a cast would take for numbers."""
-    for name, weight in weights:
-        if any(kind.__module__.startswith("bitsandbytes") for kind in type(weight).__mro__):
-            return f"{name} is a {type(weight).__name__}"
-    return None
 
 
 class Pins:
@@ -155,10 +147,8 @@ class Pins:
         """Return the share of the model's weights that the pins, with ``further`` ones, hold in fp32."""
         covered = self._covered(merge_pins(self.mapping, further or {}))
         paths = [path for path in covered if self.tree.companion_of(path) is None]
-        pinned = {id(p): p.numel() for path in paths for p in weights.own_weights(self.tree.modules[path])}
-        if not pinned:
-            return 0.0
-        return sum(pinned.values()) / sum(p.numel() for p in self.tree.root.parameters() if weights.can_pin(p))
+        pinned = weights.count(p for path in paths for p in self.tree.modules[path].parameters(recurse=False))
+        return pinned / weights.count(self.tree.root.parameters()) if pinned else 0.0
 
     def widened(self) -> list[Tensor]:
         """Return the half-precision weights and buffers that are fp32 for now."""
@@ -166,7 +156,7 @@ class Pins:
         return [tensor for tensor in (*self._widened.tensors().values(), *lasting) if is_dense(tensor)]
 
     def own_weights(self, path: str) -> int:
-        return sum(p.numel() for p in weights.own_weights(self.tree.modules[path]))
+        return weights.count(self.tree.modules[path].parameters(recurse=False))
 
     def true_fp32(self, device: str) -> AbstractContextManager[None]:
         """Keep TF32 off if the pins need that. For a backward pass outside :meth:`step_region`."""

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.numerics import sharding
-from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
+from amp_recipes.numerics import kinds
+from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.module_tree import ModuleTree, ancestors
 from amp_recipes.precision.masters.masters import Masters, Slot
 from amp_recipes.precision.pins.modes import mode_of
@@ -95,13 +95,15 @@ def forget_dtypes(module: nn.Module) -> None:
     vars(module).pop(_OWN_DTYPES, None)
 
 
-def can_pin(weight: Tensor) -> bool:
-    return _can_retype(weight) or sharding.is_distributed(weight)
-
-
 def own_weights(module: nn.Module) -> list[Tensor]:
-    """Return the weights that a pin can hold in fp32, without those of the module's children."""
-    return [p for p in private_tensors.own_parameters(module).values() if p is not None and can_pin(p)]
+    """Return the weights whose dtype a pin overrides, without those of the module's children."""
+    return [weight for weight in kinds.telling_weights(module) if kinds.kind_of(weight).can_pin]
+
+
+def count(weights: Iterable[Tensor]) -> int:
+    """Return how many numbers those of ``weights`` that can be pinned stand for. A tied one counts once."""
+    distinct = {id(weight): weight for weight in weights}.values()
+    return sum(kind.size(weight) for weight in distinct if (kind := kinds.kind_of(weight)).can_pin)
 
 
 def half_modules(tree: ModuleTree, gathered: Mapping[str, torch.dtype]) -> dict[str, torch.dtype]:
@@ -125,13 +127,10 @@ def sole_half_dtype(dtypes: set[torch.dtype]) -> torch.dtype | None:
     return next((dtype for dtype in HALF_DTYPES if dtypes == {dtype}), None)
 
 
-def _can_retype(tensor: Tensor) -> bool:
-    """An offloaded weight leaves a meta tensor in its place, in whose dtype accelerate loads it for each call."""
-    return is_dense(tensor) or (tensor.is_meta and type(tensor) in (Tensor, nn.Parameter))
-
-
 def _widenable(module: nn.Module) -> dict[str, Tensor]:
     """Return what a pin widens for as long as it lasts. Sharded weights are widened at each call instead."""
     weights = {} if private_fsdp.is_under_fsdp(module) else private_tensors.own_parameters(module)
     held = {**weights, **private_tensors.own_buffers(module)}
-    return {name: tensor for name, tensor in held.items() if tensor is not None and _can_retype(tensor)}
+    return {
+        name: tensor for name, tensor in held.items() if tensor is not None and kinds.kind_of(tensor).is_widened(tensor)
+    }

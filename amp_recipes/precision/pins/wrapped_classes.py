@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from amp_recipes import _stored
-from amp_recipes.numerics import sharding
+from amp_recipes.numerics import kinds, sharding
 from amp_recipes.precision.pins import derivatives, regions
 from amp_recipes.precision.pins.modes import PinMode, mode_of
 from amp_recipes.precision.pins.pretrained import saving_pins_too
@@ -202,7 +202,8 @@ def wrapped_class(plain: Any, mode: PinMode | None) -> type:
     """Return the subclass of ``plain`` whose instances have ``mode``."""
     kind, weights, on_cast = mode or (None, None, None)
     computes = kind != "holder"
-    methods = {name: getattr(plain, name) for name in _computing_methods(plain) if computes}
+    of_kind = kinds.layer_kind(plain).when_pinned if kind in ("own", "all") else {}
+    methods = {name: of_kind.get(name, getattr(plain, name)) for name in _computing_methods(plain) if computes}
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return *_stored.call_of("blank_module", plain, kind, weights, on_cast is not None), self.__getstate__()
@@ -229,7 +230,7 @@ def wrapped_class(plain: Any, mode: PinMode | None) -> type:
         return on_cast(self, functools.partial(plain._apply, self), *args, **kwargs)
 
     # Lightning asks which steps are overridden, so its own stay as they are.
-    namespace: dict[str, Any] = {
+    namespace: dict[str, Any] = dict(of_kind) | {
         name: _wrap(method)
         for name, method in methods.items()
         if not (method.__module__ or "").startswith(("lightning", "pytorch_lightning"))

@@ -29,7 +29,7 @@ def test_a_strategy_that_shards_or_runs_elsewhere_is_refused(make_guard, name):
 @each_guard
 @pytest.mark.parametrize(
     "name",
-    ["BitsandbytesPrecision", "TransformerEnginePrecision", "XLAPrecision", "DeepSpeedPrecision", "FSDPPrecision"],
+    ["TransformerEnginePrecision", "XLAPrecision", "DeepSpeedPrecision", "FSDPPrecision"],
 )
 def test_a_plugin_with_layers_or_steps_of_its_own_is_refused(make_guard, name):
     trainer = make_trainer(guard := make_guard(), precision="32-true")
