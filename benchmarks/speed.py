@@ -4,6 +4,8 @@
 
 Short runs of each variant take turns in one process: under Lightning with AmpGuard, and in a plain loop with Guard.
 Each figure compares medians with those of the same host, unguarded.
+The guard's own time is that outside forward, backward and the optimizer's arithmetic, less the unguarded host's.
+The set-ups are `32-true` (no-scaler), `16-mixed` (scaler) and `16-true` (masters), where the unguarded run keeps none.
 The guard's figures include its audit, as the extra time of an audited step spread as in a run of 10,000 steps.
 """
 

@@ -1,4 +1,4 @@
-"""Runs the code of the README and the first pages as it is printed, with the names that it leaves to the reader."""
+"""Runs the code of the README and the docs as it is printed, with the names that it leaves to the reader."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -14,9 +15,9 @@ import torch
 import transformers
 from torch import nn
 
-from amp_recipes import remove_pins
+from amp_recipes import CpuFp16, remove_pins
 from tests.hosts.hugging_face import forget_accelerate, make_accelerator
-from tests.toys import Toy, mlp, regression
+from tests.toys import Toy, mlp, overflowing_mlp, regression
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,7 +31,11 @@ def blocks_of(page, language="python"):
 # Unpacking fails when a page gains a block, which then needs its test.
 CALLBACK, WITHOUT_A_GPU = blocks_of("README.md")
 (COMMANDS,) = blocks_of("README.md", "bash")
-TRANSFORMERS, ACCELERATE, FABRIC, PLAIN_LOOP, SAVING = blocks_of("docs/training-loop.md")
+LIGHTNING, SERVED, TRANSFORMERS = blocks_of("docs/trainer.md")
+PLAIN_LOOP, ACCELERATE, FABRIC, SAVING = blocks_of("docs/training-loop.md")
+CURE, SAVED_PINS, BY_HAND = blocks_of("docs/serving.md")
+(DIAGNOSE,) = blocks_of("docs/reference.md")
+(READ_LOG,) = blocks_of("docs/dashboard.md")
 
 
 class Regression(nn.Module):
@@ -63,7 +68,7 @@ def names():
     loader[1][0][0] = torch.nan
     script = {"model": model, "optimizer": optimizer, "loader": loader, "loss_fn": nn.functional.mse_loss}
     script |= {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 10), "start": model.layer.weight.clone()}
-    exec("import torch\nfrom amp_recipes import Guard, attach", script)
+    exec("import torch", script)
     yield script
     if "guard" in script:
         script["guard"].close()
@@ -133,10 +138,12 @@ def test_the_fabric_block(names):
     assert names["scheduler"].last_epoch == 2
 
 
-def test_the_plain_loop(names):
+def test_the_plain_loop_and_its_log(names, capsys):
     exec(PLAIN_LOOP, names)
     assert_trained_past_the_bad_batch(names)
     assert names["scheduler"].last_epoch == 2 and Path("runs/1/incidents.jsonl").exists()
+    exec(READ_LOG, names)
+    assert capsys.readouterr().out == "1 data layer\n"
 
 
 def test_saving_and_resuming(names):
@@ -150,9 +157,46 @@ def test_saving_and_resuming(names):
     assert_trained_past_the_bad_batch(names)
 
 
-def test_how_it_works_gives_its_message_and_ends_in_a_finite_half_model():
-    names, page = {}, "docs/how-it-works.md"
-    exec(compile("\n".join(blocks_of(page)), "train.py", "exec"), names)
-    (incident,) = names["guard"].incidents
-    assert [incident.message.strip()] == [text.strip() for text in blocks_of(page, "text")]
-    assert names["prediction"].isfinite().all() and names["model"][0].weight.dtype == torch.float16
+def test_a_lightning_run_is_cured_and_served_in_half_precision():
+    class MyModule(Toy):
+        def __init__(self):
+            super().__init__(overflowing_mlp(), regression(2))
+
+    def on_a_cpu(*, precision, callbacks):
+        return L.Trainer(accelerator="cpu", plugins=[CpuFp16()], callbacks=callbacks, max_epochs=1, logger=False)
+
+    exec(LIGHTNING + SERVED, names := {"Trainer": on_a_cpu, "MyModule": MyModule, "model": MyModule()})
+    served = names["served"]
+    x = regression()[0][0].half()
+    assert served.net(x).isfinite().all()
+    assert not remove_pins(served).net(x).isfinite().all()
+
+
+def test_the_calls_of_cure_give_finite_results_and_their_pins_can_be_loaded():
+    model = overflowing_mlp().half()
+    model.generate = lambda x, max_new_tokens: model(x).argmax(-1)
+    vae = overflowing_mlp().half()
+    x = regression()[0][0].half()
+
+    def pipe(prompt):
+        return SimpleNamespace(images=[vae(x).nan_to_num(0, 0, 0)])
+
+    assert not pipe("").images[0].any()
+    names = {"pipe": pipe, "model": model, "inputs": {"x": x}, "x": x, "build_model": overflowing_mlp}
+    exec(CURE + SAVED_PINS, names)
+    assert names["image"].all() and names["logits"].isfinite().all()
+    assert names["model"] is not model and names["model"](x).isfinite().all()
+
+
+def test_pinning_by_hand_widens_the_modules_named():
+    model = nn.ModuleDict({"encoder": nn.ModuleDict({"ffn": nn.Linear(2, 2), "attention": nn.Linear(2, 2)})})
+    model["head"] = nn.Linear(2, 2)
+    exec(BY_HAND, {"model": model})
+    wide = [name for name, weight in model.half().named_parameters() if weight.dtype == torch.float32]
+    assert wide == ["encoder.ffn.weight", "encoder.ffn.bias", "head.weight", "head.bias"]
+
+
+def test_the_diagnose_block_explains_an_overflow(names, capsys):
+    x, y = names["loader"][0]
+    exec(DIAGNOSE, names | {"x": 1e6 * x, "y": y})
+    assert "fp16 overflow in layer" in capsys.readouterr().out

@@ -115,7 +115,7 @@ def leads_somewhere(page, link):
 
 
 def test_the_docs_link_to_files_and_headings_that_exist():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text())]
     assert links
     assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []

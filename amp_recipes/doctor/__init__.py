@@ -1,1 +1,1 @@
-"""`amp-recipes doctor`: check half precision, and the guard, on this device. `docs/doctor.md` is its guide."""
+"""`amp-recipes doctor`: check half precision, and the guard, on this device. `docs/devices.md` is its guide."""

@@ -44,7 +44,7 @@ _open: weakref.WeakValueDictionary[int, Guard] = weakref.WeakValueDictionary()  
 
 
 class Guard(ShowsRecord):
-    """Finds, explains and cures non-finite values in a loop of your own. A healthy run is unchanged.
+    """Finds, explains and cures non-finite values in a loop of your own.
 
     Put the forward and backward passes into a function, which may then run more than once for a batch, and use the
     guard's scaler. Make the guard once the model is on its device and in its dtype. Its pins stay on the model.
@@ -68,7 +68,7 @@ class Guard(ShowsRecord):
         []
 
     Args:
-        model: It may be compiled, wrapped in DDP, or sharded by FSDP2. Half-precision weights get fp32 masters.
+        model: It may be compiled, wrapped in DDP, or sharded by FSDP2. Half-precision weights are updated in fp32.
         dtype: What the loop computes in: ``torch.float16``, ``torch.bfloat16`` or ``torch.float32``.
         log_dir: For ``incidents.jsonl``, saved batches and the TensorBoard dashboard.
         options: Those of :class:`AmpGuard`.

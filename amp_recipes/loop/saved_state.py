@@ -1,4 +1,8 @@
-"""What a plain loop saves of its guard: the record, and the fp32 values that loading would round."""
+"""What a plain loop saves of its guard: the record, and the fp32 values that loading would round.
+
+Beside the fields of a `RunState` it stores ``step``, the count of updates; ``masters``, by ``state_dict`` name, or for
+the lean update ``remainders``; and the fp32 ``optimizer_state`` of those weights.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

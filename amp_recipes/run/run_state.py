@@ -1,4 +1,8 @@
-"""What the guard knows about a model beyond one run, and the form in which a checkpoint holds it."""
+"""What the guard knows about a model beyond one run, and the form in which a checkpoint holds it.
+
+Format 3 has `PLAIN_FIELDS`, `HISTORIES`, the latest incidents, their causes and, during a spike, the restore point.
+`_stored.py` upgrades formats 1 and 2.
+"""
 
 import copy
 import weakref

@@ -1,5 +1,16 @@
-"""A simulated accelerator, ``sim:0``, which ``pytest --simulated`` loads. See docs/testing.md.
+"""A simulated accelerator, ``sim:0``, which ``pytest --simulated`` loads.
 
+It is a torch back end on the PrivateUse1 key, whose tensors live in host memory and are computed by CPU kernels. It
+catches mixed devices, and counts memory, launches and waits for the device. It measures no speed. Its behaviour follows
+torch's source, and has not been compared with a GPU's.
+
+As on CUDA: autocast's op lists, a backward pass on the device's thread, a generator of its own, OutOfMemoryError,
+garbage in ``empty``, fused dropout, foreach optimizers, and device-side asserts, though these raise at once.
+
+Not simulated: a second device, collectives, streams, Triton, Inductor, cuDNN, cuBLAS, TF32, sparse tensors, kernels'
+workspaces and fragmentation. Attention builds its full matrix of scores, so it takes more memory than on CUDA.
+
+The first use compiles it with g++ into ``.simulated_cache/``. Without g++ the pass is skipped, or with CI=true fails.
 It can be imported without the device, so that one file can hold tests for both passes.
 """
 

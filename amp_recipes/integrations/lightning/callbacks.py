@@ -1,4 +1,4 @@
-"""The public callbacks. They work alone and together, in any order; `docs/callbacks.md` is their reference."""
+"""The public callbacks. They work alone and together, in any order; `docs/reference.md` is their reference."""
 
 from typing import Any, Literal
 
@@ -26,7 +26,7 @@ class NonFiniteCheck(GuardCallback):
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
         audit_every: Check the first batch, and then one in this many, for results that are finite but wrong; 0 for
             never. By default the gaps widen from 8 batches to 4096, in half precision and where nothing is compiled.
-        on_divergence: What to do once the loss has left its course: report it, stop, or go back to a copy of the
+        on_divergence: What to do once the loss has diverged: report it, stop, or go back to a copy of the
             weights and the optimizer that is kept for this.
         max_rollbacks: How often the run may go back before it stops.
         restore_point_dir: A local directory for that copy. By default it is in host memory, if it fits there.
@@ -67,7 +67,7 @@ class Fp32Fallback(GuardCallback):
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
         audit_every: Check the first batch, and then one in this many, for results that are finite but wrong; 0 for
             never. By default the gaps widen from 8 batches to 4096, in half precision and where nothing is compiled.
-        on_divergence: What to do once the loss has left its course: report it, stop, or go back to a copy of the
+        on_divergence: What to do once the loss has diverged: report it, stop, or go back to a copy of the
             weights and the optimizer that is kept for this.
         max_rollbacks: How often the run may go back before it stops.
         restore_point_dir: A local directory for that copy. By default it is in host memory, if it fits there.
@@ -140,7 +140,7 @@ class MasterWeights(GuardCallback):
 
 
 class AmpGuard(GuardCallback):
-    """Finds, explains and cures non-finite values, in any precision. A healthy run is unchanged.
+    """Finds, explains and cures non-finite values, in any precision.
 
     It is :class:`Fp32Fallback`, :class:`LossScaling` and :class:`MasterWeights` in one, and takes their arguments.
 
@@ -157,7 +157,7 @@ class AmpGuard(GuardCallback):
         replay: If False, no batch ever runs twice, and a failure is neither located nor cured.
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
         audit_every: The batches between two checks for results that are finite but wrong; 0 for none.
-        on_divergence: Whether to report a loss that has left its course, to stop, or to roll back.
+        on_divergence: Whether to report a loss that has diverged, to stop, or to roll back.
         max_rollbacks: How often the run may go back before it stops.
         restore_point_dir: A local directory for the copy that a rollback needs, in the place of host memory.
         fp32_modules: Modules to run in fp32 from the start: paths and globs, or a mapping from path to scope.
