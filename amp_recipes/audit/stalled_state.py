@@ -87,7 +87,7 @@ class StalledState:
                     self._cure(each)
         if self._counted and private_compile.has_compiled_anything():  # another class would have it compiled again
             for each in self._counted:
-                nudges.release(each.tensor)
+                nudges.pause(each.tensor)
 
     def after_batch(self, optimizers: Iterable[Optimizer]) -> Stall | None:
         """A verdict reads from the device."""
@@ -139,14 +139,14 @@ class StalledState:
         age = self._batches - self._start
         if age.bit_count() <= 1:
             for each, tensor in _held_now(self._counted):
+                stamp = nudges.write_count(each.tensor)
                 nudges.release(each.tensor)
                 if tensor is None or not _may_be_nudged(tensor):
                     self._counted.remove(each)
                     continue
-                stamp = private_tensors.write_count([tensor])
                 each.writes += tensor is not each.tensor or each.stamp not in (0, stamp)
                 each.tensor = tensor
-                each.stamp = stamp
+                each.stamp = nudges.write_count(tensor)
             written = [each for each in self._counted if each.writes >= _FEWEST_WRITES]
             self._counted = [each for each in self._counted if each.writes < _FEWEST_WRITES]
             self._begin_trials(written)

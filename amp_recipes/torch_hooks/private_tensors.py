@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 METRIC_INTERNALS = frozenset({"_defaults", "_persistent", "_reductions"})  # torchmetrics' constant tables
+DATA = vars(torch._C.TensorBase)["data"]  # the property, for a subclass that overrides it
 
 
 def largest_magnitudes(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Sequence[Tensor]:
@@ -26,14 +27,9 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 2, dtype=torch.promote_types(tensors[0].dtype, torch.float32))
 
 
-def set_data(tensor: Tensor, value: Tensor) -> None:
-    """``tensor.data = value``, for a subclass that overrides that property."""
-    vars(torch._C.TensorBase)["data"].__set__(tensor, value)
-
-
 def uncounted(tensor: Tensor) -> Tensor:
     """``tensor.data``, for a subclass that overrides that property."""
-    return vars(torch._C.TensorBase)["data"].__get__(tensor)
+    return DATA.__get__(tensor)
 
 
 # A context in which no subclass's `__torch_function__` is called.

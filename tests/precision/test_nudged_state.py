@@ -48,7 +48,7 @@ class Averaged(nn.Module):
         self.average.weight.sub_(1)
 
     def forward(self, x):
-        return self.net(x) - self.average(x)
+        return self.net(x) - x @ self.average.weight.data.T
 
 
 class Router(nn.Module):
@@ -165,6 +165,39 @@ def test_state_that_loses_little_is_left_as_it_is(rule):
     model, guard = averaged(rule)
     assert guard.incidents == []
     assert_same_state(model, averaged(rule, audit_every=0)[0])
+
+
+USES = {
+    "writes through data after autograd has saved it": lambda t: t.data.mul_(0.5).add_(0.5),
+    "prints it": lambda t: f"{t!r} {t * 2}",
+    "formats it": lambda t: f"{t.data if isinstance(t, nn.Parameter) else t:.3f} {t * 2:.3f}",
+    "copies a number into it": lambda t: (t.copy_(0.5), t.copy_(other=torch.tensor(0.25))),
+    "makes a parameter of it": lambda t: isinstance(nn.Parameter(t), nn.Parameter),
+    "gives a list of factors by name": lambda t: torch._foreach_lerp_([t, t], [t * 0, t * 0], weight=[0.5, 0.5]),
+    "uses it under vmap": lambda t: torch.vmap(lambda x: x * t)(t.new_ones(3)),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_code_that_uses_watched_state_runs_as_it_does_unwatched(name):
+    def run(**options):
+        def hook(module, inputs, output):
+            with torch.no_grad():
+                model.shift.fill_(1).mul_(0.5)  # so that it is followed from the fifth step on
+                model.gain.data.mul_(1)
+            output = output * model.gain * model.shift if "autograd" in name else output
+            with torch.no_grad():
+                seen.extend(str(USES[name](state)) for state in (model.gain, model.shift))
+            return output
+
+        model, seen = nn.Linear(4, 4), []
+        model.gain = nn.Parameter(torch.tensor(1.0), requires_grad=False)
+        model.register_buffer("shift", torch.tensor(1.0))
+        model.register_forward_hook(hook)
+        assert train(model, steps=9, **options).incidents == []
+        return seen
+
+    assert run() == run(audit_every=0)
 
 
 def test_without_master_weights_a_stall_is_only_reported():

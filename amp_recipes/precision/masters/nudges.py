@@ -5,7 +5,10 @@ Its arithmetic is then done a second time in fp32. A result carries that exact v
 """
 
 import copy
+import sys
+import traceback
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.precision.masters.masters import Masters, Slot
-from amp_recipes.torch_hooks import private_tensors
+from amp_recipes.torch_hooks import private_ops, private_tensors
 
 _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "lerp", "addcmul", "addcdiv", "clamp", "where"})
 _BY_INDEX = frozenset({"index_add", "scatter_add", "getitem", "setitem"})
@@ -24,6 +27,7 @@ _FOLLOWED = _ARITHMETIC | _BY_INDEX | _CASTS | {"copy"}
 _LARGEST_INDEXED = 2**16  # elements; a larger tensor that is read by index is a cache or a table
 
 _values = WeakIdKeyDictionary()  # by tensor; its aliases, such as `.data`, share the entry
+_counters = WeakIdKeyDictionary()  # likewise: two empty tensors, which count its own writes and those through `.data`
 
 
 class Exact:
@@ -39,7 +43,7 @@ class Exact:
         self._stamp = 0
 
     def is_known(self, tensor: Tensor) -> bool:
-        return self._value is not None and self._stamp == private_tensors.write_count([tensor])
+        return self._value is not None and self._stamp == write_count(tensor)
 
     def read(self, tensor: Tensor) -> Tensor:
         """A new fp32 tensor."""
@@ -51,7 +55,7 @@ class Exact:
 
     def write(self, tensor: Tensor, value: Tensor) -> None:
         self._value = value
-        self._stamp = private_tensors.write_count([tensor])
+        self._stamp = write_count(tensor)
 
 
 class Kept(Exact):
@@ -71,21 +75,14 @@ class Kept(Exact):
         self._masters.nudge(self._tensor, value, self._slot)
 
 
-class _Counted(Tensor):
-    """The usual ``.data`` has a count of writes of its own, which leaves no trace of ``tensor.data.lerp_(...)``."""
+class _Disguised(Tensor):
+    """Is saved, copied and printed as the ordinary tensor that it is to the user."""
 
-    __torch_function__ = nn.Parameter.__torch_function__  # which switches it off
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._ordinary())
 
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, new: Tensor) -> None:
-        private_tensors.set_data(self, new)
-        if self in _values and new in _values and _values[self] is not _values[new]:
-            with private_tensors.without_subclass_overrides():
-                _values[self].write(self, _values[new].read(new))
+    def __format__(self, spec: str) -> str:
+        return format(self._ordinary(), spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._ordinary().__reduce_ex__(protocol)
@@ -95,17 +92,34 @@ class _Counted(Tensor):
 
     def _ordinary(self) -> Tensor:
         with private_tensors.without_subclass_overrides():
-            plain = self.detach()
+            plain = Tensor.detach(self)
         ordinary = nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
         vars(ordinary).update(vars(self))
         return ordinary
 
 
-class _Followed(_Counted):
+class _Counted(_Disguised):
+    __torch_function__ = nn.Parameter.__torch_function__  # which switches it off
+
+    @property
+    def data(self) -> Tensor:
+        return _counted_data(self)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        private_tensors.DATA.__set__(self, new)
+
+    def detach(self) -> Tensor:
+        return _fit_for_parameter(super().detach(), self)
+
+
+class _Followed(_Disguised):
+    """It overrides none of the methods that compute, since compiled code could not call those."""
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with private_tensors.without_subclass_overrides():
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or private_tensors.inside_function_transform():
                 return function(*args, **(kwargs or {}))
             return _call(function, args, kwargs or {})
 
@@ -120,12 +134,19 @@ class _FollowedParameter(_Followed, nn.Parameter):
 
 def can_follow(tensor: object) -> bool:
     """Another library's subclass has behaviour of its own."""
-    return type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, _Counted)
+    return type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, _Disguised)
 
 
 def count_writes(tensor: Tensor) -> None:
-    """Have a write through ``.data`` show in the tensor's count. Its values cannot show one that is rounded away."""
+    """Have a write through ``.data`` show in :func:`write_count`. Values cannot show one that is rounded away."""
     _set_class(tensor, _Counted, _CountedParameter)
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return a number that changes with each write."""
+    if tensor not in _counters:
+        return private_tensors.write_count([tensor])
+    return tensor.data_ptr() + private_tensors.write_count(_counters[tensor])
 
 
 def follow(tensor: Tensor, exact: Exact) -> None:
@@ -138,14 +159,60 @@ def exact_of(tensor: Tensor) -> Exact | None:
     return _values.get(tensor)
 
 
+def pause(tensor: Tensor) -> None:
+    """Give it its ordinary class, but keep its count of writes."""
+    _set_class(tensor, Tensor, nn.Parameter)
+
+
 def release(tensor: Tensor) -> None:
     """Make it an ordinary tensor again."""
-    _set_class(tensor, Tensor, nn.Parameter)
+    pause(tensor)
     _values.pop(tensor, None)
+    _counters.pop(tensor, None)
 
 
 def _set_class(tensor: Tensor, plain: type, parameter: type) -> None:
     tensor.__class__ = parameter if isinstance(tensor, nn.Parameter) else plain
+
+
+def _counted_data(tensor: Tensor) -> Tensor:
+    """Return ``tensor.data``, with one count of writes for all such aliases. Each would have a count of its own.
+
+    It cannot be the tensor's own count, since a backward pass refuses a saved tensor if that has changed.
+    """
+    data = private_tensors.uncounted(tensor)
+    if data.is_inference() or private_tensors.inside_function_transform():
+        return data
+    with private_ops.without_modes(), torch.inference_mode(False):
+        if tensor not in _counters:
+            own = Tensor.detach(tensor)
+            own.data = data.new_empty(0)  # new memory leaves a tensor its count
+            _counters[tensor] = own, own.data
+        alias = _counters[tensor][1].detach()
+        alias.data = data
+    return alias
+
+
+def _fit_for_parameter(detached: Tensor, tensor: Tensor) -> Tensor:
+    """``nn.Parameter(tensor)`` raises unless ``detach`` keeps the class. Other callers get no parameter from it."""
+    callers = islice(traceback.walk_stack(sys._getframe(1)), 4)
+    if any(frame.f_code is nn.Parameter.__new__.__code__ for frame, _ in callers):
+        detached.__class__ = type(tensor)
+    return detached
+
+
+def _followed_like(alias: Tensor, tensor: Tensor) -> Tensor:
+    if tensor in _values:
+        follow(alias, _values[tensor])
+    if tensor in _counters:
+        _counters[alias] = _counters[tensor]
+    return alias
+
+
+def _set_data(tensor: Tensor, new: Tensor) -> None:
+    tensor.data = new
+    if tensor in _values and new in _values and _values[tensor] is not _values[new]:
+        _values[tensor].write(tensor, _values[new].read(new))
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -153,14 +220,21 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
     name = full_name.removeprefix("_foreach_").strip("_")
     if function is F.batch_norm and kwargs["training"] and all(map(exact_of, args[1:3])):
         return _batch_norm(*args, **kwargs)
-    if full_name == "detach" and args[0] in _values:
-        follow(alias := function(*args), _values[args[0]])
-        return alias
+    if function == private_tensors.DATA.__get__:
+        return _followed_like(_counted_data(args[0]), args[0])
+    if function == private_tensors.DATA.__set__:
+        return _set_data(*args)
+    if full_name == "detach" and args:
+        return _fit_for_parameter(_followed_like(function(*args), args[0]), args[0])
     if not args or name not in _FOLLOWED or (name.endswith("item") and args[0].numel() > _LARGEST_INDEXED):
         return function(*args, **kwargs)
     in_place = name == "setitem" or (full_name.endswith("_") and not full_name.endswith("__"))
     if not full_name.startswith("_foreach_"):
         return _twice(function, name, args, kwargs, target=args[0] if in_place else kwargs.get("out"))
+
+    by_tensor = [each for each in kwargs.values() if isinstance(each, list | tuple)]
+    if by_tensor or any(isinstance(each, Tensor) and each.dim() for each in (*args, *kwargs.values())):
+        return function(*args, **kwargs)  # it has a factor for each tensor, in a form that is not cut up below
 
     def on_one(*row: Any, **options: Any) -> Tensor:
         listed = ([item] if isinstance(arg, list | tuple) else item for arg, item in zip(args, row, strict=True))
@@ -178,7 +252,7 @@ def _twice(function: Callable[..., Any], name: str, args: Any, kwargs: dict[str,
         return function(*args, **kwargs)
     if target is None:
         return _carrying(function, name, args, kwargs, [each for each in operands if each in _values])
-    is_plain_copy = name == "copy" and args[1].dtype in HALF_DTYPES and args[1] not in _values
+    is_plain_copy = name == "copy" and all(each.dtype in HALF_DTYPES and each not in _values for each in operands[1:])
     if is_plain_copy or (exact := exact_of(target)) is None:
         return function(*args, **kwargs)
     value = exact.read(target)
