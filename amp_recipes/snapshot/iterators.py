@@ -31,11 +31,24 @@ class RewindableIterator:
         self.items: list[Any] = []
         self.position = 0
         self._states: list[tuple[SavedObjects, RandomState]] = []
+        self._is_released = False
 
     def rewind(self) -> None:
         self.position = 0
         for saved, _ in self._states:
             saved.restore()
+
+    def release(self) -> None:
+        """End the step. It may have put this inside another iterator, which must not pile up the later items."""
+        self._is_released = True
+        self.items = []
+        self._states = []
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __bool__(self) -> bool:
+        return bool(self.source)
 
     def __getattr__(self, name: str) -> Any:
         if name == "source":  # while it is being copied
@@ -46,6 +59,8 @@ class RewindableIterator:
         return self
 
     def __next__(self) -> Any:
+        if self._is_released:
+            return next(self.source)
         if self.position == len(self.items):
             self.items.append(next(self.source))
             saved = SavedObjects()

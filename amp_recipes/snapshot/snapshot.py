@@ -141,6 +141,7 @@ class Snapshot:
         if skipped:
             self.outside.move_on()
         for _, slot, iterator in self._iterators:
+            iterator.release()
             if slot.read() is iterator:
                 slot.write(iterator.source)
         self.outside.release()

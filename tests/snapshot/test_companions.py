@@ -258,6 +258,29 @@ def test_an_iterator_that_the_step_starts_again_loses_no_item():
     assert items == [0, 1, 2, 0, 1, 2, 0] and type(stream) is type(iter(range(3)))
 
 
+def test_a_step_may_ask_for_the_length_and_the_truth_of_an_iterator():
+    def loss(x, y):
+        seen.append((len(stream), bool(numbers), next(numbers)))
+        return F.mse_loss(model(x), y)
+
+    model, stream, numbers, seen = mlp(), iter(torch.utils.data.DataLoader(range(7))), iter(range(7)), []
+    train(model, loss, regression(2)).close()
+    assert seen == [(7, True, 0), (7, True, 1)]
+
+
+def test_an_iterator_that_the_step_puts_inside_another_keeps_no_item_alive():
+    def loss(x, y):
+        nonlocal stream
+        stream = stream or (item for item in source)
+        drawn.append(weakref.ref(next(stream)))
+        return F.mse_loss(model(x), y)
+
+    model, source, stream, drawn = mlp(), map(torch.ones, range(9)), None, []
+    with train(model, loss, regression(4)):
+        gc.collect()
+        assert [item() for item in drawn[:3]] == [None] * 3
+
+
 def test_after_a_skipped_batch_an_iterator_of_the_users_own_goes_on():
     class Stream:
         def __init__(self, items):
