@@ -3,26 +3,45 @@
 from collections.abc import Sequence
 
 from amp_recipes.diagnosis.verdict import Verdict
-from amp_recipes.incident import Action
+from amp_recipes.incident import CALL, Action
 from amp_recipes.precision.pins.whole_numbers import Change
 from amp_recipes.reporting.messages.phrases import describe_pins, listing, percent
 from amp_recipes.run.policy import Facts, Policy, Remedy, patience_for
 
-AUDIT_GAVE_WAY = (
-    "memory was short for the audit, so this batch was not checked for rounding or hidden overflows. "
-    "To turn audits off, set audit_every=0."
-)
+_AUDITS_OFF = "To turn audits off, set audit_every=0."
 UPDATE_IN_FP16 = (
     "The update ran in fp16, where an epsilon such as Adam's 1e-8 is zero. "
     "Add MasterWeights(), or leave master_weights on."
 )
 
 
-def audit_took_long(seconds: float) -> str:
-    return (
-        f"this batch was audited for rounding and hidden overflows, which took {seconds:.0f} s. Few batches are. "
-        "To turn audits off, set audit_every=0."
-    )
+def audit_gave_way(stage: str) -> str:
+    missed = "was not checked for rounding or hidden overflows."
+    if stage == CALL:  # `cure` takes no options
+        return f"memory was short for the audit, so this call {missed}"
+    return f"memory was short for the audit, so this batch {missed} {_AUDITS_OFF}"
+
+
+def audit_took_long(seconds: float, stage: str) -> str:
+    audited = f"was audited for rounding and hidden overflows, which took {seconds:.0f} s."
+    if stage == CALL:
+        return f"this call {audited} Few calls are."
+    return f"this batch {audited} Few batches are. {_AUDITS_OFF}"
+
+
+def replay_left(names: Sequence[str], stage: str, *, replayed: bool) -> str:
+    """Name the state that was not restored, after a failure that had no incident."""
+    if stage == CALL:
+        return f"the call was {'made again' if replayed else 'not made again'}. Not restored: {listing(names)}."
+    outcome = "run again" if replayed else "dropped for its overflow, as by a GradScaler"
+    return f"the batch was {outcome}. {what_was_left(names)}"
+
+
+def replay_repeated(names: Sequence[str], stage: str) -> str:
+    """Name the effects that were repeated by replays that found nothing."""
+    if stage == CALL:
+        return f"the call was checked by making it again, which repeated what it does to {listing(names)}."
+    return f"the batch was checked by a replay. {what_ran_again(names)}"
 
 
 def whole_numbers_changed(change: Change) -> str:

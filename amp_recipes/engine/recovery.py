@@ -13,7 +13,7 @@ from amp_recipes.diagnosis.replay import MemoryShort, agreed, bad_fields, replay
 from amp_recipes.diagnosis.verdict import Verdict
 from amp_recipes.distributed.ranks import CollectiveReached, OutOfStep
 from amp_recipes.engine.divergence_watch import DivergenceWatch
-from amp_recipes.engine.explanations import AUDIT_GAVE_WAY, what_ran_again, what_was_left, whole_numbers_changed
+from amp_recipes.engine.explanations import audit_gave_way, replay_left, replay_repeated, whole_numbers_changed
 from amp_recipes.engine.outliers import judge_rescue
 from amp_recipes.engine.remedies import Decision, Remedies
 from amp_recipes.engine.step import Attempt, Step
@@ -69,8 +69,7 @@ class Recovery:
             self._record.replaying = False
         attempt.error = None  # its traceback leads back to the step
         if left := self._newly_left():
-            outcome = "run again" if self._policy.replay else "dropped for its overflow, as by a GradScaler"
-            self._setup.journal.say(step.number, f"the batch was {outcome}. {what_was_left(left)}")
+            self._setup.journal.say(step.number, replay_left(left, step.work.stage, replayed=self._policy.replay))
         if self._policy.replay and not self._had_incident:
             self._say_what_ran_again()
 
@@ -79,7 +78,7 @@ class Recovery:
         said = self._step.state.companions.said_to_repeat
         if new := [name for name in self._repeated() if name not in said]:
             said.update(new)
-            self._setup.journal.say(self._step.number, f"the batch was checked by a replay. {what_ran_again(new)}")
+            self._setup.journal.say(self._step.number, replay_repeated(new, self._step.work.stage))
 
     def _until_it_ends(self, attempt: Attempt) -> None:
         step = self._step
@@ -159,7 +158,7 @@ class Recovery:
             step.audits.end(None if outcome.out_of_memory else step.current.inspection.tracer, step.pins.mapping)
         step.audit_is_due = False
         if outcome.out_of_memory:
-            self._setup.journal.say(step.number, AUDIT_GAVE_WAY)
+            self._setup.journal.say(step.number, audit_gave_way(step.work.stage))
             return Outcome()
         return replace(outcome, suspects=tuple(s for s in outcome.suspects if s.line not in step.audits.reported))
 

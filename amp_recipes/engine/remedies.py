@@ -159,7 +159,7 @@ class Remedies:
             if verdict.failure.ok and verdict.rounding is None:
                 record.until_audit = 1  # where one overflow hid, the next batch may hide another
         if verdict.memory_was_short and verdict.failure.ok:
-            self._journal.say(step.number, explanations.AUDIT_GAVE_WAY)
+            self._journal.say(step.number, explanations.audit_gave_way(step.work.stage))
 
     def _skip(self, step: Step, verdict: Verdict, *, everywhere: bool) -> None:
         record = self._record

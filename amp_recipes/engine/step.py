@@ -384,7 +384,7 @@ class Step:
 
     def _accept(self, inspection: Inspection) -> None:
         if inspection.tracer is not None and self.audits.is_first_long_one(inspection.tracer):
-            self.setup.journal.say(self.number, audit_took_long(inspection.tracer.seconds))
+            self.setup.journal.say(self.number, audit_took_long(inspection.tracer.seconds, self.work.stage))
         self.counted = len(self.skipping) < self.ranks.size
         if self.auditing and not self.evaluating:
             self.audits.end(inspection.tracer, self.pins.mapping)

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,6 +19,7 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import tensors_in
 from amp_recipes.reporting.reporter import Reporter
 from amp_recipes.run.options import Options
+from amp_recipes.snapshot.holders import GENERATORS
 from amp_recipes.snapshot.random_state import RandomState
 from amp_recipes.snapshot.saved_objects import SavedObjects
 from amp_recipes.torch_hooks import device_asserts, private_modules
@@ -27,7 +27,6 @@ from amp_recipes.torch_hooks import device_asserts, private_modules
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState)
 _OPTIONS = Options(audits=True, may_pin=True, must_cure=True)
 _calls_so_far = WeakIdKeyDictionary()  # by function, or by the object whose method it is
 
@@ -172,7 +171,7 @@ def _bound_to(function: Callable[..., Any]) -> list[Any]:
         return [
             value
             for value in (*variables.nonlocals.values(), *variables.globals.values())
-            if isinstance(value, _GENERATORS)
+            if isinstance(value, GENERATORS)
         ]
     return []
 

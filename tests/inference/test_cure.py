@@ -1,4 +1,5 @@
 import copy
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,9 +8,10 @@ import torch
 from torch import nn
 
 from amp_recipes import NumericsError, cure, load_pins, save_pins
+from amp_recipes.audit import schedule
 from amp_recipes.inference import calls
 from amp_recipes.precision.pins.modes import pins_of
-from tests.toys import DEVICE
+from tests.toys import DEVICE, Apply, is_traced, short_of_memory
 
 
 def network(gain=1e4):
@@ -167,6 +169,31 @@ def test_what_no_pin_cures_is_raised_even_past_the_callers_handler(cause, words)
         cure(predict, x)
     assert raised.value.incident.cause == cause and not pins_of(model)
     assert "step" not in str(raised.value)
+
+
+@pytest.mark.parametrize("notice", ["this call was audited", "memory was short", "repeated what it does to runs"])
+def test_a_notice_speaks_of_the_call(notice, monkeypatch, caplog):
+    def harmless_overflow(x):
+        nonlocal runs
+        runs += 1
+        return (1e5 * x.abs() + 1e5).tanh()
+
+    runs = 0
+    layers = {"memory was short": short_of_memory(is_traced), "repeated what it does to runs": Apply(harmless_overflow)}
+    monkeypatch.setattr(schedule, "_LONG", 0)
+    cure(nn.Sequential(network(1), layers.get(notice, nn.Identity())).half(), sample().half())
+    assert notice in caplog.text
+    assert not any(word in message for message in caplog.messages for word in ("step", "batch", "guard", "="))
+
+
+def test_a_function_that_is_run_again_draws_the_same_from_pythons_generator():
+    def noisy():
+        return (model(sample().half()).abs() * 1e5 + 1e5).log() + rng.random()
+
+    model, rng, twin = network(1).half(), random.Random(0), random.Random(0)
+    cure(noisy)
+    twin.random()
+    assert rng.random() == twin.random()
 
 
 def test_an_ordinary_error_passes_through():
