@@ -16,6 +16,7 @@ from amp_recipes.divergence.storage import NoRoom, Storage, size_in_words
 from amp_recipes.engine.step import Step
 from amp_recipes.run.setup import Setup
 from amp_recipes.torch_hooks.device_asserts import is_lost
+from amp_recipes.torch_hooks.patching import assigned
 from amp_recipes.torch_hooks.process_settings import without_warnings
 
 
@@ -82,11 +83,9 @@ class Rollbacks:
 
     def old_loss(self, step: Step) -> float:
         """The first loss of ``step`` with the restore point's weights, summed over the ranks. It leaves no trace."""
-        was_replaying = self._record.replaying
-        self._record.replaying = True
         try:
             step.begin_trial(Trial(only_loss=True))
-            with self._point.standing_in(self._run()), without_warnings():
+            with assigned(self._record, replaying=True), self._point.standing_in(self._run()), without_warnings():
                 try:
                     step.run_trial()
                 except Exception as error:  # the step that counts will show it, if it is not the old weights' doing
@@ -94,7 +93,6 @@ class Rollbacks:
                         raise
             loss = next(iter(step.current.losses), math.nan)
         finally:
-            self._record.replaying = was_replaying
             step.restore()
         return sum(step.ranks.gather(loss))
 

@@ -7,6 +7,7 @@ from amp_recipes.incident import Cause, NumericsError
 from amp_recipes.run.host import Host
 from amp_recipes.run.journal import Journal
 from amp_recipes.run.setup import Setup
+from amp_recipes.torch_hooks.patching import assigned
 
 _BAD_WEIGHTS = (Cause.STATE, Cause.OPTIMIZER, Cause.DIVERGENCE)
 
@@ -18,18 +19,15 @@ def save_before_stop(setup: Setup, error: NumericsError, save: Callable[[], str 
     weights_are_bad = incident.cause in _BAD_WEIGHTS or record.ruined_by is not None or record.course.diverging
     if weights_are_bad or not setup.host.step:
         return
-    skipped_in_a_row = record.skipped_in_a_row
-    record.begin_run(setup.state.tree.root)  # or the resumed run would be out of patience at once
     try:
-        path = save()
+        with assigned(record, skipped_in_a_row={}):  # or the resumed run would be out of patience at once
+            path = save()
     except Exception as failure:  # the stop is the error to raise
         sentence = f"The weights could not be saved: {type(failure).__name__}: {failure}"
     else:
         if path is None:
             return
         sentence = f"The weights from before the stop are saved in {path}."
-    finally:
-        record.skipped_in_a_row = skipped_in_a_row
     setup.journal.say(incident.step, sentence)
     error.incident = replace(incident, message=f"{incident.message}\n  {sentence}")
     error.args = (error.incident,)

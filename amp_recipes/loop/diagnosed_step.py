@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from amp_recipes.numerics.autograd_graph import nodes_behind
 from amp_recipes.numerics.nested import floats_in, named_tensors, tensors_in
 from amp_recipes.torch_hooks import private_autograd
 from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides
+from amp_recipes.torch_hooks.patching import assigned
 from amp_recipes.torch_hooks.private_autograd import BackwardCall
 
 
@@ -113,13 +114,8 @@ _this_thread = _ThisThread()
 @contextmanager
 def _without_scaling_or_update() -> Iterator[None]:
     """An overflow at a GradScaler's first scales is no fault, and an update could not be undone."""
-    outer = _this_thread.diagnoses
-    with _SCALER_METHODS, before_steps_of_this_thread(_refuse_update):
-        _this_thread.diagnoses = True
-        try:
-            yield
-        finally:
-            _this_thread.diagnoses = outer
+    with _SCALER_METHODS, before_steps_of_this_thread(_refuse_update), assigned(_this_thread, diagnoses=True):
+        yield
 
 
 def _refuse_update(*_: Any, **__: Any) -> NoReturn:
@@ -129,8 +125,7 @@ def _refuse_update(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-@contextmanager
-def _replaced_while_diagnosing(name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def _replaced_while_diagnosing(name: str, replacement: Callable[..., Any]) -> AbstractContextManager[None]:
     """Replace a method of every GradScaler, for the threads that diagnose."""
     original = vars(GradScaler)[name]
 
@@ -138,11 +133,7 @@ def _replaced_while_diagnosing(name: str, replacement: Callable[..., Any]) -> It
     def method(*args: Any, **kwargs: Any) -> Any:
         return (replacement if _this_thread.diagnoses else original)(*args, **kwargs)
 
-    setattr(GradScaler, name, method)
-    try:
-        yield
-    finally:
-        setattr(GradScaler, name, original)
+    return assigned(GradScaler, **{name: method})
 
 
 _SCALER_METHODS = SharedOverrides(

@@ -115,8 +115,7 @@ class Loop:
     def region(self) -> AbstractContextManager[None]:
         """What the pins and the masters need around the user's code, inside its autocast."""
         precision = self._session.precision
-        is_needed = precision.brings_autocast or precision.pins.any or precision.batch_cast.is_wide
-        return self._region() if is_needed else nullcontext()
+        return self._region() if precision.meets_fp32 or precision.pins.any else nullcontext()
 
     def has_checked(self, gradients: list[Tensor]) -> bool:
         """Whether they are still as they passed the latest batch's check."""
@@ -148,12 +147,11 @@ class Loop:
 
     @contextmanager
     def _region(self) -> Iterator[None]:
-        brings_autocast = self._session.precision.brings_autocast
-        pins = self._session.precision.pins
-        meets_fp32 = brings_autocast or self._session.precision.batch_cast.is_wide
+        precision = self._session.precision
+        pins = precision.pins
         with ExitStack() as stack:
-            stack.enter_context(pins.step_region(self._device.type, half_weights=meets_fp32))
-            if brings_autocast:  # which is for the forward passes
+            stack.enter_context(pins.step_region(self._device.type, half_weights=precision.meets_fp32))
+            if precision.brings_autocast:  # which is for the forward passes
                 stack.enter_context(private_autograd.around_backward(regions.without_autocast))
             if "" in pins.mapping:
                 stack.enter_context(regions.fp32_region(pins.mapping[""]))

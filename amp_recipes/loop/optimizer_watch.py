@@ -12,10 +12,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from amp_recipes.loop.scaler import GuardScaler
 from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides
+from amp_recipes.torch_hooks.patching import assigned
 
 _scalers: weakref.WeakSet[GuardScaler] = weakref.WeakSet()
 _scalers_lock = threading.RLock()
-_this_thread = threading.local()  # .before_step: see `before_steps_of_this_thread`
+
+
+class _ThisThread(threading.local):
+    before_step: Callable[[], Any] | None = None
+
+
+_this_thread = _ThisThread()
 
 
 def watch_optimizers(stack: ExitStack, scaler: GuardScaler) -> None:
@@ -28,13 +35,8 @@ def watch_optimizers(stack: ExitStack, scaler: GuardScaler) -> None:
 @contextmanager
 def before_steps_of_this_thread(hook: Callable[[], Any]) -> Iterator[None]:
     """Call ``hook`` before any optimizer steps in this thread."""
-    outer = getattr(_this_thread, "before_step", None)
-    with _HOOKS:
-        _this_thread.before_step = hook
-        try:
-            yield
-        finally:
-            _this_thread.before_step = outer
+    with _HOOKS, assigned(_this_thread, before_step=hook):
+        yield
 
 
 def _open_scalers() -> list[GuardScaler]:
@@ -43,7 +45,7 @@ def _open_scalers() -> list[GuardScaler]:
 
 
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if (hook := getattr(_this_thread, "before_step", None)) is not None:
+    if (hook := _this_thread.before_step) is not None:
         hook()
     for scaler in _open_scalers():
         scaler.before_direct_step(optimizer, has_closure=any(map(callable, (*args[1:], *kwargs.values()))))

@@ -4,8 +4,8 @@ Beside the fields of a `RunState` it stores ``step``, the count of updates; ``ma
 the lean update ``remainders``; and the fp32 ``optimizer_state`` of those weights.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,6 +19,7 @@ from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
 from amp_recipes.precision.masters.optimizer_state import restore_wide
 from amp_recipes.run.host import PlainHost
 from amp_recipes.run.state_format import checked_record
+from amp_recipes.torch_hooks.patching import assigned
 
 
 class SavedState:
@@ -44,14 +45,9 @@ class SavedState:
         further = {"step": self._host.step, **masters, "optimizer_state": {**wide, **self._loaded}}
         return {**self._session.state_dict(), **further}
 
-    @contextmanager
-    def without_optimizer_state(self) -> Iterator[None]:
+    def without_optimizer_state(self) -> AbstractContextManager[None]:
         """For a host that stores the optimizers in other files, and loads them whole."""
-        self._with_optimizer_state = False
-        try:
-            yield
-        finally:
-            self._with_optimizer_state = True
+        return assigned(self, _with_optimizer_state=False)
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._loop.refuse_if_closed()

@@ -110,6 +110,11 @@ class Precision:
         return self._record.fp32_fields
 
     @property
+    def meets_fp32(self) -> bool:
+        """Whether fp32 values meet the half-precision weights in this step, even without a pin."""
+        return self.brings_autocast or self.batch_cast.is_wide
+
+    @property
     def sums_in_fp32(self) -> bool:
         """Whether half-precision gradients are accumulated in fp32, which takes more than their size again."""
         is_short = self._record.masters.lean and self.scale is None and self.accumulated < _SHORT_SUM

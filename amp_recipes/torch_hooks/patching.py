@@ -1,9 +1,22 @@
-"""Replace a method on one object, until an `ExitStack` closes."""
+"""Replace an attribute or a method of one object for a while."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+
+
+@contextmanager
+def assigned(target: Any, /, **values: Any) -> Iterator[None]:
+    """Give attributes of ``target`` these ``values``, and afterwards those that they had."""
+    before = {name: getattr(target, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(target, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(target, name, value)
 
 
 def patch(stack: ExitStack, target: Any, name: str, replacement: Callable[..., Any]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides
+from amp_recipes.torch_hooks.patching import assigned
 
 BACKWARD_ENTRY = "_engine_run_backward"  # the Python frame in which every backward pass starts
 
@@ -118,14 +119,9 @@ def _intercept(original: Callable[..., Any], roots: Any, gradients: Any, *args: 
     return run()
 
 
-@contextmanager
-def _replaced_entry() -> Iterator[None]:
+def _replaced_entry() -> AbstractContextManager[None]:
     original = getattr(torch.autograd, BACKWARD_ENTRY)
-    setattr(torch.autograd, BACKWARD_ENTRY, functools.partial(_intercept, original))
-    try:
-        yield
-    finally:
-        setattr(torch.autograd, BACKWARD_ENTRY, original)
+    return assigned(torch.autograd, **{BACKWARD_ENTRY: functools.partial(_intercept, original)})
 
 
 def _handing_on(handlers: tuple[BackwardHandler, ...], run: Callable[[], Any]) -> Any:

@@ -5,7 +5,7 @@ It does not import Dynamo, so a program that calls no module pays nothing for it
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from torch._C._dynamo import eval_frame
 
 from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides
+from amp_recipes.torch_hooks.patching import assigned
 
 CallHandler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -31,13 +32,8 @@ _RECORDING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatch
 @contextmanager
 def intercepting_calls(handler: CallHandler) -> Iterator[None]:
     """Have ``handler`` take the place of this thread's outermost module calls. It makes them by :func:`call_module`."""
-    outer = _this_thread.handler
-    with _ENTRY, inner_calls(False):
-        _this_thread.handler = handler
-        try:
-            yield
-        finally:
-            _this_thread.handler = outer
+    with _ENTRY, assigned(_this_thread, handler=handler, inside=False):
+        yield
 
 
 @contextmanager
@@ -51,15 +47,9 @@ def intercepting_all_threads(handler: CallHandler) -> Iterator[None]:
             _of_process.remove(handler)
 
 
-@contextmanager
-def inner_calls(inside: bool) -> Iterator[None]:
+def inner_calls(inside: bool) -> AbstractContextManager[None]:
     """Say whether this thread's next module calls lie inside another one, and so go to no handler."""
-    before = _this_thread.inside
-    _this_thread.inside = inside
-    try:
-        yield
-    finally:
-        _this_thread.inside = before
+    return assigned(_this_thread, inside=inside)
 
 
 def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -92,17 +82,11 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return handler(module, args, kwargs)
 
 
-@contextmanager
-def _replaced_call() -> Iterator[None]:
+def _replaced_call() -> AbstractContextManager[None]:
     # Like torch's own `__call__`, ours is no frame to compile: all models would share its few cache entries.
     actions = eval_frame._FrameAction
     eval_frame.set_code_exec_strategy(_call.__code__, eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
-    before = nn.Module.__call__
-    nn.Module.__call__ = _call  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        nn.Module.__call__ = before  # type: ignore[method-assign]
+    return assigned(nn.Module, __call__=_call)
 
 
 _ENTRY = SharedOverrides(lambda: [_replaced_call()])

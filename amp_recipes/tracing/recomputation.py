@@ -13,6 +13,7 @@ from torch import Tensor
 from amp_recipes.numerics import finite, ops, slicing
 from amp_recipes.numerics.ops import Call
 from amp_recipes.snapshot.random_state import RandomState
+from amp_recipes.torch_hooks.patching import assigned
 from amp_recipes.tracing.op_axes import SUMMED, Cutter
 from amp_recipes.tracing.origin import Origin, Site
 
@@ -187,11 +188,9 @@ def run_wider(call: Call, named: dict[str, Any]) -> list[Any]:
         named = named | {"half_to_float": False}
     if not torch.backends.cudnn.benchmark:
         return call.run(named)
-    try:
-        torch.backends.cudnn.benchmark = False  # its search for a new shape's best kernel takes all the free memory
+    # Its search for a new shape's best kernel takes all the free memory.
+    with assigned(torch.backends.cudnn, benchmark=False):
         return call.run(named)
-    finally:
-        torch.backends.cudnn.benchmark = True
 
 
 def _nonzero_share(values: Tensor) -> float:

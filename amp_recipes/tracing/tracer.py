@@ -15,6 +15,7 @@ from torch import Tensor
 from amp_recipes.numerics import finite, ops
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.torch_hooks import private_autograd, private_fsdp, private_ops
+from amp_recipes.torch_hooks.patching import assigned
 from amp_recipes.tracing.budget import Budget
 from amp_recipes.tracing.meter import Meter
 from amp_recipes.tracing.origin import Site
@@ -75,14 +76,8 @@ class Tracer(private_ops.OpObserver):
         self._paused = False
         self.saw_graph = False
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was = self._paused
-        self._paused = True
-        try:
-            yield
-        finally:
-            self._paused = was
+    def paused(self) -> AbstractContextManager[None]:
+        return assigned(self, _paused=True)
 
     def watching_modules(self) -> AbstractContextManager[None]:
         """Also look at what modules take and return, which tells in which of them an unseen kernel ran."""

@@ -1,7 +1,7 @@
 """Under manual optimization, the user's own calls of the scaler and of unwrapped optimizers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -15,7 +15,7 @@ from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.optimizer import OptimizerSteps, Route, do_nothing
 from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.snapshot.gradients import parameters_of
-from amp_recipes.torch_hooks.patching import patch
+from amp_recipes.torch_hooks.patching import assigned, patch
 
 
 class ByHand:
@@ -47,14 +47,9 @@ class ByHand:
                 _patch_step(stack, optimizer, self._step)
             yield
 
-    @contextmanager
-    def manual_backward(self) -> Iterator[None]:
+    def manual_backward(self) -> AbstractContextManager[None]:
         """Around Lightning's own backward pass, whose call of the scaler is not the user's."""
-        self._in_manual_backward = True
-        try:
-            yield
-        finally:
-            self._in_manual_backward = False
+        return assigned(self, _in_manual_backward=True)
 
     def end_abandoned_step(self) -> None:
         """An exception may have come between the user's ``scaler.step`` and ``scaler.update``."""
@@ -146,7 +141,7 @@ class ByHand:
 
     def _may_count(self) -> bool:
         step = self._session.current
-        return step is None or (step.may_count)
+        return step is None or step.may_count
 
 
 def _patch_step(stack: ExitStack, optimizer: Optimizer, replacement: Callable[..., Any]) -> None:

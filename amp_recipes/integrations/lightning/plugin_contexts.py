@@ -17,8 +17,7 @@ class PluginContexts:
         self._device = device.type
 
     def step_context(self, original: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
-        half_weights = self._precision.brings_autocast or self._precision.batch_cast.is_wide
-        return self._with_pins(original, half_weights) if half_weights or self._precision.pins.any else original()
+        return self._with_pins(original) if self._precision.meets_fp32 or self._precision.pins.any else original()
 
     def backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Automatic optimization calls it outside the step's context."""
@@ -30,6 +29,6 @@ class PluginContexts:
         return self._precision.batch_cast.convert(original, batch, self._precision.fp32_fields)
 
     @contextmanager
-    def _with_pins(self, original: Callable[[], AbstractContextManager[None]], half_weights: bool) -> Iterator[None]:
-        with original(), self._precision.pins.step_region(self._device, half_weights=half_weights):
+    def _with_pins(self, original: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        with original(), self._precision.pins.step_region(self._device, half_weights=self._precision.meets_fp32):
             yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from amp_recipes.integrations.lightning.package import classes
-from amp_recipes.torch_hooks.patching import patch
+from amp_recipes.torch_hooks.patching import assigned, patch
 
 # Attributes of a LightningModule that no step changes, or that must not be rolled back.
 MODULE_CONSTANTS = frozenset(
@@ -195,16 +195,8 @@ class LogCall:
             results.batch_size = extract_batch_size(results.batch)  # the step may yet pop from the batch
 
     def send(self) -> None:
-        log = type(self._results).log
-        if isinstance(self.value, Tensor):
-            log(self._results, self._hook, self.name, self.value, **self._options)
-            return
-        latest = self.value._forward_cache
-        self.value._forward_cache = self._step_value
-        try:
-            log(self._results, self._hook, self.name, self.value, **self._options)
-        finally:
-            self.value._forward_cache = latest
+        with nullcontext() if isinstance(self.value, Tensor) else assigned(self.value, _forward_cache=self._step_value):
+            type(self._results).log(self._results, self._hook, self.name, self.value, **self._options)
 
     def send_without_weight(self) -> None:
         """Show the value for this step, and join the ranks' reduction of it, but leave the epoch's value alone."""

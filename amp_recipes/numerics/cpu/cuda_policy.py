@@ -22,6 +22,7 @@ from amp_recipes.torch_hooks.kernel_overrides import (
     find_op,
     replace_kernels,
 )
+from amp_recipes.torch_hooks.patching import assigned
 
 
 def _names(text: str, namespace: str = "aten") -> tuple[str, ...]:
@@ -198,8 +199,7 @@ def _casts(name: str, autocast: DispatchKey) -> bool:
     return op is not None and op.has_kernel_for_dispatch_key(autocast)
 
 
-@contextmanager
-def _no_fused_attention() -> Iterator[None]:
+def _no_fused_attention() -> AbstractContextManager[None]:
     # nn.MultiheadAttention and nn.TransformerEncoder leave their fused path under CUDA's autocast, but not the CPU's.
     mha: Any = torch.backends.mha
     original = mha.get_fastpath_enabled
@@ -213,11 +213,7 @@ def _no_fused_attention() -> Iterator[None]:
             return may_fuse()
         return True
 
-    mha.get_fastpath_enabled = get_fastpath_enabled  # the switch itself is the whole process's
-    try:
-        yield
-    finally:
-        mha.get_fastpath_enabled = original
+    return assigned(mha, get_fastpath_enabled=get_fastpath_enabled)  # the switch itself is the whole process's
 
 
 @contextmanager

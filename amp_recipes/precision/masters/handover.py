@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from amp_recipes.numerics import foreach
+from amp_recipes.precision.masters.pieces import Layout
 from amp_recipes.snapshot.gradients import attach_gradient
 from amp_recipes.torch_hooks import private_tensors
-
-_ALIGNMENT = 64  # elements; a kernel takes a slower way through a tensor that starts elsewhere
 
 
 class Block:
@@ -26,13 +25,10 @@ class Block:
     def __init__(self, weights: list[Tensor], masters: Mapping[Any, Tensor], value: Callable[[Tensor], Tensor]) -> None:
         self.weights = weights
         self.keys = frozenset(map(id, weights))
-        self._places = []
-        self._size = 0
-        for weight in weights:
-            self._places.append((weight.shape, weight.stride(), self._size))
-            self._size += weight.numel() + -weight.numel() % _ALIGNMENT
-        memory = torch.zeros(self._size, dtype=torch.float32, device=weights[0].device)
-        for weight, view in zip(weights, self._views(memory), strict=True):
+        self._places = Layout(weights, keep_strides=True)
+        row = self._places.new_row()
+        row.memory.zero_()  # the gaps between the masters are compared too
+        for weight, view in zip(weights, row.views, strict=True):
             masters[id(weight)].data = view.copy_(value(weight))
         self._layout = self._layout_of(masters)
 
@@ -43,14 +39,11 @@ class Block:
     def follow(self, masters: Mapping[Any, Tensor], free: Callable[[Iterable[Tensor]], None]) -> None:
         """Where a weight is not its master rounded, overwrite the master. The weights go to ``free`` once read."""
         dtype = self.weights[0].dtype
-        exact = masters[id(self.weights[0])].data.as_strided((self._size,), (1,), 0)
+        exact = masters[id(self.weights[0])].data.as_strided((self._places.size,), (1,), 0)
         held = torch.empty_like(exact)
-        private_tensors.copy_all(self._views(held), [weight.data for weight in self.weights])
+        private_tensors.copy_all(self._places.row_in(held).views, [weight.data for weight in self.weights])
         free(self.weights)
         torch.where(exact.to(dtype) == held, exact, held, out=exact)
-
-    def _views(self, memory: Tensor) -> list[Tensor]:
-        return [memory.as_strided(*place) for place in self._places]
 
     def _layout_of(self, masters: Mapping[Any, Tensor]) -> list[Any]:
         pairs = ((weight, masters[id(weight)]) for weight in self.weights)

@@ -22,6 +22,7 @@ from amp_recipes.precision.masters.pieces import Layout, Piece, Row
 from amp_recipes.precision.pins import regions
 from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of
 from amp_recipes.torch_hooks import private_training
+from amp_recipes.torch_hooks.patching import assigned
 from amp_recipes.torch_hooks.private_fsdp import local_shard
 
 State = dict[str, Any]
@@ -80,7 +81,7 @@ def stepping(optimizer: Optimizer, masters: Masters, count_update: Callable[[], 
             loss = None if closure is None else closure()
         with torch.no_grad(), regions.without_autocast():  # a step may call the optimizer inside its autocast
             _Update(optimizer, masters, count_update()).run()
-        emptied.enter_context(_holding(optimizer, [], optimizer.state))
+        emptied.enter_context(assigned(optimizer, param_groups=[]))
         return args[:1], {"closure": lambda: loss}
 
     with (
@@ -213,7 +214,8 @@ class _Update:
                 if by_place:  # it looks up a weight's own settings by its place, and passes over one with no gradient
                     members += [torch.empty(0)] * (index - len(members))
                 members.append(stand_in)
-            with _holding(optimizer, [group for group in groups if by_place or group["params"]], state):
+            groups = [group for group in groups if by_place or group["params"]]
+            with assigned(optimizer, param_groups=groups, state=state):
                 private_training.step_without_hooks(optimizer)
 
     def _shown(self, view: Tensor, piece: Piece) -> Tensor:
@@ -228,19 +230,6 @@ class _Update:
         if self._needs is _Needs.TENSOR_AND_OWN_STATE or not isinstance(value, Tensor):
             return False
         return value.dim() > 0 and value.shape == weight.shape
-
-
-@contextmanager
-def _holding(optimizer: Any, groups: list[dict[str, Any]], state: Mapping[Tensor, State]) -> Iterator[None]:
-    own_groups = optimizer.param_groups
-    own_state = optimizer.state
-    optimizer.param_groups = groups
-    optimizer.state = state
-    try:
-        yield
-    finally:
-        optimizer.param_groups = own_groups
-        optimizer.state = own_state
 
 
 def _name_of_step(optimizer: Optimizer) -> str:

@@ -105,15 +105,15 @@ class Layout:
     def __init__(self, tensors: Sequence[Tensor], *, keep_strides: bool) -> None:
         self._device = tensors[0].device
         self._places = []
-        self._size = 0
+        self.size = 0
         for tensor in tensors:
             keeps = tensor.is_contiguous() or (keep_strides and is_packed(tensor))
             strides = tensor.stride() if keeps else torch.empty(tensor.shape, device="meta").stride()
-            self._places.append((tensor.shape, strides, self._size))
-            self._size += _aligned(tensor.numel())
+            self._places.append((tensor.shape, strides, self.size))
+            self.size += _aligned(tensor.numel())
 
     def new_row(self) -> Row:
-        return self.row_in(torch.empty(self._size, dtype=torch.float32, device=self._device))
+        return self.row_in(torch.empty(self.size, dtype=torch.float32, device=self._device))
 
     def row_in(self, memory: Tensor) -> Row:
         return Row(memory, [memory.as_strided(*place) for place in self._places])

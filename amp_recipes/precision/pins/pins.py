@@ -18,6 +18,7 @@ from amp_recipes.precision.pins.tf32 import without_tf32
 from amp_recipes.precision.pins.weights import NORMS
 from amp_recipes.precision.pins.wrapped_classes import replaced_methods, set_mode
 from amp_recipes.torch_hooks import private_autograd, private_fsdp
+from amp_recipes.torch_hooks.patching import assigned
 
 
 class Pins:
@@ -134,13 +135,11 @@ class Pins:
     @contextmanager
     def trying(self, further: Mapping[str, Scope], *, keeps_tf32: bool = False) -> Iterator[None]:
         kept = self.mapping
-        kept_tf32 = self.keeps_tf32
         try:
-            self.keeps_tf32 = keeps_tf32
             self.apply(merge_pins(kept, further))
-            yield
+            with assigned(self, keeps_tf32=keeps_tf32):
+                yield
         finally:
-            self.keeps_tf32 = kept_tf32
             self.apply(kept)
 
     def share(self, further: Mapping[str, Scope] | None = None) -> float:
