@@ -24,9 +24,10 @@ from amp_recipes.precision.pins.pins import Pins
 from amp_recipes.snapshot.saved_objects import SavedObjects
 from amp_recipes.torch_hooks import private_ddp
 from amp_recipes.torch_hooks.patching import patch
+from amp_recipes.torch_hooks.private_compile import never_compiled
 
 
-@torch.compiler.disable
+@never_compiled
 def _note_call(wrapper: DistributedDataParallel, _: Any) -> None:
     if dist.is_initialized():
         roll_call().note_joinable({"buckets": torch.is_grad_enabled(), "buffers": wrapper.will_sync_module_buffers()})

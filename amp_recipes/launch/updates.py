@@ -28,6 +28,7 @@ from amp_recipes.run.options import Options
 from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of
 from amp_recipes.snapshot.saved_objects import SavedObjects
 from amp_recipes.torch_hooks import device_asserts, private_autograd
+from amp_recipes.torch_hooks.private_compile import never_compiled
 
 _IN_FP16 = "The gradients were finite, but the update ran in fp16, where an epsilon such as Adam's 1e-8 is zero."
 
@@ -54,11 +55,10 @@ class UpdateWatch:
         self._with_masters: WeakSet[Optimizer] = WeakSet()
         self._before: SavedObjects | None = None
         self._stepping = ExitStack()
-        disable = torch.compiler.disable
         stack.enter_context(private_autograd.intercepting_all_threads(self._on_backward))
-        stack.enter_context(register_optimizer_step_pre_hook(disable(self._before_step)))
-        stack.enter_context(register_optimizer_step_post_hook(disable(self._after_step)))
-        wrap_method(stack, GradScaler, "step", disable(self._scaler_step))
+        stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+        wrap_method(stack, GradScaler, "step", self._scaler_step)
 
     def _on_backward(self, call: private_autograd.BackwardCall) -> Any:
         if _stands_down() or not call.accumulates or private_autograd.running_node() is not None:
@@ -68,6 +68,7 @@ class UpdateWatch:
         self._tracing.run_backward(call)
         return ()
 
+    @never_compiled
     def _scaler_step(
         self, original: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
@@ -81,6 +82,7 @@ class UpdateWatch:
         finally:
             self._scaler_decides = False
 
+    @never_compiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _stands_down():
             return None
@@ -123,6 +125,7 @@ class UpdateWatch:
             self._before.keep([updated, optimizer.state], library_objects=False)
             self._before.seal()
 
+    @never_compiled
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """An update in fp16 that has written NaN is undone, and made again in fp32."""
         self._stepping.close()

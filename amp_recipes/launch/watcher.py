@@ -13,7 +13,6 @@ from amp_recipes.engine.evaluation import Evaluation
 from amp_recipes.engine.session import has_guarded_loop
 from amp_recipes.incident import Action, NumericsError
 from amp_recipes.inference.owners import is_wrapper
-from amp_recipes.launch import trainers
 from amp_recipes.launch.models import LaunchedModel, Models, TrainingCall
 from amp_recipes.launch.reporter import ProcessReporter
 from amp_recipes.launch.step_tracing import StepTracing
@@ -50,6 +49,8 @@ class Watcher:
         self._models.has_optimizer = True
 
     def run_trainer(self, trainer: Any, run: Callable[[], Any]) -> Any:
+        from amp_recipes.launch import trainers  # it imports the compiler, which inference can do without
+
         if has_guarded_loop():
             return run()
         self._models.close()

@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 
 from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides
 from amp_recipes.torch_hooks.patching import assigned
+from amp_recipes.torch_hooks.private_compile import never_compiled
 
 BACKWARD_ENTRY = "_engine_run_backward"  # the Python frame in which every backward pass starts
 
@@ -108,7 +109,7 @@ def _handlers_of_pass() -> tuple[BackwardHandler, ...]:
     return tuple(torch._C._get_obj_in_tls(_OF_PASS)) if torch._C._is_key_in_tls(_OF_PASS) else ()
 
 
-@torch.compiler.disable  # the caller may be compiled
+@never_compiled  # the caller may be compiled
 def _intercept(original: Callable[..., Any], roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
     run = functools.partial(original, roots, gradients, *args, **kwargs)
     if handlers := _open_handlers():

@@ -3,10 +3,23 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
+from torch._C._dynamo import eval_frame
+
+# As `torch.compiler.disable`, but Dynamo is imported only when the function is called. That takes over a second.
+never_compiled = torch._disable_dynamo
+
+
+def never_compile_alone(function: Callable[..., Any], *, nor_callees: bool = True) -> None:
+    """Have ``function`` become a part of a graph that calls it, and run as plain Python where eager code does."""
+    actions = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.SKIP if nor_callees else actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:

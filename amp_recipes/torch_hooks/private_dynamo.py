@@ -3,18 +3,8 @@
 Importing Dynamo takes seconds, so import this file only for a model that is compiled.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
-from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-
-
-def never_compile_alone(function: Callable[..., Any]) -> None:
-    """Have ``function`` become a part of a graph that calls it, and run as plain Python where eager code does."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 @torch.compiler.assume_constant_result

@@ -14,6 +14,7 @@ from torch._C._dynamo import eval_frame
 
 from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides
 from amp_recipes.torch_hooks.patching import assigned
+from amp_recipes.torch_hooks.private_compile import never_compile_alone
 
 CallHandler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -84,8 +85,7 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _replaced_call() -> AbstractContextManager[None]:
     # Like torch's own `__call__`, ours is no frame to compile: all models would share its few cache entries.
-    actions = eval_frame._FrameAction
-    eval_frame.set_code_exec_strategy(_call.__code__, eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    never_compile_alone(_call, nor_callees=False)
     return assigned(nn.Module, __call__=_call)
 
 

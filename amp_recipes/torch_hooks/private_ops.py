@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import (
     _pop_mode_temporarily,
 )
 
+from amp_recipes.torch_hooks.private_compile import never_compile_alone
+
 
 class OpObserver(TorchDispatchMode):
     """A dispatch mode that only looks on, so compiled code stays compiled under it."""
@@ -20,8 +22,11 @@ class OpObserver(TorchDispatchMode):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if not hasattr(cls, "_should_skip_dynamo"):  # torch 2.10 would compile the observer's own code
-            cls.__torch_dispatch__ = torch.compiler.disable(cls.__torch_dispatch__)  # type: ignore[method-assign]
+        never_compile_alone(cls.__torch_dispatch__)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's own way to do that imports Dynamo
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.torch_hooks import private_dynamo, private_tensors
+from amp_recipes.torch_hooks import private_compile, private_dynamo, private_tensors
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -49,4 +49,4 @@ def _is_plain(value: Any) -> bool:
     return type(value) is Tensor and value.dtype in _DTYPES and value.layout == torch.strided and not value.is_nested
 
 
-private_dynamo.never_compile_alone(CompiledOutputs._note)
+private_compile.never_compile_alone(CompiledOutputs._note)

@@ -62,6 +62,29 @@ def test_help_and_mistakes(arguments, status, words):
     assert done.returncode == status and words in done.stdout + done.stderr
 
 
+RESTARTING = """
+import os, sys
+
+if len(sys.argv) == 1:
+    os.execv(sys.executable, [sys.executable, __file__, "again"])
+
+import torch
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4)).half()
+with torch.no_grad():
+    model(torch.ones(4).half())
+    print("torch._dynamo" in sys.modules)
+    model[0].weight[0] = 1e4
+    print(model(torch.full((4,), 100.0).half()).isfinite().all().item())
+"""
+
+
+def test_a_program_that_starts_itself_again_is_cured_and_healthy_inference_imports_no_compiler():
+    Path("serve.py").write_text(RESTARTING)
+    done = command("run", "serve.py")
+    assert (done.returncode, done.stdout) == (0, "False\nTrue\n") and "overflow in module '0'" in done.stderr
+
+
 RANKS = """
 import json, sys
 

@@ -1,12 +1,14 @@
+import accelerate
 import lightning as L
 import pytest
 import torch
 import transformers
+from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 from amp_recipes import AmpGuard, CpuFp16
 from amp_recipes.reporting import read_incidents
-from tests.hosts.hugging_face import forget_accelerate, make_accelerator
+from tests.hosts.hugging_face import LLAMA_PIN, forget_accelerate, llama, make_accelerator
 from tests.launch.test_loops import batches, is_finite, network
 from tests.toys import Toy, mlp, regression
 
@@ -33,6 +35,17 @@ def test_a_lightning_trainer_gets_one_guard(has_its_own, launched, tmp_path):
     (incident,) = [*incidents, *(each for guard in own for each in guard.incidents)]
     assert (incident.stage, incident.cause, incident.action) == ("train", "data", "skipped") and is_finite(model)
     assert (tmp_path / "log").exists() != has_its_own
+
+
+def test_a_lightning_command_line_gets_its_guard(launched, monkeypatch):
+    class Model(Toy):
+        def __init__(self):
+            super().__init__(mlp(), regression(3, nan_in=[1]))
+
+    flags = "--trainer.accelerator cpu --trainer.max_epochs 1 --trainer.precision bf16-mixed --seed_everything false"
+    monkeypatch.setattr("sys.argv", ["train.py", "fit", *flags.split()])
+    cli, (incident,) = launched(lambda: LightningCLI(Model))
+    assert (incident.stage, incident.cause, incident.action) == ("train", "data", "skipped") and is_finite(cli.model)
 
 
 def test_a_lightning_trainer_that_the_guard_refuses_runs_without_it(launched, capsys):
@@ -93,3 +106,14 @@ def test_a_frameworks_plain_loop_is_cured(host, launched):
     _, (incident,) = launched(program)
     assert (incident.module, incident.action) == ("net.0", "pinned") and is_finite(model)
     assert not model.net[3].bias.equal(network()[3].bias)
+
+
+def test_a_model_whose_weights_are_offloaded_is_cured(launched, tmp_path):
+    def generate(model):
+        return model.generate(torch.tensor([[3, 4, 5, 6]]), min_new_tokens=2, max_new_tokens=2).tolist()
+
+    expected = generate(llama(overflows=True).eval())
+    model = accelerate.disk_offload(llama(overflows=True).half().eval(), tmp_path / "weights", execution_device="cpu")
+    assert generate(model) != expected
+    tokens, (incident,) = launched(lambda: generate(model))
+    assert (tokens, incident.module) == (expected, LLAMA_PIN) and model.get_submodule(LLAMA_PIN).weight.is_meta

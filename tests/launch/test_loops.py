@@ -86,6 +86,27 @@ def test_a_healthy_loop_is_unchanged_and_leaves_no_files(kind, launched, tmp_pat
     assert not incidents and not list(tmp_path.iterdir()) and "amp-recipes" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@pytest.mark.cpu_only("the compiler's back end is the CPU's")
+def test_a_healthy_loop_with_loader_workers_inductor_and_checkpoints_is_unchanged(launched):
+    def program():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = network(middle=Checkpointed())
+        samples = torch.utils.data.TensorDataset(*map(torch.cat, zip(*batches(10), strict=True)))
+        loader = torch.utils.data.DataLoader(samples, 16, shuffle=True, num_workers=2, collate_fn=with_noise)
+        return model, train(model, loader, scale=16.0, call=torch.compile(model))
+
+    expected, expected_losses = program()
+    (model, losses), incidents = launched(program)
+    assert (losses, incidents) == (expected_losses, []) and same_state(model, expected)
+
+
+def with_noise(samples):
+    x, y = torch.utils.data.default_collate(samples)
+    return nn.Dropout(0.2)(x), y
+
+
 @pytest.mark.parametrize("scale", [None, 16.0])
 def test_a_forward_overflow_is_cured_in_the_same_call(scale, launched, tmp_path, capsys):
     expected = train(reference := network(1e5), amp=False)
