@@ -7,7 +7,7 @@ import torch
 from accelerate import Accelerator
 
 from tests.hosts.attached import FP32_OUTPUTS, Attached
-from tests.hosts.hugging_face import forget_accelerate
+from tests.hosts.hugging_face import ON_CPU, forget_accelerate, on_device
 from tests.toys import loader
 
 
@@ -16,7 +16,8 @@ def fresh_state():
     forget_accelerate()
     gc.freeze()  # a Trainer collects garbage as it starts, which would take longer than its run
     try:
-        yield
+        with on_device():
+            yield
     finally:
         gc.unfreeze()
         forget_accelerate()
@@ -46,7 +47,7 @@ class Accelerate(Attached):
                 return loss
 
             torch.manual_seed(0)
-            for batch in accelerator.prepare(loader(batches)):
+            for batch in accelerator.prepare_data_loader(loader(batches), device_placement=False):
                 with accelerator.accumulate(net):
                     forward_backward(self.in_weight_dtype(batch))
                     if self.clip and accelerator.sync_gradients:
@@ -70,7 +71,7 @@ class Accelerate(Attached):
         self.net.to(self.weight_dtype)
         mixed = {"16-mixed": "fp16", "bf16-mixed": "bf16"}.get(self.precision, "no")
         with fresh_state():
-            accelerator = Accelerator(cpu=True, mixed_precision=mixed, gradient_accumulation_steps=self.accumulate)
+            accelerator = Accelerator(cpu=ON_CPU, mixed_precision=mixed, gradient_accumulation_steps=self.accumulate)
             if mixed == "fp16":
                 force_fp16(accelerator, self.own_scaler())
             with self.attached(accelerator, self.net):

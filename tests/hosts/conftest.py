@@ -1,16 +1,15 @@
 import pytest
 
 from tests import simulated
+from tests.hosts.accelerate_driver import Accelerate
+from tests.hosts.fabric_driver import Fabric
 from tests.hosts.lightning_driver import Lightning, PytorchLightning
 from tests.hosts.plain_driver import PlainLoop
+from tests.hosts.transformers_driver import Transformers
 
-HOSTS = [Lightning, PlainLoop]
-if not simulated.is_loaded():  # the others share those two's work on a device
-    from tests.hosts.accelerate_driver import Accelerate
-    from tests.hosts.fabric_driver import Fabric
-    from tests.hosts.transformers_driver import Transformers
-
-    HOSTS += [PytorchLightning, Accelerate, Fabric, Transformers]
+HOSTS = [Lightning, PlainLoop, Accelerate, Transformers]
+if not simulated.is_loaded():  # on a device these do just what Lightning and the plain loop do
+    HOSTS += [PytorchLightning, Fabric]
 
 
 @pytest.fixture(params=HOSTS, ids=lambda host: host.__name__)

@@ -3,6 +3,7 @@
 import gc
 from contextlib import contextmanager
 
+import pytest
 import torch
 import transformers
 from accelerate import Accelerator
@@ -10,7 +11,9 @@ from accelerate.state import AcceleratorState, GradientState
 
 from amp_recipes.numerics.cpu.cuda_policy import cuda_autocast_policy
 from amp_recipes.numerics.cpu.half_kernels import fast_half_kernels
+from tests.toys import DEVICE
 
+ON_CPU = DEVICE.type == "cpu"
 VOCABULARY = 32
 LLAMA_PIN = "model.layers.1.mlp.down_proj"
 PROJECTION = "vit.embeddings.patch_embeddings.projection"
@@ -31,6 +34,20 @@ def like_cuda():
     finally:
         gc.unfreeze()
         forget_accelerate()
+
+
+@contextmanager
+def on_device():
+    """Have accelerate and transformers take the simulated device for a GPU, if it is loaded."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not ON_CPU:
+            patch.setenv("ACCELERATE_TORCH_DEVICE", str(DEVICE))
+            patch.setattr("accelerate.accelerator.get_grad_scaler", lambda *_: torch.amp.GradScaler(DEVICE.type))
+            patch.setattr("torch.accelerator.empty_cache", lambda: None)
+            patch.setattr("torch.accelerator.random.get_rng_state", torch.sim.get_rng_state)
+            patch.setattr("accelerate.accelerator.is_bf16_available", lambda *_: True)
+            patch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+        yield
 
 
 def force_fp16(accelerator):

@@ -12,6 +12,7 @@ from transformers import PrinterCallback, Trainer, TrainerState, TrainingArgumen
 
 from tests.hosts.accelerate_driver import force_fp16, fresh_state
 from tests.hosts.attached import Attached
+from tests.hosts.hugging_face import ON_CPU
 
 
 class Model(nn.Module):
@@ -55,7 +56,8 @@ class Transformers(Attached):
         with fresh_state(), tempfile.TemporaryDirectory() as folder:
             arguments = TrainingArguments(
                 folder,
-                use_cpu=True,
+                use_cpu=ON_CPU,
+                dataloader_pin_memory=False,
                 fp16=self.precision == "16-mixed",
                 bf16=self.precision == "bf16-mixed",
                 per_device_train_batch_size=1,  # each item of the data is a whole batch
@@ -66,6 +68,7 @@ class Transformers(Attached):
                 gradient_accumulation_steps=self.accumulate,
                 max_grad_norm=self.clip or 0,
                 lr_scheduler_type="constant",
+                logging_nan_inf_filter=False,  # it reads from the device, and the tests count reads
                 seed=0,
                 disable_tqdm=True,
                 **settings,

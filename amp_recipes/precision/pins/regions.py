@@ -61,7 +61,9 @@ def _suspended_autocast() -> tuple[str, torch.dtype] | None:
 @contextmanager
 def _autocast(device: str, dtype: torch.dtype, *, enabled: bool, mark: torch.dtype | None = None) -> Iterator[None]:
     """Switch the autocast of ``device``, and set the mark or clear it."""
-    if device != "cpu" and (mark is not None or torch.get_autocast_dtype("cpu") in _RESUMED_AFTER):
+    # Both may be on, as in a model that has moved to the CPU with an accelerator's autocast around its forward pass.
+    cpu_is_set = torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") in _RESUMED_AFTER
+    if device != "cpu" and (mark is not None or cpu_is_set):
         with (
             torch.autocast("cpu", enabled=False, dtype=torch.bfloat16 if mark is None else mark),
             torch.autocast(device, enabled=enabled, dtype=dtype),
