@@ -168,6 +168,21 @@ def test_an_unknown_optimizer_gets_masters_whose_size_is_said(caplog):
     assert "which SignSgd needs" in said and "4.0 kB" in said and "master_weights=False" in said
 
 
+def test_a_state_dict_that_is_held_follows_the_updates_of_masters_and_outlasts_a_diagnosis():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4).to(DEVICE, torch.bfloat16)
+    held, first = model.state_dict(), model.weight.detach().clone()
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    with guard_of(model, master_weights=True) as guard:
+        for value in (1.0, torch.nan, 1.0):
+            optimizer.zero_grad()
+            guard.run(lambda x: model(x).sum().backward(), first.new_full((4,), value))
+            guard.scaler.step(optimizer)
+            assert torch.equal(held["weight"], model.weight)
+    assert len(guard.incidents) == 1
+    torch.testing.assert_close(model.weight, first - 0.2, rtol=0, atol=0.01)
+
+
 def test_a_bare_step_of_an_unknown_optimizer_is_refused():
     weights = matrices((4,))
     with guard_of(weights) as guard, pytest.raises(UsageError, match="master weights"):

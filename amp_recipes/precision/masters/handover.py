@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from amp_recipes.numerics import foreach
+from amp_recipes.numerics.former_memory import FormerMemory
 from amp_recipes.precision.masters.pieces import Layout
 from amp_recipes.snapshot.gradients import attach_gradient
 from amp_recipes.torch_hooks import private_tensors
@@ -61,14 +62,16 @@ class Handover:
     def __init__(self, masters: Mapping[int, Tensor], *, keep_dtype: bool) -> None:
         self._masters = masters
         self._keep_dtype = keep_dtype
-        self._freed: dict[int, tuple[Tensor, torch.dtype]] = {}  # by the id of the master, as is the next
+        self._freed: dict[int, tuple[Tensor, torch.dtype]] = {}  # by the id of the master, as are the next two
         self._gradients: dict[int, Tensor] = {}
+        self._former: dict[int, FormerMemory] = {}
 
     def free(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
             if (master := self._masters.get(id(weight))) is not None and (gradient := weight.grad) is not None:
                 self._freed[id(master)] = (weight, weight.dtype)
                 self._gradients[id(master)] = gradient
+                self._former[id(master)] = FormerMemory(weight)
                 weight.grad = None
                 # A slice of a larger block, as in cuDNN's RNNs, must stay.
                 if weight.untyped_storage().nbytes() == weight.nbytes:
@@ -97,9 +100,9 @@ class Handover:
         sources = [master.data for master in masters]
         targets = []
         for master, source in zip(masters, sources, strict=True):
-            weight, dtype = self._freed[id(master)]
-            stayed = weight.dtype is dtype and weight.shape == source.shape
-            targets.append(weight.data if stayed else torch.empty_like(source, dtype=dtype))
+            _, dtype = self._freed[id(master)]
+            held = self._former[id(master)].if_held(source)
+            targets.append(torch.empty_like(source, dtype=dtype) if held is None else held)
         foreach.copy_into(targets, sources)
         for master, target in zip(masters, targets, strict=True):
             weight, _ = self._freed[id(master)]

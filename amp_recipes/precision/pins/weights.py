@@ -1,15 +1,18 @@
 """The weights and buffers of pinned modules: which can move to fp32, and moving them there and back."""
 
 from collections.abc import Collection, Iterable, Mapping
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from amp_recipes.numerics import kinds
-from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.finite import HALF_DTYPES, is_dense, is_packed
+from amp_recipes.numerics.former_memory import FormerMemory
 from amp_recipes.numerics.module_tree import ModuleTree, ancestors
 from amp_recipes.precision.masters.masters import Masters, Slot
 from amp_recipes.precision.pins.modes import mode_of
+from amp_recipes.snapshot.saved_objects import restore_values
 from amp_recipes.torch_hooks import private_fsdp, private_tensors
 
 UPCASTING_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -26,6 +29,7 @@ class WidenedWeights:
         self._tree = tree
         self._masters = masters
         self._half_dtypes: dict[tuple[str, str], torch.dtype] = {}  # by the module's path and the tensor's name
+        self._former: WeakKeyDictionary[torch.UntypedStorage, FormerMemory] = WeakKeyDictionary()  # by the fp32 memory
 
     def widen_only(self, paths: Iterable[str]) -> None:
         """Put the tensors of these modules in fp32, and give all others their own dtype back."""
@@ -36,13 +40,13 @@ class WidenedWeights:
         with torch.inference_mode(False), torch.no_grad():
             for (path, name), tensor in self.tensors().items():
                 if (path, name) not in wanted:
-                    self._retype((modules[path], name), tensor, self._half_dtypes[path, name])
+                    self._narrow((modules[path], name), tensor, self._half_dtypes[path, name])
                     changed.add(modules[path])
             self._half_dtypes = {key: dtype for key, dtype in self._half_dtypes.items() if key in wanted}
             for (path, name), tensor in wanted.items():
                 if tensor.dtype in HALF_DTYPES:
                     self._half_dtypes[path, name] = tensor.dtype
-                    self._retype((modules[path], name), tensor, torch.float32)
+                    self._widen((modules[path], name), tensor)
                     changed.add(modules[path])
             for module in changed:
                 if isinstance(module, nn.RNNBase):
@@ -60,16 +64,23 @@ class WidenedWeights:
         held = {path: _widenable(self._tree.modules[path]) for path in paths}
         return {(path, name): held[path][name] for path, name in self._half_dtypes if name in held.get(path, ())}
 
-    def _retype(self, slot: Slot, tensor: Tensor, dtype: torch.dtype) -> None:
-        if self._masters is None:
-            tensor.data = tensor.data.to(dtype)
-        elif dtype == torch.float32:
-            tensor.data = self._masters.take(tensor, slot)
-        else:
+    def _widen(self, slot: Slot, tensor: Tensor) -> None:
+        former = FormerMemory(tensor) if is_dense(tensor) and is_packed(tensor) else None
+        tensor.data = tensor.data.float() if self._masters is None else self._masters.take(tensor, slot)
+        if former is not None:
+            self._former[tensor.untyped_storage()] = former
+        self.retyped += isinstance(tensor, nn.Parameter)
+
+    def _narrow(self, slot: Slot, tensor: Tensor, dtype: torch.dtype) -> None:
+        if self._masters is not None:
             self._masters.offer(tensor, tensor.data, slot)
-            tensor.data = tensor.data.to(dtype)
-        if isinstance(tensor, nn.Parameter):
-            self.retyped += 1
+        narrow = tensor.data.to(dtype)
+        former = self._former.pop(tensor.untyped_storage(), None)
+        if former is not None and (held := former.if_held(narrow)) is not None:
+            restore_values(held, narrow)
+            narrow = held
+        tensor.data = narrow
+        self.retyped += isinstance(tensor, nn.Parameter)
 
 
 def kept_wide(module: nn.Module) -> list[tuple[Tensor, torch.dtype]]:
