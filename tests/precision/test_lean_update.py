@@ -96,6 +96,11 @@ def test_each_of_torchs_optimizers_follows_fp32(name):
     assert error_of_the_change(OPTIMIZERS[name], matrices((16, 8), (5, 3))) < 0.02
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_weight_that_the_optimizer_lists_twice_follows_fp32():
+    assert error_of_the_change(lambda weights: optim.SGD(2 * list(weights), lr=1e-5), matrices((5, 3), (4,))) < 0.02
+
+
 def test_weights_that_are_cut_across_batches_follow_fp32():
     weights = matrices((3, 5), (600, 1000), (8, 4, 3, 3), (7,)).to(memory_format=torch.channels_last)
     assert error_of_the_change(OPTIMIZERS["AdamW, foreach"], weights, steps=3) < 0.01

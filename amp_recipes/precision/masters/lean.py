@@ -98,15 +98,14 @@ class _Update:
         self._masters = masters
         self._needs = _OPTIMIZERS[_name_of_step(optimizer)]
         self._number = number
-        self._places = {
-            id(weight): (group_index, index)
-            for group_index, group in enumerate(optimizer.param_groups)
-            for index, weight in enumerate(group["params"])
-        }
+        self._places: dict[int, list[tuple[int, int]]] = defaultdict(list)  # a tied weight may be listed twice
+        for group_index, group in enumerate(optimizer.param_groups):
+            for index, weight in enumerate(group["params"]):
+                self._places[id(weight)].append((group_index, index))
         self._new_states: dict[int, State] = defaultdict(dict)  # each waits for its weight's last piece
 
     def run(self) -> None:
-        due = [weight for weight in parameters_of([self._optimizer]) if weight.grad is not None]
+        due = [weight for weight in dict.fromkeys(parameters_of([self._optimizer])) if weight.grad is not None]
         narrow = [weight for weight in due if weight.dtype is torch.bfloat16]
         if others := [weight for weight in due if weight.dtype is not torch.bfloat16]:
             self._step(others, others, self._optimizer.state)
@@ -208,8 +207,9 @@ class _Update:
             if by_place:
                 stack.enter_context(private_training.sharing_bitsandbytes_overrides(optimizer, weights, stand_ins))
             groups = [{**group, "params": []} for group in optimizer.param_groups]
-            for weight, stand_in in zip(weights, stand_ins, strict=True):
-                group_index, index = self._places[id(weight)]
+            pairs = zip(weights, stand_ins, strict=True)
+            listed = [(place, stand_in) for weight, stand_in in pairs for place in self._places[id(weight)]]
+            for (group_index, index), stand_in in sorted(listed, key=lambda each: each[0]):
                 members = groups[group_index]["params"]
                 if by_place:  # it looks up a weight's own settings by its place, and passes over one with no gradient
                     members += [torch.empty(0)] * (index - len(members))
