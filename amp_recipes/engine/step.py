@@ -24,6 +24,7 @@ from amp_recipes.run.host import save_settings
 from amp_recipes.run.setup import Setup
 from amp_recipes.snapshot.companions import Entry
 from amp_recipes.snapshot.gradients import Gradients
+from amp_recipes.snapshot.slots import Slot
 from amp_recipes.snapshot.snapshot import Snapshot
 from amp_recipes.torch_hooks import private_ddp
 from amp_recipes.torch_hooks.device_asserts import is_lost
@@ -35,6 +36,7 @@ class Work(ABC):
 
     Attributes:
         inputs: The batch, by the names that messages use. It is restored before each replay.
+        arguments: The places from which each run takes its arguments, if any of those may be an iterator.
         function: The user's code that it runs, from which the step's companions are found.
         stage: As in :class:`Incident`. In any but ``"train"``, a batch is never skipped.
         kind: Batches of one kind run the same code, and share their audits.
@@ -46,6 +48,7 @@ class Work(ABC):
     """
 
     inputs: Mapping[str, Any]
+    arguments: Sequence[Slot] = ()
     function: Any = None
     stage = "train"
     kind: Hashable = None
@@ -139,7 +142,7 @@ class Step:
         self.shares_buffers = parallel.shares_buffers
         self._collectives = private_ddp.collectives_so_far() if parallel.ranks.size > 1 else None
 
-        entry = Entry(work.function, work.inputs, work.kind)
+        entry = Entry(work.function, work.inputs, work.kind, work.arguments)
         self.snapshot = Snapshot(self.state, entry, training=bool(work.weights), spared=work.spared)
         self.gradients = Gradients(list(work.weights), in_fp32=setup.precision.sums_in_fp32)
         self._settings = None if self.evaluating else save_settings(setup.host)

@@ -241,10 +241,10 @@ class Guard(ShowsRecord):
                 self._session.close(error)
 
     def _train_batch(self, function: Callable[..., T], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> T:
-        return self._loop.train(function, args, kwargs, inputs)
+        return self._loop.train(function, list(args), kwargs, inputs)
 
     def _evaluate_batch(self, function: Callable[..., T], args: Any, kwargs: Any, inputs: Mapping[str, Any]) -> T:
-        return self._loop.evaluate(function, args, kwargs, inputs)
+        return self._loop.evaluate(function, list(args), kwargs, inputs)
 
     def _check_last_update(self) -> None:
         journal = self._session.journal

@@ -17,7 +17,7 @@ from amp_recipes.engine.session import Session
 from amp_recipes.engine.step import Step
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.protected_call import ProtectedCall
-from amp_recipes.loop.step_functions import identity_of
+from amp_recipes.loop.step_functions import identity_of, places_of
 from amp_recipes.loop.zero_gradients import ZeroGradients
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.nested import tensors_in
@@ -82,6 +82,7 @@ class Loop:
                 explores=explores and not self._session.parallel.is_sharded,
             )
             work.function = function
+            work.arguments = places_of(args, kwargs, inputs)
             self._host.begin_training_batch(self._session.record.batches)
             step = self._session.train(work)
         self.batches += 1
@@ -108,6 +109,7 @@ class Loop:
             call = self._in_precision(function, args, kwargs)
             work = Evaluation(self._host.stage, call, inputs, identity_of(function))
             work.function = function
+            work.arguments = places_of(args, kwargs, inputs)
             self._host.begin_evaluation_batch()
             self._session.evaluate(work)
         return work.output
@@ -160,7 +162,7 @@ class Loop:
     def _in_precision(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
         def call() -> Any:
             with self.region():
-                return function(*convert(args), **convert(dict(kwargs)))
+                return function(*convert(tuple(args)), **convert(dict(kwargs)))
 
         convert = self._session.precision.step_arguments
         return call

@@ -1,7 +1,7 @@
 """What is read from the user's step function: a key for its code, and the names of its arguments."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
@@ -9,6 +9,8 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+
+from amp_recipes.snapshot.slots import Slot
 
 
 def identity_of(function: Callable[..., Any]) -> object:
@@ -54,3 +56,9 @@ def argument_names(function: Callable[..., Any]) -> list[str]:
 
 def by_name(names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict(zip(chain(names, map("args[{}]".format, count())), args, strict=False)), **kwargs}
+
+
+def places_of(args: list[Any], kwargs: dict[str, Any], names: Iterable[str]) -> list[Slot]:
+    """Return the place of each argument. ``names`` are those of :func:`by_name`."""
+    positional = [Slot(name, args, index) for index, name in zip(range(len(args)), names, strict=False)]
+    return positional + [Slot(name, kwargs, name) for name in kwargs]

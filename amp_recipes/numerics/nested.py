@@ -66,7 +66,8 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
         if isinstance(node, Tensor):
             yield path, node
         elif isinstance(node, np.ndarray):
-            if node.dtype in (np.float16, np.float32, np.float64) and node.flags.writeable and node.flags.forc:
+            ascends = node.flags.forc and min(node.strides, default=0) >= 0  # an axis of one may have been reversed
+            if node.dtype in (np.float16, np.float32, np.float64) and node.flags.writeable and ascends:
                 yield path, torch.from_numpy(node)
         elif type(node) not in ATOMS and depth < MAX_DEPTH and id(node) not in visited:
             visited.add(id(node))

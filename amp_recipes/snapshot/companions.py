@@ -4,7 +4,7 @@ Each kind of step is looked at in its calls 0, 1, 2, 4, 8 and so on, and after a
 step pays only for what it was seen to change.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -28,11 +28,12 @@ _open_trees: WeakSet[ModuleTree] = WeakSet()  # two guards must not pin one modu
 
 
 class Entry(NamedTuple):
-    """Where a step begins: its function, its arguments by name, and a key that steps with the same code share."""
+    """Where a step begins: its function, its arguments by name and by place, and a key for its code."""
 
     function: Any = None
     inputs: Mapping[str, Any] = {}
     kind: Hashable = None
+    arguments: Sequence[Slot] = ()
 
     @property
     def owner(self) -> Any:

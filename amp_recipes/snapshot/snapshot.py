@@ -52,6 +52,8 @@ class Snapshot:
         attributes = state.attributes(settled=False)
         self._stand_in_for_iterators(attributes, prefix="self.")
         self._stand_in_for_iterators(self.outside.iterators)
+        self._stand_in_for_iterators(entry.arguments)
+        self.memento.held.update(id(iterator.source) for _, _, iterator in self._iterators)  # they only go forward
         for part in entry.inputs.values():
             self.memento.keep(part)
         self._slots = buffers + attributes
@@ -173,7 +175,7 @@ class Snapshot:
             if id(slot.holder) in holders and (before := self.memento.value_of(tensor)) is not None:
                 slot.holder[slot.key] = before.clone()
 
-    def _stand_in_for_iterators(self, slots: list[Slot], prefix: str = "") -> None:
+    def _stand_in_for_iterators(self, slots: Iterable[Slot], prefix: str = "") -> None:
         """Have a second stream of batches give the same ones again in a replay."""
         for slot in slots:
             source = slot.read()

@@ -281,6 +281,28 @@ def test_an_iterator_that_the_step_puts_inside_another_keeps_no_item_alive():
         assert [item() for item in drawn[:3]] == [None] * 3
 
 
+def test_an_iterator_that_is_an_argument_gives_a_replay_the_same_items():
+    def run(as_given):
+        def forward_backward(parts, *, scales):
+            for (x, y), scale in zip(parts, scales, strict=True):
+                with guard.autocast():
+                    loss = scale * F.mse_loss(model(x.to(DEVICE)), y.to(DEVICE))
+                guard.scaler.scale(loss).backward()
+
+        with Guard(model := normed().to(DEVICE), init_scale=1024) as guard:
+            guard.run(forward_backward, as_given(overflowing_at(1, 3)), scales=as_given([1.0, 0.5, 0.25]))
+        return summary(guard), model[0].weight.grad
+
+    (incidents, gradient), (expected_incidents, expected) = run(iter), run(list)
+    assert incidents == expected_incidents != [] and torch.equal(gradient, expected)
+
+
+def test_a_batch_may_hold_an_array_with_a_reversed_axis_of_one():
+    with Guard(model := mlp().to(DEVICE), dtype=torch.bfloat16) as guard:
+        guard.run(lambda x, _: model(x).sum().backward(), torch.ones(4, device=DEVICE), np.ones((3, 1))[:, ::-1])
+    assert guard.incidents == [] and model[0].weight.grad is not None
+
+
 def test_after_a_skipped_batch_an_iterator_of_the_users_own_goes_on():
     class Stream:
         def __init__(self, items):
