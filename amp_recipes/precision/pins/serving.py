@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from amp_recipes.numerics.kinds import kind_of
 from amp_recipes.numerics.module_tree import ModuleTree, Scope, merge_pins, without_fabric
 
 # What PEFT adds to a path, and a merge takes away. An adapter's work goes to the layer that it is merged into.
@@ -73,7 +74,7 @@ def is_part_of(module: object, whole: nn.Module) -> bool:
 
 
 def _size(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+    return sum(kind_of(weight).size(weight) for weight in module.parameters())
 
 
 def _without_peft(path: str) -> str:
@@ -106,5 +107,6 @@ def _originals(copy: ModuleTree, whole: ModuleTree) -> dict[str, ModuleTree]:
 def _layout(tree: ModuleTree) -> set[tuple[object, ...]]:
     """The paths of the modules and the shapes of their weights, as they are after a merge."""
     modules = [(_without_peft(path), module) for path, module in tree.modules.items() if "lora_" not in path]
-    shapes = {(path, weight.shape) for path, module in modules for weight in module.parameters(recurse=False)}
+    weights = [(path, weight) for path, module in modules for weight in module.parameters(recurse=False)]
+    shapes = {(path, weight.shape) for path, weight in weights if not nn.parameter.is_lazy(weight)}
     return {(path,) for path, _ in modules} | shapes
