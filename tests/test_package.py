@@ -123,11 +123,16 @@ def test_the_docs_link_to_files_and_headings_that_exist():
 
 @pytest.mark.cpu_only("it only imports")
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
-def test_a_script_that_quietens_lightning_stays_quiet(package):
+def test_the_callbacks_import_no_recipe_dependency_and_leave_a_quietened_lightning_quiet(package):
+    # Lightning itself imports torchvision where that is installed, which is beyond this package.
     script = f"""
-import logging
+import logging, sys, amp_recipes
+assert not {{"lightning", "hydra", "torchvision", "tensorboard"}} & set(sys.modules)
 from {package} import Trainer
-from amp_recipes import AmpGuard
+by_lightning = set(sys.modules)
+from amp_recipes import *
+AmpGuard(), CpuFp16()
+assert not {{"hydra", "torchvision", "tensorboard"}} & (set(sys.modules) - by_lightning)
 
 Trainer(callbacks=[AmpGuard()])
 logging.getLogger({package!r}).setLevel(logging.ERROR)

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 
 from amp_recipes import AmpGuard, Fp32Fallback, LossScaling, MasterWeights, NonFiniteCheck
@@ -43,18 +40,3 @@ def test_options_that_do_not_fit_the_run_fail_before_training(callbacks, message
     with pytest.raises(ValueError, match=message):
         fit(model, *callbacks())
     assert model.global_step == 0
-
-
-@pytest.mark.cpu_only("runs in a process of its own")
-def test_the_package_imports_no_recipe_dependency():
-    # Lightning itself imports torchvision where that is installed, which is beyond this package.
-    program = """
-import sys, amp_recipes
-assert not {"lightning", "hydra", "torchvision", "tensorboard"} & set(sys.modules)
-import lightning
-by_lightning = set(sys.modules)
-from amp_recipes import *
-AmpGuard(), CpuFp16()
-assert not {"hydra", "torchvision", "tensorboard"} & (set(sys.modules) - by_lightning)
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
