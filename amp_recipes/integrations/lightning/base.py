@@ -127,6 +127,10 @@ class GuardCallback(ShowsRecord, EitherCallback):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_attachment": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._token = spawn.register(self, state.get("_token"))  # a copy must not get its original's results
+
     def _close(self, error: BaseException | None = None) -> None:
         attachment = self._attachment
         self._attachment = None

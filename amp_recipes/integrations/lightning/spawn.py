@@ -13,9 +13,11 @@ from amp_recipes.run.run_state import RunState
 _by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-def register(callback: Any) -> str:
-    """Return a token by which a copy of ``callback`` in another process can find it."""
-    _by_token[token := uuid.uuid4().hex] = callback
+def register(callback: Any, token: str | None = None) -> str:
+    """Return a token by which a copy of ``callback`` in another process can find it: ``token``, if that is free."""
+    if token is None or token in _by_token:
+        token = uuid.uuid4().hex
+    _by_token[token] = callback
     return token
 
 
