@@ -23,9 +23,7 @@ def case(request):
     return peak_memory, partial(peak_memory.Segmenter, 16, (2, 64, 64)), "middle"
 
 
-def test_audits_add_little(case, request):
-    if "convolutional" in request.node.name:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="this net's audit peaks at 1.165 times"))
+def test_audits_add_little(case):
     benchmark, make, _ = case
     assert benchmark.audited_peak(make) <= 1.15 * benchmark.peak_bytes(make)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_recipes.audit.errors import SELECTING
-from amp_recipes.audit.pieces import in_fp32, piece_of
+from amp_recipes.audit.pieces import Piece, in_fp32, piece_of
 from amp_recipes.audit.store import CopyStore, Original
 from amp_recipes.audit.suspects import Inputs, Rerun, Suspects
 from amp_recipes.numerics import ops
@@ -32,6 +32,7 @@ _NEXT_TO_ONE = 0.98
 _ACTIVATION = 2**14
 _TABLE = 2**17
 _MOST = 2**24
+_COPIES = 3  # of that size, at a time
 
 
 class Fp32Reference:
@@ -75,7 +76,7 @@ class Fp32Reference:
             if self._needs_rerun(call, site, inputs, made[0]):
                 self._compare(call.with_fixed_dropout(), site, made, inputs)
         self._written = None
-        self._store.end_op(room=3 * self._most_for(call))
+        self._store.end_op(room=_COPIES * self._most_for(call))
         for weight in call.args:  # a larger model has room for larger copies
             if isinstance(weight, nn.Parameter) and id(weight) not in self._weights:
                 self._weights[id(weight)] = weight.numel()
@@ -155,8 +156,11 @@ class Fp32Reference:
 
         if not result.numel() or result.is_complex():
             return None
-        piece = piece_of(call, result, index, self._most_for(call), has_copy)
-        if piece is None or (true := in_fp32(call, piece, index, true_values)) is None:
+        most = self._most_for(call)
+        piece = piece_of(call, result, index, most, has_copy)
+        if piece is None or (_in_backward() and _largest_part(call, piece) > _COPIES * most):
+            return None  # a backward pass begins at the step's peak
+        if (true := in_fp32(call, piece, index, true_values)) is None:
             return None
         if true.result.shape != piece.result.shape and piece.result is not result:
             return None
@@ -187,3 +191,9 @@ class Fp32Reference:
 
 def _in_backward() -> bool:
     return private_autograd.running_node() is not None
+
+
+def _largest_part(call: Call, piece: Piece) -> int:
+    """Count the elements of the largest input that was cut. That of a convolution is still a whole image."""
+    parts = ((part, call.named.get(name)) for name, part in piece.named.items() if isinstance(part, Tensor))
+    return max((part.numel() for part, whole in parts if whole is not None and part.shape != whole.shape), default=0)

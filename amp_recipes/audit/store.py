@@ -45,9 +45,12 @@ class Fp32Copy:
     def of(cls, tensor: Tensor, true: Tensor, sources: Sources) -> Fp32Copy:
         """Copy the stretch that ``tensor`` lies in, with ``true`` in its place. The rest may hold scratch values."""
         start = int(tensor.storage_offset())
-        stretch = tensor.detach().as_strided((extent(tensor),), (1,), start)
-        copy = cls(stretch.to(true.dtype, copy=True), start, tensor.dtype, sources)
-        copy.view(tensor).copy_(true)
+        if tensor.is_contiguous() and true.is_contiguous() and true.storage_offset() == 0:
+            copy = cls(true.detach().view(-1), start, tensor.dtype, sources)
+        else:
+            stretch = tensor.detach().as_strided((extent(tensor),), (1,), start)
+            copy = cls(stretch.to(true.dtype, copy=True), start, tensor.dtype, sources)
+            copy.view(tensor).copy_(true)
         copy.error = copy.measure(tensor)
         return copy
 
