@@ -81,6 +81,7 @@ def upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
+    _add_to_incidents(state, {"time": None, "run": None, "advice": "", "figures": {}})
     if isinstance(course := state.get("course"), dict):
         state["course"] = {"latest": [], "best": None} | course
         if isinstance(course.get("rise"), dict):
@@ -91,10 +92,13 @@ def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"gradients": {"norms": [], "outliers": []}, "without_tf32": bool(state.get("fp32_modules"))}
 
 
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+def _add_to_incidents(state: dict[str, Any], added: dict[str, Any]) -> None:
     if isinstance(state.get("incidents"), list | tuple):
-        added: dict[str, Any] = {"epoch": None, "batch_index": None, "pins": {}}
         state["incidents"] = [added | each if isinstance(each, dict) else each for each in state["incidents"]]
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    _add_to_incidents(state, {"epoch": None, "batch_index": None, "pins": {}})
     recent = list(state["losses"]["latest"])
     first = [state["losses"]["first"]] if recent else []
     rule: dict[str, Any] = {name: [] for name in ("first", "losses", "highest", "before_point", "probes")}
@@ -118,7 +122,7 @@ class _OldFields(dict[str, Any]):
 
 class _OldIncident:
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"pins": {}} | state)
+        vars(self).update({"pins": {}, "figures": {}} | state)
         self.__class__ = __getattr__("Incident")
 
 

@@ -1,10 +1,11 @@
-"""The ``amp-recipes`` command: ``run``, ``doctor``, or else a recipe."""
+"""The ``amp-recipes`` command: ``run``, ``report``, ``doctor``, or else a recipe."""
 
 import sys
 
 _HELP = """amp-recipes finds, explains and cures NaN in half precision.
 
   amp-recipes run train.py ...    run a program as it is, and cure it; also: run -- torchrun ...
+  amp-recipes report FOLDER       write FOLDER/report.html, a page about the runs that logged there
   amp-recipes doctor              check half precision, and the guard, on this device
   amp-recipes                     list the recipes, each a reported failure and its cure
   amp-recipes +recipe=NAME        run one
@@ -13,7 +14,7 @@ Each takes --help."""
 
 
 def main() -> None:
-    """Each is imported only when it is called for: ``run`` and the doctor need none of the recipes' packages."""
+    """Each is imported only when it is called for: only the recipes need the recipes' packages."""
     command = sys.argv[1:2]
     if sys.argv[1:] in (["--help"], ["-h"]):
         print(_HELP)
@@ -21,6 +22,10 @@ def main() -> None:
         from amp_recipes.launch.cli import main as run
 
         run(sys.argv[2:])
+    elif command == ["report"]:
+        from amp_recipes.reporting.page.cli import main as report
+
+        report(sys.argv[2:])
     elif command == ["doctor"]:
         from amp_recipes.doctor.cli import main as doctor
 

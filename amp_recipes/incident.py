@@ -72,6 +72,10 @@ class Incident(_stored.Stored):
         epoch: None where the host counts none, and in a log of format 1.
         batch_index: Within the epoch or the evaluation. A plain loop counts its training batches from the start.
         pins: The modules that cure it by running in fp32, as ``keep_in_fp32`` takes them.
+        time: When, in ISO 8601 and UTC. This field and those below are empty before format 3, and ``==`` ignores them.
+        run: The id of the run, as in the name of its ``run-<id>.json``.
+        advice: The part of the message that says what to change.
+        figures: What the diagnosis measured, such as ``peak`` and ``limit`` for an overflow.
     """
 
     step: int
@@ -87,6 +91,10 @@ class Incident(_stored.Stored):
     epoch: int | None = None
     batch_index: int | None = None
     pins: Mapping[str, str] = field(default_factory=dict, hash=False)
+    time: str | None = field(default=None, compare=False)
+    run: str | None = field(default=None, compare=False)
+    advice: str = field(default="", compare=False)
+    figures: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as built-in types, fit for JSON and for ``torch.load(weights_only=True)``."""
@@ -137,7 +145,10 @@ class Status(_stored.Stored):
 
 @dataclass(frozen=True)
 class AuditReport:
-    """How close one audited step came to the limits of its half-precision dtype."""
+    """How close one traced step came to the limits of its half-precision dtype."""
 
     headroom: Mapping[str, float]  # path -> the dtype's largest number / the module's largest value, in call order
     grad_underflow: float | None = None  # share of the gradient values rounded to zero; None without a backward pass
+    footroom: Mapping[str, float] = field(default_factory=dict)  # path -> its faintest peak / the smallest normal
+    modules: tuple[str, ...] = ()  # all that computed in half precision, in call order
+    dtypes: tuple[str, ...] = ()  # "fp16", "bf16" or both

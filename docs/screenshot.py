@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import Page, sync_playwright
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 DOCS = Path(__file__).parent
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
@@ -82,16 +81,17 @@ def photograph_main_pane(page: Page, file: Path) -> None:
     page.locator("tf-dashboard-layout #center:visible").screenshot(path=file)
 
 
-def save_tightest_headroom(run: Path, file: Path) -> None:
-    """Copy out the chart of the audit that came nearest to an overflow."""
-    events = EventAccumulator(str(run), size_guidance={"images": 0}).Reload()
-    step = min(events.Scalars("amp/min_headroom"), key=lambda event: event.value).step
-    (chart,) = (event for event in events.Images("amp/headroom_by_layer") if event.step == step)
-    file.write_bytes(chart.encoded_image_string)
+def photograph_report(page: Page, run: Path, file: Path) -> None:
+    """Take the page down to its pins."""
+    subprocess.run([sys.executable, "-m", "amp_recipes", "report", run], check=True)
+    page.set_viewport_size({"width": 980, "height": 800})
+    page.goto((run / "report.html").as_uri())
+    height = page.get_by_role("heading", name="Pins").bounding_box()["y"] - 16
+    page.screenshot(path=file, full_page=True, clip={"x": 0, "y": 0, "width": 980, "height": height})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Take the screenshots of the dashboard.")
+    parser = argparse.ArgumentParser(description="Take the screenshots of the dashboard and the report.")
     parser.add_argument("--images", type=Path, default=DOCS / "images", help="where they go")
     images = parser.parse_args().images
     browser_path = find_browser()
@@ -101,7 +101,7 @@ def main() -> None:
             browser = playwright.chromium.launch(executable_path=browser_path, args=QUIET_BROWSER)
             photograph_charts(browser.new_page(), address, images / "dashboard.png")
             photograph_incidents(browser.new_page(), address, images / "incidents.png")
-        save_tightest_headroom(Path(directory, "guarded"), images / "headroom.png")
+            photograph_report(browser.new_page(), Path(directory, "guarded"), images / "report.png")
     with tempfile.TemporaryDirectory() as directory:
         recipe = ["+recipe=loss_spike", "trainer.log_every_n_steps=10", f"hydra.run.dir={directory}"]
         subprocess.run([sys.executable, DOCS.resolve().parent / "train.py", *recipe], check=True)

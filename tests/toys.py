@@ -116,6 +116,11 @@ def summary(guard):
     return [(incident.step, incident.cause, incident.module, incident.action) for incident in guard.incidents]
 
 
+def timeless(state):
+    """A guard's state, less what two equal runs do not share. None stays None."""
+    return state and {**state, "incidents": [{**each, "time": None, "run": None} for each in state["incidents"]]}
+
+
 class Logged(L.Callback):
     """Every value that reaches the callback metrics, by name."""
 

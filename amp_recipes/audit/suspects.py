@@ -9,7 +9,7 @@ from torch import Tensor
 from amp_recipes.audit import errors
 from amp_recipes.audit.store import Fp32Copy
 from amp_recipes.numerics.finite import HALF_DTYPES
-from amp_recipes.numerics.slicing import sample
+from amp_recipes.numerics.slicing import exponents, sample
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 from amp_recipes.tracing.suspect import Comparison, Line, Sources, Suspect, error_limit
 
@@ -142,7 +142,8 @@ def _sources(rerun: Rerun, *, rounds: bool) -> Sources:
     if rounds:
         parts.insert(0, Sources(rerun.result.dtype, (rerun.site,)))
         if _is_to_blame(rerun):
-            culprit = Origin(OriginKind.COMPUTED, rerun.site, backward=rerun.backward)
+            spread = tuple(sorted(exponents(rerun.true).items()))
+            culprit = Origin(OriginKind.COMPUTED, rerun.site, backward=rerun.backward, spread=spread)
     by_module: dict[str | None, Site] = {}
     for depth in range(_MOST_SOURCES):
         for part in parts:

@@ -208,6 +208,7 @@ class Inspection:
             errors=reference.errors if reference else {},
             overflows=self.overflows(),
             peaks=meter.peaks,
+            ranges=meter.report(),
             half_modules=frozenset(meter.half_modules),
             rerun_in_fp32=frozenset(meter.half_modules & meter.fp32_in_backward),
         )

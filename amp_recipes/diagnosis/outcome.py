@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from amp_recipes.incident import AuditReport
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 from amp_recipes.tracing.suspect import Comparison, Line, Suspect
@@ -78,6 +79,7 @@ class Outcome:
         audited: Whether the attempt was due for an audit, on any rank.
         suspects: In an audit, the results that are far from fp32's; ``errors`` has every line's largest error.
         peaks: Under the tracer, each module's largest value, in call order.
+        ranges: Under the tracer, how near each module came to the limits of its dtype.
         half_modules: Under the tracer, the modules that computed in half precision.
         rerun_in_fp32: Those of them that the backward pass runs again in fp32.
         gradient_sample: Some of the unscaled gradient values.
@@ -104,6 +106,7 @@ class Outcome:
     errors: Mapping[Line, float] = field(default_factory=dict)
     first_seen: FirstSeen | None = None
     peaks: Mapping[str, float] = field(default_factory=dict)
+    ranges: AuditReport | None = None
     half_modules: frozenset[str] = frozenset()
     rerun_in_fp32: frozenset[str] = frozenset()
     loss: float = 0.0

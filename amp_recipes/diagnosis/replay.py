@@ -30,6 +30,7 @@ class Replayable(Protocol):
         skipping: Ranks that leave their batch out. They still run it, for the sake of its collectives.
         tolerated: Ranks whose non-finite result has been accepted.
         replays_exactly: If not, a gradient overflow that does not repeat is still the loss scale's.
+        traced: What the traced replays have shown since the last verdict, for the report.
     """
 
     state: ModelState
@@ -42,6 +43,7 @@ class Replayable(Protocol):
     evaluating: bool
     is_sharded: bool
     replays_exactly: bool
+    traced: list[Outcome]
 
     @property
     def has_converged(self) -> bool:
@@ -86,6 +88,8 @@ def replay(step: Replayable, trial: Trial) -> Outcome:
         raise MemoryShort from None
     if outcome.out_of_memory:
         raise MemoryShort
+    if trial.trace:
+        step.traced.append(Outcome(origin=outcome.origin, ranges=None if trial.pins else outcome.ranges))
     return outcome
 
 

@@ -56,6 +56,7 @@ class Verdict:
         harmless: Buffers and modules that hold non-finite values by design.
         remark: A sentence for the message.
         memory_was_short: Whether the diagnosis was given up for lack of memory.
+        figures: For the incident, beside those that the other fields hold.
     """
 
     failure: Outcome
@@ -70,6 +71,7 @@ class Verdict:
     fields: tuple[str, ...] = ()
     rounding: Rounding | None = None
     outlier: Outlier | None = None
+    figures: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def phase(self) -> Phase:

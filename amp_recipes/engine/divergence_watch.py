@@ -188,6 +188,7 @@ class DivergenceWatch:
             record.rule.accept()
             self.close()
         loss = fmean(update.losses)
+        journal.reporter.loss(update.step, loss)
         was_calm = record.course.rise is None
         high = False
         if self._rollbacks is not None:
@@ -229,7 +230,10 @@ class DivergenceWatch:
     def verdict(self, failure: Outcome, *, wins: bool = False, shown_by: Verdict | None = None) -> Verdict:
         probes = self._record.rule.probes if wins else []
         story = messages.story(self._record.course, probes, shown_by.origin if shown_by else None)
-        return replace(shown_by or Verdict(failure), cause=Cause.DIVERGENCE, origin=None, pins={}, remark=story)
+        spike = self._record.course.rise
+        figures = {} if spike is None else {"loss": spike.loss, "usual_loss": spike.level, "first_step": spike.step}
+        verdict = shown_by or Verdict(failure)
+        return replace(verdict, cause=Cause.DIVERGENCE, origin=None, pins={}, remark=story, figures=figures)
 
     def old_loss(self, step: Step) -> float:
         """Return the loss of a failed step with the restore point's weights, or NaN if the run cannot go back."""

@@ -54,9 +54,12 @@ class Remedies:
         self._apply(step, decision)
         if remedy is Remedy.ROLL_BACK:
             step.give_up()  # first, since that restores the buffers as they were before this batch
+        traced = step.traced
+        step.traced = []
         if verdict.cause is None:
             return
 
+        self._journal.note_diagnosis(step.number, verdict, traced)
         done = explanations.what_was_done(
             verdict, remedy, decision.facts, decision.policy, has_updated=step.has_updated, left=left
         )

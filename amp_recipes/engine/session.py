@@ -156,6 +156,7 @@ class Session:
             partial(Diagnostician, judge_audit=judge_audit)
         )
         self.journal.note_usage(saves=how_it_saves(tree.root))
+        self.journal.note_setup(tree.root, device, precision.dtypes if self in _training else ())
         self.resources.enter_context(device_asserts.ordinary_errors(device))
         self._has_trained = False
         self.running = True
@@ -194,6 +195,7 @@ class Session:
         """End the run, which ``error`` may have done."""
         self.closed = True
         _training.discard(self)
+        self.journal.reporter.ended_by(error)
         with closing(self.resources), device_asserts.unless_lost(error):
             self.stop(device_lost=error is not None and device_asserts.advise_if_lost(error))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from amp_recipes.audit.schedule import Audits
 from amp_recipes.diagnosis.inspection import Inspection, may_be_numerical
-from amp_recipes.diagnosis.outcome import Trial
+from amp_recipes.diagnosis.outcome import Outcome, Trial
 from amp_recipes.diagnosis.replay import bad_fields
 from amp_recipes.distributed.ranks import GATHER, SUM, OutOfStep, RankFailed, is_from_collective
 from amp_recipes.engine.explanations import audit_took_long
@@ -154,6 +154,7 @@ class Step:
         self.replays_exactly = not parallel.compresses
         self.skipping: set[int] = set()
         self.tolerated: set[int] = set()
+        self.traced: list[Outcome] = []
         self.failure: Attempt | None = None
         self.pin_advice: str | None = None
         self.counted = False
@@ -391,6 +392,8 @@ class Step:
         self.counted = len(self.skipping) < self.ranks.size
         if self.auditing and not self.evaluating:
             self.audits.end(inspection.tracer, self.pins.mapping)
+        elif self.auditing and inspection.tracer is not None:
+            self.setup.journal.note_range(self.number, inspection.tracer.meter.report())
         if self.ranks.rank in self.skipping:
             self.snapshot.restore(parameters=False, random=False)  # the ranks' weights must stay the same
             self.is_dropped = True

@@ -71,6 +71,7 @@ class ModelCalls:
         self.root = ModuleTree(owner.model).root
         self.host = PlainHost()
         self.session = Session(self.host, options, RunState(), reporter)
+        self.session.journal.model_name = owner.name
         self.calls = 0
         self._model = owner.model
         self._layout: Hashable = None

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from amp_recipes.checkpoints.files import remove_if_empty
 from amp_recipes.engine.saves import finish_checkpoints
 from amp_recipes.integrations.accelerate import AccelerateGuard
+from amp_recipes.integrations.report_to import TrainersTensorBoard
 from amp_recipes.run.support import check_framework, wrapper_of
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class TrainerGuard(AccelerateGuard):
         if log_dir != options.get("log_dir"):
             self._session.journal.say(0, f"push_to_hub would upload log_dir, so the guard writes to {log_dir} instead.")
         self._host.checkpoints.stays = lambda _: not trainer.args.save_total_limit
+        self._session.journal.reporter.add_output(TrainersTensorBoard(trainer))
         self._cast_for_evaluation = False
         self._latest_loss: Tensor | float = math.nan
         self._patch(trainer, "train", self._train)
@@ -102,14 +103,17 @@ class TrainerGuard(AccelerateGuard):
             output = original(*args, **kwargs)
             self._session.precision.keep_pins()
             return output
+        except BaseException as error:
+            self._session.journal.reporter.ended_by(error)
+            raise
         finally:
             finish_checkpoints(self._host, self._session.journal)
-            remove_if_empty(str(self._output_directory()))
             self._session.journal.summarise()
 
     def _end_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Check the last update before the callbacks, which may save or upload the model."""
         self._session.check_weights()
+        self._session.journal.reporter.draw()  # while the Trainer's TensorBoard is open
         return original(*args, **kwargs)
 
     def _begin_epoch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -39,16 +39,18 @@ FOR_TRAINERS: dict[str, dict[str, Any]] = {
 }
 
 
-def default_folder() -> str:
-    """It is made only when there is something to keep. Uploads to a hub leave out a name that begins with "_"."""
-    return os.path.join("_amp_recipes", time.strftime("%Y-%m-%d_%H-%M-%S"))
+def place_for_logs(log_dir: Any) -> dict[str, Any]:
+    """Return the settings that say where this launch keeps its files. A default folder waits for an incident."""
+    default = os.path.join("_amp_recipes", time.strftime("%Y-%m-%d_%H-%M-%S"))  # uploads to a hub leave out "_*"
+    folder = os.path.abspath(log_dir or default)
+    return {"logs": {"folder": folder, "only_incidents": not log_dir, "launch": os.urandom(6).hex()}}
 
 
 def main(arguments: Sequence[str]) -> NoReturn:
     parser = _parser()
     settings = vars(parser.parse_args(arguments))
     command = _command(parser, settings.pop("program"), settings.pop("module", None))
-    settings["log_dir"] = os.path.abspath(settings.get("log_dir") or default_folder())
+    settings |= place_for_logs(settings.pop("log_dir", None))
     if options := {name: value for name, value in settings.items() if name in _FOR_ALL | FOR_TRAINERS}:
         from amp_recipes.run.options import with_every_ability  # it imports torch
 
@@ -77,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, default=[], help="a script, or any command after --")
     parser.add_argument("--explain", action="store_true", help="change nothing, and only report")
-    parser.add_argument("--log-dir", metavar="FOLDER", help="for incidents and pins; by default in ./_amp_recipes")
+    parser.add_argument("--log-dir", metavar="FOLDER", help="for the logs and pins; by default in ./_amp_recipes")
     trainers = parser.add_argument_group("for a Lightning or transformers Trainer, as in AmpGuard")
     for group, flags in ((parser, _FOR_ALL), (trainers, FOR_TRAINERS)):
         for name, details in flags.items():

@@ -23,6 +23,7 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.precision.pins.lasting import keep_in_fp32
+from amp_recipes.precision.pins.modes import pins_of
 from amp_recipes.run.options import Options
 from amp_recipes.run.support import UnsupportedSetup, check_framework, refuse
 from amp_recipes.snapshot.saved_objects import restore_values
@@ -68,6 +69,8 @@ class LaunchedModel(ModelCalls):
     def save_pins(self) -> None:
         self._place = self._place or self._reporter.place_for_pins(self.name)
         self._reporter.save_pins(self.root, self.name, self._place)
+        self._reporter.history.pins[self.name] = dict(pins_of(self.root))
+        self._reporter.save_history()
 
     @override
     def close(self) -> None:

@@ -15,16 +15,19 @@ from amp_recipes.incident import Incident, Status
 from amp_recipes.precision.pins.modes import pins_of
 from amp_recipes.precision.pins.saving import save_pins
 from amp_recipes.reporting.console import log
+from amp_recipes.reporting.history import History
 from amp_recipes.reporting.incident_log import FILE_NAME, IncidentLog
 from amp_recipes.reporting.messages.phrases import as_text, counted
 from amp_recipes.reporting.reporter import Reporter
+from amp_recipes.reporting.summary import way_to_report
 
 
 class ProcessReporter(Reporter):
     """One for all models. Every rank reports for itself, since each cures its own calls."""
 
-    def __init__(self, stack: ExitStack, folder: str, *, save_batches: int) -> None:
-        super().__init__(folder, rank=0, save_batches=save_batches)
+    def __init__(self, stack: ExitStack, *, folder: str, only_incidents: bool, launch: str, save_batches: int) -> None:
+        super().__init__(folder, rank=0, save_batches=save_batches, only_incidents=only_incidents)
+        self.history.launch = launch
         self.folder = folder
         self.incidents: list[Incident] = []
         self._said: set[str] = set()
@@ -49,15 +52,25 @@ class ProcessReporter(Reporter):
         super().notice(text)
 
     @override
+    def save_history(self) -> None:
+        self.history.rank = rank() or self.history.rank  # the program makes its ranks, and may end them
+        super().save_history()
+
+    @override
     def close(self) -> None:
         """Each model's session calls this as it ends, and the others go on."""
 
-    def keep(self, incidents: list[Incident]) -> None:
-        """Log incidents that a Trainer's guard has shown already."""
+    def keep(self, incidents: list[Incident], history: History | None) -> None:
+        """Log the incidents that a Trainer's guard has shown already, and that guard's history."""
         self.incidents += incidents
+        if rank() != 0 or (self._only_incidents and not incidents):
+            return
         with self.surviving(FILE_NAME):
-            for incident in incidents if rank() == 0 else ():
+            for incident in incidents:
                 IncidentLog(self.folder).append(incident)
+            if history is not None and (incidents or history.last_step is not None):
+                history.launch = self.history.launch
+                history.save(self.folder)
 
     def say_once(self, text: str) -> None:
         if text not in self._said:
@@ -78,11 +91,13 @@ class ProcessReporter(Reporter):
                 self.say_once(f"To apply the pins without the launcher: amp_recipes.load_pins({name}, {place!r})")
 
     def sum_up(self) -> None:
+        self.end_history()
         if self.incidents:
             actions = Counter(incident.action.replace("_", " ") for incident in self.incidents)
             counts = ", ".join(f"{count} {action}" for action, count in actions.items())
             log_file = os.path.join(self.folder, FILE_NAME)
             self.notice(as_text(f"{counted(len(self.incidents), 'incident')} ({counts}), kept in {log_file}"))
+            self.notice(way_to_report(self.folder))
 
 
 class _StandardError(logging.Handler):

@@ -1,7 +1,6 @@
 """Switch the guard on for a whole process. The engine is imported only once the program uses a model."""
 
 import atexit
-import os
 import re
 import sys
 import threading
@@ -11,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from amp_recipes.incident import Incident
-from amp_recipes.launch.cli import default_folder
+from amp_recipes.launch.cli import place_for_logs
 from amp_recipes.launch.patches import after_import, wrap_method
 
 if TYPE_CHECKING:
@@ -33,13 +32,13 @@ def guard_process(*, explain: bool = False, log_dir: Any = None, **options: Any)
 
     Args:
         explain: Whether to change nothing, and only report.
-        log_dir: For the incidents and the pins. By default a new folder in ``_amp_recipes``, made when it is needed.
+        log_dir: For the logs and the pins. By default a new folder in ``_amp_recipes``, made at the first incident.
         options: Those of :class:`AmpGuard`.
     """
     from amp_recipes.run.options import with_every_ability
 
     with_every_ability("guard_process", options)
-    return ProcessGuard({**options, "explain": explain, "log_dir": os.path.abspath(log_dir or default_folder())})
+    return ProcessGuard({**options, "explain": explain, **place_for_logs(log_dir)})
 
 
 def guard_once_torch_is_imported(settings: Mapping[str, Any]) -> None:

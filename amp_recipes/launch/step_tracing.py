@@ -4,7 +4,7 @@ No such step can be run again. So the steps after a failed one are traced, and w
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,13 +16,14 @@ from torch.amp import GradScaler
 from amp_recipes.audit.schedule import sparing_other_formulas
 from amp_recipes.diagnosis.outcome import Outcome
 from amp_recipes.diagnosis.verdict import Verdict
-from amp_recipes.incident import Action, Cause, Incident, NumericsError, Phase, Position, Status
+from amp_recipes.incident import Action, AuditReport, Cause, Incident, NumericsError, Phase, Position, Status
 from amp_recipes.launch.models import LaunchedModel, Models
 from amp_recipes.launch.reporter import ProcessReporter, rank
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.precision.pins import regions
 from amp_recipes.precision.pins.pins import Pins
+from amp_recipes.reporting.history import MODEL, timestamp
 from amp_recipes.reporting.messages.incidents import write_incident
 from amp_recipes.reporting.messages.phrases import message_of
 from amp_recipes.run.options import Options
@@ -182,6 +183,8 @@ class StepTracing:
             advice=advice,
             label=f"step {self.updates}{where}",
         )
+        if cause not in _CAUSES.values():
+            self._reporter.range(self.updates, MODEL if model is None else model.name, trace.ranges_of(model), [origin])
         self._publish(replace(incident, pins=pins))
         if action is Action.PINNED and model is not None:
             model.pin(path)
@@ -189,6 +192,7 @@ class StepTracing:
             self._widens_loss = True
 
     def _publish(self, incident: Incident) -> None:
+        incident = replace(incident, time=timestamp(), run=self._reporter.history.run)
         if self._options.stop_on_incident:
             incident = replace(incident, action=Action.STOPPED)
         self._reporter.incident(incident, Status())
@@ -220,6 +224,16 @@ class _Trace:
             if bad := [tensor for tensor in tensors if not finite.is_finite(tensor)]:
                 return blame([*(origin for tensor in bad for origin in taints.origins_of(tensor)), *taints.sent])
         return None
+
+    def ranges_of(self, model: LaunchedModel | None) -> AuditReport:
+        """Return what was measured in ``model``, by its own paths; for None, in the code outside the models."""
+        index = "" if model is None else str(self._models.index(model))
+
+        def within(rooms: Mapping[str, float]) -> dict[str, float]:
+            return {path.partition(".")[2]: room for path, room in rooms.items() if path.partition(".")[0] == index}
+
+        report = self.tracer.meter.report()
+        return replace(report, headroom=within(report.headroom), footroom=within(report.footroom), modules=())
 
     def place_of(self, origin: Origin) -> tuple[LaunchedModel | None, str]:
         """Return the model in which ``origin`` lies, if any, and the path within it."""

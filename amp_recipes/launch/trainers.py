@@ -61,6 +61,6 @@ def _say_refused(reporter: ProcessReporter, refusal: Exception) -> None:
 
 
 def _keep(reporter: ProcessReporter, guard: Any, model: Any, name: str) -> None:
-    reporter.keep(guard.incidents)
+    reporter.keep(guard.incidents, guard._record.history)
     if guard.fp32_modules and rank() == 0:
         reporter.save_pins(model, name, reporter.place_for_pins(name))

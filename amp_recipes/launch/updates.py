@@ -1,7 +1,7 @@
 """The updates of a loop that is not edited: keep bad ones out of the weights."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
@@ -153,12 +153,25 @@ class UpdateWatch:
         gradients = [weight.grad for weight in parameters_of([optimizer]) if weight.grad is not None]
         losses = self._losses
         self._losses = []
-        healthy = _are_finite([*losses, *gradients])
+        loss = self._unscaled(losses, by_scaler=by_scaler)
+        tensors = [*losses, *gradients]
+        total, summed = _read(tensors, loss)
+        healthy = math.isfinite(total) or all(map(finite.is_finite, tensors))
+        if losses and math.isfinite(summed):
+            self._reporter.loss(self._tracing.updates, summed)
         gradients_ok = healthy or _are_finite(gradients)
         if losses or not healthy:
             loss_ok = healthy or _are_finite(losses)
             self._tracing.end_update(loss_ok=loss_ok, gradients_ok=gradients_ok, by_scaler=by_scaler)
         return gradients_ok
+
+    def _unscaled(self, losses: list[Tensor], *, by_scaler: bool) -> list[Tensor]:
+        """Return scalars whose sum is the update's loss. ``get_scale`` would read from the device."""
+        scalars = [loss.real.float().reshape(()) for loss in losses]
+        if not (scalars and by_scaler and self._tracing.scaler):
+            return scalars
+        scale = self._tracing.scaler.scale(torch.ones_like(scalars[0]))
+        return [loss.to(scale.device) / scale for loss in scalars]
 
 
 def _stands_down() -> bool:
@@ -166,7 +179,10 @@ def _stands_down() -> bool:
 
 
 def _are_finite(tensors: list[Tensor]) -> bool:
-    if not tensors:
-        return True
-    (total,) = Ranks(tensors[0].device).sum_scalars(finite.finite_probes(tensors))
+    total, _ = _read(tensors)
     return math.isfinite(total) or all(map(finite.is_finite, tensors))
+
+
+def _read(tensors: list[Tensor], scalars: Sequence[Tensor] = ()) -> list[float]:
+    """Return a number that is finite if all ``tensors`` are, and the sum of ``scalars``, with one read."""
+    return Ranks(tensors[0].device).sum_scalars(finite.finite_probes(tensors), scalars) if tensors else [0.0, 0.0]

@@ -29,10 +29,10 @@ class Watcher:
     """It stands down while the program has a guard of its own open, or a Trainer has got one."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._given = {name: value for name, value in settings.items() if name not in ("explain", "log_dir")}
+        self._given = {name: value for name, value in settings.items() if name not in ("explain", "logs")}
         chosen = replace(with_every_ability("run", self._given), may_pin=not settings.get("explain"))
         self._hooks = ExitStack()
-        self.reporter = ProcessReporter(self._hooks, settings["log_dir"], save_batches=chosen.save_batches)
+        self.reporter = ProcessReporter(self._hooks, **settings["logs"], save_batches=chosen.save_batches)
         for_calls = ("audits", "audit_every", "may_pin", "max_fp32_share", "fp32_modules", "replay", "stop_on_incident")
         self._options = Options(**{name: getattr(chosen, name) for name in for_calls})
         self._models = Models(self._options, self.reporter)

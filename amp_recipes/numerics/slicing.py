@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -19,6 +20,12 @@ def sample(values: Tensor, most: int = 4096) -> Tensor:
     """Return evenly spread values, on the CPU. An odd step does not keep meeting the same channel."""
     flat = values.reshape(-1)
     return (flat if len(flat) <= most else flat[:: len(flat) // most | 1]).cpu()
+
+
+def exponents(values: Tensor) -> Counter[int]:
+    """Count the finite, nonzero values of a sample by the power of two at or below their magnitude."""
+    found = sample(values.detach()).abs().double()
+    return Counter((found[found.isfinite() & (found != 0)].frexp().exponent - 1).tolist())
 
 
 def extent(tensor: Tensor) -> int:

@@ -17,6 +17,7 @@ from amp_recipes.recipes.building import build, build_model_and_data, build_trai
 from amp_recipes.recipes.errors import RecipeError, did_you_mean, inform, quoted
 from amp_recipes.recipes.ledger import Ledger
 from amp_recipes.recipes.settings import Settings
+from amp_recipes.reporting.history import SIMULATED
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def run(settings: Settings, directory: Path) -> Result:
         trainer = build_trainer(settings, directory, settings.precision, [fault, guard, ledger])
         fitter = build_trainer(settings, directory, "32-true", []) if settings.fit_in_fp32 else trainer
 
+        _leave_word_of(fault, directory)
         started = time.perf_counter()
         cpu_started = time.process_time()
         metrics: Mapping[str, float] = {}
@@ -118,6 +120,15 @@ def _variant(config: DictConfig, name: str, seed: int) -> Settings:
             else:
                 OmegaConf.update(variant, key, value)
     return Settings.from_config(variant)
+
+
+def _leave_word_of(fault: Callback | None, directory: Path) -> None:
+    """The report must call a simulated fault simulated."""
+    if fault is None:
+        (directory / SIMULATED).unlink(missing_ok=True)
+    else:
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / SIMULATED).write_text(f"{fault}\n", encoding="utf-8")
 
 
 def _evaluate(trainer: Trainer, model: LightningModule, data: LightningDataModule | None) -> Mapping[str, float]:

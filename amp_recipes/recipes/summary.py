@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from amp_recipes.recipes.run import Result
+from amp_recipes.reporting.history import FILE_PATTERN
 from amp_recipes.reporting.messages.phrases import shortened
 
 LONGEST_LIST = 4
@@ -25,6 +26,8 @@ def summary(result: Result) -> str:
         "time": _time([result]),
         "dashboard": f"tensorboard --logdir {shlex.quote(str(result.directory))}",
     }
+    if any(result.directory.glob(FILE_PATTERN)):
+        rows["report"] = f"amp-recipes report {shlex.quote(str(result.directory))}"
     width = max(map(len, rows))
     lines = [f"  {name:<{width}}  {value}" for name, value in rows.items()]
     return "\n".join(["", "Summary", *lines, *_fault_note([result]), _ending(result)])

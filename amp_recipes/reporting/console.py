@@ -61,8 +61,7 @@ class Console:
     def summarise(self, status: Status, skips: Skips, usage: Usage, log_path: str | None) -> None:
         """Sum up the incidents so far, if there were any, and start afresh."""
         if self._all:
-            place = log_path if log_path and not self._has_earlier else "guard.incidents"
-            self.say(summarise(self._all, status, skips, usage, place))
+            self.say(summarise(self._all, status, skips, usage, None if self._has_earlier else log_path))
         elif self._share_told:  # a batch that is lost to the loss scale is no incident
             self.say(f"{skips}.")
         self._share_told = 0.0

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, BinaryIO
@@ -46,10 +47,12 @@ class IncidentLog:
             filesystem.put_file(copy, path)
 
 
-def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
+def read_incidents(
+    path: str | os.PathLike[str], *, on_damage: Callable[[ValueError], object] | None = None
+) -> list[Incident]:
     """Read an ``incidents.jsonl``, given its path or URL, or that of its directory or of transformers' ``output_dir``.
 
-    A last line that a kill cut short is left out.
+    A last line that a kill cut short is left out. So is a damaged one, if there is an ``on_damage`` to get its error.
 
     Raises:
         FileNotFoundError: If there is no log, as after a run without incidents.
@@ -66,9 +69,16 @@ def read_incidents(path: str | os.PathLike[str]) -> list[Incident]:
         raise FileNotFoundError(f"There is no {as_text(name)}. The log is made only when a run has an incident.")
     # Not every fsspec file has a readline that takes a limit.
     with filesystem.open(location, "rb") as raw, io.BufferedReader(raw) as file:
-        lines = enumerate(iter(partial(file.readline, LONGEST_LINE), b""), 1)
-        place = f"{as_text(name)}, line"
-        return [_parse(line, f"{place} {number}") for number, line in lines if line.strip() and not _is_torn(line)]
+        incidents = []
+        for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), b""), 1):
+            try:
+                if line.strip() and not _is_torn(line):
+                    incidents.append(_parse(line, f"{as_text(name)}, line {number}"))
+            except ValueError as error:
+                if on_damage is None:
+                    raise
+                on_damage(error)
+        return incidents
 
 
 def _parse(line: bytes, place: str) -> Incident:

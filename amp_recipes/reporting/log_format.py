@@ -26,6 +26,11 @@ class _Line(BaseModel):
     epoch: NonNegativeInt | None = None
     batch_index: NonNegativeInt | None = None
     pins: dict[str, Scope] = {}
+    # Format 2 lacks the rest.
+    time: str | None = None
+    run: str | None = None
+    advice: str = ""
+    figures: dict[str, float] = {}
 
 
 def incident_from(fields: dict[str, Any]) -> Incident:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from typing_extensions import override
 
 from amp_recipes.incident import AuditReport, Incident, Status
+from amp_recipes.reporting.history import History
 from amp_recipes.reporting.messages.phrases import as_text, path_in_words, percent
 from amp_recipes.reporting.summary import CAUSE_TITLES
 from amp_recipes.torch_hooks.private_training import drop_event_files
@@ -78,7 +79,14 @@ class Output(ABC):
 
     def show_dashboard(self, writer: SummaryWriter) -> None:
         self._writer = writer
-        self.dashboard = Dashboard(writer)
+        self.dashboard = Dashboard(lambda: writer)
+        # A run has one layout, the last one written. Ours goes first, so that a user's own replaces it.
+        writer.add_custom_scalars(
+            {
+                category: {title: ["Multiline", [f"{_LOGGER_PREFIX}{tag}$"]] for title, tag in charts.items()}
+                for category, charts in _CHARTS.items()
+            }
+        )
 
     def after_disk_error(self) -> None:
         if self._writer is not None:  # its writing thread is dead for good
@@ -116,19 +124,19 @@ class TensorBoardRun(Output):
 
 
 class Dashboard:
-    """Writes to one TensorBoard run."""
+    """Writes texts and images to one TensorBoard run.
 
-    def __init__(self, writer: SummaryWriter) -> None:
+    Args:
+        writer: Returns the run's writer. It is called only when there is something to write.
+        wording: Changes an incident's message.
+    """
+
+    def __init__(self, writer: Callable[[], SummaryWriter], *, wording: Callable[[str], str] = str) -> None:
         self._writer = writer
+        self._wording = wording
         self._pins: dict[str, str] = {}
         self._cards = 0
-        # A run has one layout, the last one written. Ours goes first, so that a user's own replaces it.
-        writer.add_custom_scalars(
-            {
-                category: {title: ["Multiline", [f"{_LOGGER_PREFIX}{tag}$"]] for title, tag in charts.items()}
-                for category, charts in _CHARTS.items()
-            }
-        )
+        self._drawn = 0
 
     def incident(self, incident: Incident, *, number: int) -> None:
         # Under one tag TensorBoard keeps ten texts, and one a step, so an incident gets a tag of its own.
@@ -136,7 +144,8 @@ class Dashboard:
         self._cards = max(self._cards + 1, number)
         card = f"{self._cards:03d}" if self._cards <= INCIDENT_CARDS else "later"
         heading = f"**{incident.cause}, {incident.action}** ({incident.stage}, {incident.phase}, rank {incident.rank})"
-        self._writer.add_text(f"amp/incidents/{card}", f"{heading}\n\n{_code_block(incident.message)}", incident.step)
+        message = _code_block(self._wording(incident.message))
+        self._writer().add_text(f"amp/incidents/{card}", f"{heading}\n\n{message}", incident.step)
 
     def pins(self, step: int, status: Status) -> None:
         if status.fp32_modules == self._pins:
@@ -144,17 +153,26 @@ class Dashboard:
         rows = [f"| {_module(path)} | {scope}: {_SCOPES[scope]} |" for path, scope in status.fp32_modules.items()]
         heading = f"**{percent(status.fp32_share)} of the weights run in fp32**"
         table = "\n".join([heading, "", "| module | scope |", "| --- | --- |", *rows])
-        self._writer.add_text("amp/fp32_modules", table, step)
+        self._writer().add_text("amp/fp32_modules", table, step)
         self._pins = dict(status.fp32_modules)
 
     def headroom(self, step: int, report: AuditReport) -> None:
         headroom = {path: room for path, room in report.headroom.items() if math.isfinite(room)}
-        if not headroom:
-            return
-        self._writer.add_text("amp/least_headroom", _headroom_table(headroom), step)
-        from amp_recipes.reporting.headroom_chart import draw_headroom  # Pillow loads only if needed
+        if headroom:
+            self._writer().add_text("amp/least_headroom", _headroom_table(headroom), step)
 
-        self._writer.add_image("amp/headroom_by_layer", draw_headroom(headroom), step, dataformats="HWC")
+    def range_map(self, history: History) -> None:
+        """Draw the report's map of layers by steps, if it has news."""
+        measured = sum(column.merged for column in history.columns)
+        if measured == self._drawn:
+            return
+        self._drawn = measured
+        try:
+            from amp_recipes.reporting.range_map import as_image  # slow to import
+        except ImportError:  # a launched program need not have matplotlib
+            return
+        step = history.columns[-1].last_step
+        self._writer().add_image("amp/headroom_by_layer", as_image(history), step, dataformats="HWC")
 
 
 def _headroom_table(headroom: Mapping[str, float]) -> str:

@@ -1,16 +1,25 @@
 """Hands each record to every output, and keeps an output's failure away from the run."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from amp_recipes.incident import AuditReport, Incident, Status
+import torch
+from torch import nn
+
+from amp_recipes.incident import Action, AuditReport, Incident, Status
 from amp_recipes.reporting.console import Console
+from amp_recipes.reporting.history import MODEL, History
 from amp_recipes.reporting.incident_log import IncidentLog, SavedBatches
 from amp_recipes.reporting.messages.phrases import as_text, message_of
 from amp_recipes.reporting.outputs import Dashboard, Output
 from amp_recipes.reporting.scalars import Row, Scalars, audit_scalars
 from amp_recipes.reporting.summary import Skips, Usage
+from amp_recipes.tracing.origin import Origin
+
+_SAVE_EVERY = 60.0  # seconds; a kill loses at most so much of the history
+_HISTORY = "the history of the run"
 
 
 class Reporter:
@@ -20,11 +29,13 @@ class Reporter:
     writes, except that each rank saves its own batches.
 
     Args:
-        directory: For ``incidents.jsonl`` and the saved batches; None for neither.
+        directory: For ``incidents.jsonl``, the history and the saved batches; None for none of them.
         save_batches: How many failed batches of this rank the directory may hold.
         silent: Whether to write nothing at all.
+        only_incidents: Whether the directory is left alone until there is an incident.
 
     Attributes:
+        history: What the report needs beside the incidents.
         usage: For the lines that the summary offers.
         last_check: Called once, before the next summary.
     """
@@ -38,14 +49,20 @@ class Reporter:
         ranks: int = 1,
         save_batches: int = 0,
         silent: bool = False,
+        only_incidents: bool = False,
     ) -> None:
+        self.history = History(rank=rank, ranks=ranks)
+        self._directory = directory
+        self._only_incidents = only_incidents
+        self._news = 0  # incidents and measured steps so far
+        self._save_at = time.monotonic() + _SAVE_EVERY
         self._writes = rank == 0 and not silent
         self.has_charts = bool(outputs)  # on every rank, since they measure together
         self._ranks = ranks
         self._batches_begun = 0  # the totals never count a batch that stops the run
         self._skips_seen = 0
         self._skips_without_total = 0
-        self._outputs = outputs if self._writes else ()
+        self._outputs = list(outputs) if self._writes else []
         self._console = Console(name_ranks=ranks > 1)
         self._failed: set[str] = set()
         self._log = None if directory is None else IncidentLog(directory)
@@ -56,6 +73,54 @@ class Reporter:
         self.usage = Usage()
         self.last_check: Callable[[], None] | None = None
         self._to_outputs(lambda output: output.open())
+
+    def add_output(self, output: Output) -> None:
+        """Add one that wants no scalars measured for it."""
+        if self._writes:
+            output.open()
+            self._outputs.append(output)
+
+    def setup(self, name: str, model: nn.Module, device: torch.device, dtypes: Collection[str]) -> None:
+        if self._writes and self._directory is not None:
+            with self.surviving(_HISTORY):
+                self.history.note_dtypes(dtypes)
+                self.history.note_setup(name, model, device)
+
+    def loss(self, step: int, loss: float) -> None:
+        """Take the loss of an update. This runs in every healthy step."""
+        self.history.note_loss(step, loss)
+        self.history.ended = False
+        self.history.error = None
+        if time.monotonic() > self._save_at:
+            self.draw()
+            self.save_history()
+
+    def range(self, step: int, name: str, report: AuditReport, origins: Collection[Origin] = ()) -> None:
+        """Take what a traced step of the model ``name`` showed. If it failed, it did so at ``origins``."""
+        if self._writes and (self._directory is not None or self._outputs):
+            with self.surviving(_HISTORY):
+                self.history.note_range(step, name, report, origins)
+            self._note_news()
+
+    def draw(self) -> None:
+        """Bring the dashboards' maps up to date. It takes a while, so it is not done at every audit."""
+        self._to_dashboards(lambda dashboard: dashboard.range_map(self.history))
+
+    def ended_by(self, error: BaseException | None) -> None:
+        self.history.error = None if error is None else type(error).__name__
+
+    def save_history(self) -> None:
+        self._save_at = time.monotonic() + _SAVE_EVERY
+        if self._only_incidents or not self._writes or self._directory is None:
+            return
+        history = self.history
+        skips = self._skips_so_far()
+        history.batches = skips.total
+        history.skipped_batches = skips.skipped
+        history.loss_scale = self._status.loss_scale
+        history.fp32_share = self._status.fp32_share
+        with self.surviving(_HISTORY):
+            history.save(self._directory)
 
     def status(self, step: int, status: Status) -> None:
         """Log the totals. This runs in healthy steps, so it does not flush."""
@@ -82,6 +147,8 @@ class Reporter:
             self._to_dashboards(lambda dashboard: dashboard.incident(incident, number=status.nonfinite_events))
             self.status(incident.step, status)
             self._to_outputs(lambda output: output.flush())
+            self._only_incidents = False
+            self._note_news(urgent=incident.action in (Action.PINNED, Action.STOPPED, Action.ROLLED_BACK))
         if note := self._batch_notes.pop(incident, None):
             self._say(note)
 
@@ -100,6 +167,8 @@ class Reporter:
         if scalars := audit_scalars(report):
             self.log([(step, scalars)])
         self._to_dashboards(lambda dashboard: dashboard.headroom(step, report))
+        self.history.grad_underflow = report.grad_underflow
+        self.range(step, MODEL, report)
 
     def begin_batch(self, step: int, *, batches: int, skipped: int) -> None:
         """Take the totals of the training batches before this one, and give the skipped share if it is newly large."""
@@ -131,8 +200,14 @@ class Reporter:
         if self._writes:
             with suppress(Exception):
                 path = self._log.path if self._log and self._log.path not in self._failed else None
-                skips = self._skips(self._status.skipped_batches, max(self._status.batches, self._batches_begun))
-                self._console.summarise(self._status, skips, self.usage, path)
+                self._console.summarise(self._status, self._skips_so_far(), self.usage, path)
+        self.end_history()
+
+    def end_history(self) -> None:
+        if not self.history.ended:
+            self.history.ended = True
+            self.draw()
+            self.save_history()
 
     def close(self) -> None:
         """Sum up the incidents, and flush. A second call adds nothing."""
@@ -150,6 +225,17 @@ class Reporter:
                     "The run goes on, still guarded, and guard.incidents is complete. This is said only once.",
                 )
             )
+
+    def _note_news(self, *, urgent: bool = False) -> None:
+        """In a flood the history is written ever more rarely."""
+        self._news += 1
+        self.history.ended = False
+        if urgent or self._news.bit_count() == 1 or time.monotonic() > self._save_at:
+            self.save_history()
+
+    def _skips_so_far(self) -> Skips:
+        skipped = max(self._status.skipped_batches, self._skips_seen)
+        return self._skips(skipped, max(self._status.batches, self._batches_begun))
 
     def _skips(self, skipped: int, batches: int) -> Skips:
         """Return the skipped share. The totals count a step once, but a skip once for each rank that made it."""

@@ -1,5 +1,7 @@
 """What a run that had incidents says at its end: what happened, and at most one thing to do."""
 
+import os
+import shlex
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
@@ -105,11 +107,12 @@ def describe_kind(kind: Kind, count: int) -> str:
     return f"{done[action]}: {CAUSE_TITLES[cause]}{where}"
 
 
-def summarise(kinds: Counter[Kind], status: Status, skips: Skips, usage: Usage, log: str) -> str:
+def summarise(kinds: Counter[Kind], status: Status, skips: Skips, usage: Usage, log: str | None) -> str:
+    """``log`` is the path of the incident log, if that holds all the incidents."""
     lines = [describe_kind(*pair) for pair in kinds.most_common(_MOST_KINDS)]
     if len(kinds) > _MOST_KINDS:
         lines.append(f"and {len(kinds) - _MOST_KINDS} more kinds")
-    heading = f"The run had {counted(kinds.total(), 'incident')}, kept in {log}:"
+    heading = f"The run had {counted(kinds.total(), 'incident')}, kept in {log or 'guard.incidents'}:"
     notes = []
     if skips.share > 0:
         notes.append(f"{skips}.")
@@ -118,7 +121,13 @@ def summarise(kinds: Counter[Kind], status: Status, skips: Skips, usage: Usage, 
         notes.append(f"Only the guard keeps {fields} from the cast of the batch to half precision.")
     if status.fp32_modules:
         notes += _about_pins(status, usage)
+    if log is not None:
+        notes.append(way_to_report(os.path.dirname(log)))
     return "\n".join([message_of(heading, *lines), *notes])
+
+
+def way_to_report(directory: str) -> str:
+    return as_text(f"For a page to look at or send on: amp-recipes report {shlex.quote(directory)}")
 
 
 def _about_pins(status: Status, usage: Usage) -> list[str]:

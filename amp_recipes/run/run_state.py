@@ -22,6 +22,7 @@ from amp_recipes.incident import Action, Cause, Incident, Status
 from amp_recipes.numerics.module_tree import Scope
 from amp_recipes.precision.loss_scale import LossScale
 from amp_recipes.precision.masters.masters import Masters
+from amp_recipes.reporting.history import History
 
 _MOST_SCALE_CHANGES = 10_000
 _MOST_STORED_INCIDENTS = 1000  # incidents.jsonl has them all
@@ -49,6 +50,7 @@ class RunState(_stored.Stored):
         restore_point: One from the midst of a spike, between two runs.
         ruined_by: Set when the optimizer has corrupted the weights, until the next run begins.
         replaying: Whether the step that is running has run before.
+        history: What the latest run has kept for its report.
     """
 
     incidents: list[Incident] = field(default_factory=list)
@@ -76,6 +78,7 @@ class RunState(_stored.Stored):
     masters: Masters = field(default_factory=Masters)
     ruined_by: Incident | None = None
     replaying: bool = False
+    history: History | None = None
     model: weakref.ref[nn.Module] | None = None
     companions: weakref.WeakValueDictionary[str, nn.Module] = field(default_factory=weakref.WeakValueDictionary)
 

@@ -20,11 +20,13 @@ _FROM_NUMPY = BeforeValidator(lambda n: int(n) if isinstance(n, Integral) and no
 _COUNT = Annotated[int, Field(strict=True, ge=0), _FROM_NUMPY]
 _SIZE = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
 _PINS = dict[StrictStr, Scope]
+_FIGURES = dict[StrictStr, StrictFloat]
 _TENSORS = dict[StrictStr, pydantic.InstanceOf[Tensor]]
 _KEYED_BY_DATA = {
     "fp32_modules",
     "companion_pins",
     "pins",
+    "figures",
     "causes",
     "skipped_in_a_row",
     "masters",
@@ -70,7 +72,7 @@ Scaler = _fields(  # a subclass of GradScaler may store more, and factors of 1 m
 _HINTS = {name: _like(hint) for name, hint in get_type_hints(RunState).items() if name in (*PLAIN_FIELDS, *HISTORIES)}
 _REST = _fields(states=dict, settings=list[list[dict]], step=_COUNT, rates=list[_SIZE])
 _STRICTER = {
-    "incidents": list[_like(Incident, pins=_PINS)],  # type: ignore[misc]
+    "incidents": list[_like(Incident, pins=_PINS, figures=_FIGURES)],  # type: ignore[misc]
     "causes": dict[Cause, _COUNT],
     "loss_scale": Scaler | None,
     "scale_history": list[tuple[_COUNT, _SIZE]],

@@ -12,6 +12,7 @@ from amp_recipes.tracing.origin import Site
 from amp_recipes.tracing.recomputation import Recomputation
 
 FP16_MAX = torch.finfo(torch.float16).max
+LARGEST = {"fp16": FP16_MAX, "bf16": torch.finfo(torch.bfloat16).max}
 # Where gradients shrink. CUDA's softmax with an fp32 result rounds to fp16 inside its own backward op.
 _ROUNDING = frozenset(
     {"mm", "bmm", "mul", "div", "_to_copy", "convolution_backward"}
@@ -36,6 +37,8 @@ class Meter:
         self.half_modules: set[str] = set()
         self.fp32_in_backward: set[str] = set()
         self._headroom: dict[str, float] = {}
+        self._footroom: dict[str, float] = {}  # of the gradients
+        self._dtypes: dict[str, torch.dtype] = {}
         self._overflowed: set[str] = set()
         self._mask_levels: set[float] = set()
         self._counts_underflow = underflow
@@ -57,7 +60,11 @@ class Meter:
                 self.fp32_in_backward.add(path)
             return
         self.half_modules.add(path)
+        self._dtypes[path] = output.dtype
         if backward:
+            if peak > 0 and math.isfinite(high) and output.dim() > 1:  # a bias's gradient may be zero by design
+                room = peak / torch.finfo(output.dtype).tiny
+                self._footroom[path] = min(self._footroom.get(path, math.inf), room)
             return  # the loss scale is meant to fill the range
         if not math.isfinite(high):
             self._overflowed.add(path)
@@ -77,7 +84,17 @@ class Meter:
     def report(self) -> AuditReport:
         """Return the measurements, less the modules that overflowed: the audit judges those by their effect."""
         headroom = {path: room for path, room in self._headroom.items() if path not in self._overflowed}
-        return AuditReport(headroom, self._lost / self._gradients if self._gradients else None)
+        footroom = dict(self._footroom)
+        for path, room in headroom.items():
+            limits = torch.finfo(self._dtypes[path])
+            footroom[path] = min(footroom.get(path, math.inf), limits.max / room / limits.tiny)
+        return AuditReport(
+            headroom,
+            grad_underflow=self._lost / self._gradients if self._gradients else None,
+            footroom=footroom,
+            modules=tuple(self._dtypes),
+            dtypes=tuple(map(finite.dtype_name, set(self._dtypes.values()))),
+        )
 
     def _beside_masks(self, op: str, output: Tensor, peak: float) -> float:
         """Return the peak without the constants that the model's author chose, such as -5e4 for a hidden position."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -48,11 +49,21 @@ class Recomputation:
         self.cheap = narrow and self._elements(self._lengths) <= most  # not every device has float64
         self._device = result.device if self.cheap else torch.device("cpu")
 
-    def peak(self, *, of_magnitudes: bool = False) -> float | None:
-        """Return the largest magnitude of the true result, or of that for the magnitudes of the arguments."""
+    def peak(self, *, of_magnitudes: bool = False, spread: Counter[int] | None = None) -> float | None:
+        """Return the largest magnitude of the true result, or of that for the magnitudes of the arguments.
+
+        Args:
+            spread: Gets the exponents of a sample of that result.
+        """
+
+        def measure(piece: Tensor) -> float:
+            if spread is not None:
+                spread.update(slicing.exponents(piece))
+            return finite.peak(piece)
+
         highest = 0.0
         for block in slicing.blocks(self._result.shape, [self._lengths[dim] for dim in range(self._result.dim())]):
-            found = self._measure(block, finite.peak, of_magnitudes)
+            found = self._measure(block, measure, of_magnitudes)
             if found is None or math.isnan(found):
                 return found
             highest = max(highest, found)
@@ -161,9 +172,11 @@ class TracedCall(Call):
         """Return ``origin`` with what the op's result in a wider dtype says of it."""
         overwritten = self._inputs_among(ops.written_tensors(self.op, self.args, self.kwargs))
         wider = Recomputation(self, output) if all(id(tensor) in self.before for tensor in overwritten) else None
-        true_peak = wider.peak() if wider else self.foreseen
+        spread: Counter[int] = Counter()
+        true_peak = wider.peak(spread=spread) if wider else self.foreseen
         if true_peak is None:
             return origin
+        origin = replace(origin, spread=tuple(sorted(spread.items())))
         limit = _MARGIN * torch.finfo(output.dtype).max
         if not true_peak < limit:
             return replace(origin, true_peak=true_peak)

@@ -116,8 +116,8 @@ def peaks(folder):
 
 
 def listing(folder):
-    own = ("scaler.pt", "amp_recipes.pt")  # the guard's state, inside a checkpoint
-    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.name not in own)
+    own = ("scaler.pt", "amp_recipes.pt", "_amp_recipes", "run-*.json")  # the guard's state, and its history
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if not any(map(path.match, own)))
 
 
 def with_nan(data, first, last):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from amp_recipes import AmpGuard
+from amp_recipes import AmpGuard, Incident
 from tests.distributed.launched import FAULTS
 from tests.distributed.launching import free_port, run_python, torchrun
 from tests.distributed.two_ranks import train
@@ -28,7 +28,7 @@ def test_both_ranks_and_the_main_process_end_with_the_same_weights_pins_and_inci
         saved = torch.load(tmp_path / f"{name}.pt")
         assert_same({key: value.to(expected.state[key].dtype) for key, value in saved["state"].items()}, expected.state)
         assert saved["pins"] == saved["on the model"] == PIN
-        assert saved["incidents"] == [incident.to_dict() for incident in expected.incidents]
+        assert list(map(Incident.from_dict, saved["incidents"])) == expected.incidents
     after = torch.load(tmp_path / "after.ckpt")
     assert after["amp_recipes"]["fp32_modules"] == PIN
     masters = after["state_dict"]["head.weight"]

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from amp_recipes.reporting.page.folder import read_folder
 from tests.hosts.driver import assert_same_training
 from tests.reporting.scripted import Board
 from tests.toys import mlp, overflowing_mlp, regression
@@ -56,4 +57,9 @@ def test_incidents_and_totals_reach_the_log_and_the_dashboard(host, tmp_path):
     last = {name: board.curve(f"amp/{name}")[-1] for name in ("cause/data", "cause/precision", "loss_scale")}
     assert last == {"cause/data": (5, 2), "cause/precision": (5, 1), "loss_scale": (5, 1024)}
     assert board.curve("amp/fp32_share")[-1][1] == pytest.approx(80 / 146)
-    assert board.curve("amp/min_headroom")
+    assert board.curve("amp/min_headroom") and board.events.Images("amp/headroom_by_layer")
+    (recorded,), problems = read_folder(str(tmp_path))
+    (history,) = recorded.parts
+    assert (len(recorded.incidents), problems, history.ended, history.dtypes) == (3, [], True, ["fp16"])
+    assert [point[0] for point in history.losses][:3] == [0, 1, 4]
+    assert history.pins == {"model": run.guard.fp32_modules} and history.spreads[0].module == f"{run.prefix}0"

@@ -21,7 +21,8 @@ def test_it_lists_what_happened_and_every_pin(host, caplog):
     assert "2 training batches skipped: NaN or inf in the batch" in summary
     where = f"{run.prefix}0" if run.prefix else "module '0'"
     assert f"1 training batch cured by a pin: fails only in half precision, in {where}" in summary
-    kept, to_do = summary.splitlines()[4:]
+    kept, to_do, *report = summary.splitlines()[4:]
+    assert len(report) == ("incidents.jsonl" in summary) and all("amp-recipes report /" in line for line in report)
     assert kept.startswith(f'The pins stay on the model: ["{run.prefix}0"]')
     assert ("save_pins(" if host is PlainLoop else "load_pins(") in to_do
 
@@ -32,7 +33,7 @@ def test_a_resumed_run_sums_up_the_incidents_and_pins_that_it_came_with(host, ca
     caplog.clear()
     host(overflowing_mlp()).train(regression(4)[2:], resume_from=tmp_path / "run.ckpt")
     (second,) = summaries(caplog)
-    assert second.splitlines() == ["The run had 1 incident, kept in guard.incidents:", *first.splitlines()[1:]]
+    assert second.splitlines() == ["The run had 1 incident, kept in guard.incidents:", *first.splitlines()[1:4]]
 
 
 def test_a_healthy_run_has_none(caplog):

@@ -26,6 +26,7 @@ from tests.hosts.hugging_face import (
     vit,
     weights,
 )
+from tests.reporting.scripted import Board
 
 pytestmark = [
     pytest.mark.cpu_only("accelerate does not know the simulated device"),
@@ -150,6 +151,10 @@ def test_counters_reach_the_trainers_loggers_and_incidents_its_folder(trainer_of
     assert "epoch" in metrics  # which the Trainer adds to the dict that it logs
     (events,) = tmp_path.rglob("events.out.*")
     assert EventAccumulator(str(events)).Reload().Scalars("train/amp/skipped_batches")[-1].value == 1
+    board = Board(events.parent)
+    (_, pinned), (_, skipped) = board.texts("amp/incidents/")
+    assert "fp16 overflow" in pinned and "holds NaN" in skipped and board.texts("amp/fp32_modules")
+    assert board.events.Images("amp/headroom_by_layer")
     rows = [json.loads(line) for line in (tmp_path / "_amp_recipes" / "incidents.jsonl").read_text().splitlines()]
     assert [(row["step"], row["action"]) for row in rows] == [(1, "pinned"), (2, "skipped")]
 

@@ -12,7 +12,7 @@ def launched(tmp_path, monkeypatch):
     monkeypatch.setattr(session, "_training", WeakSet())  # other tests may have left their guards open
 
     def launched(program, **options):
-        with guard_process(log_dir=tmp_path / "log", **options) as guard:
+        with guard_process(**{"log_dir": tmp_path / "log", **options}) as guard:
             return program(), guard.incidents
 
     return launched

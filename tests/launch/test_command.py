@@ -11,6 +11,7 @@ import pytest
 
 import amp_recipes
 from amp_recipes.reporting import read_incidents
+from amp_recipes.reporting.page.folder import read_folder
 
 pytestmark = pytest.mark.cpu_only("the programs choose their own device")
 
@@ -53,6 +54,7 @@ def test_an_old_torch_is_named_and_the_program_runs(tmp_path):
     [
         (["--help"], 0, "amp-recipes run train.py"),
         (["run", "--help"], 0, "--max-fp32-share"),
+        (["--help"], 0, "amp-recipes report FOLDER"),
         (["run"], 2, "name the program"),
         (["run", "--", "no-such-program"], 127, "cannot start 'no-such-program'"),
     ],
@@ -90,6 +92,7 @@ import json, sys
 
 for name in ("lightning", "pytorch_lightning", "hydra", "tqdm", "psutil", "pydantic", "PIL", "tensorboard", "yaml"):
     sys.modules[name] = None  # as if it were not installed
+sys.modules["matplotlib"] = None
 
 import torch
 import torch.distributed as dist
@@ -138,3 +141,5 @@ def test_spawned_ranks_with_only_torch_are_cured_each_alone_and_stay_in_step(tmp
     found = {(incident.step, incident.rank, incident.action) for incident in read_incidents("log")}
     assert found == {(1, 1, "pinned"), (3, 0, "skipped"), (3, 1, "skipped")}
     assert Path("log/model-rank1/fp32_pins.json").exists()
+    (run,), _ = read_folder("log")
+    assert {part.rank: len(part.losses) for part in run.parts} == {0: 5, 1: 6} and len(run.incidents) == 3

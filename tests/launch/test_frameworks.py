@@ -8,6 +8,7 @@ from torch import nn
 
 from amp_recipes import AmpGuard, CpuFp16
 from amp_recipes.reporting import read_incidents
+from amp_recipes.reporting.page.folder import read_folder
 from tests.hosts.hugging_face import LLAMA_PIN, forget_accelerate, llama, make_accelerator
 from tests.launch.test_loops import batches, is_finite, network
 from tests.toys import Toy, mlp, regression
@@ -86,6 +87,9 @@ def test_a_subclass_of_transformers_trainer_gets_its_guard_and_prints_as_before(
     assert trainer.runs == 1 and is_finite(trainer.model) and "amp/" not in capsys.readouterr().out
     assert read_incidents(tmp_path / "log") == [incident]
     assert (tmp_path / "log" / "trainer_model" / "fp32_pins.json").exists()
+    for folder in (tmp_path / "log", tmp_path):  # the second also holds the Trainer's own copy
+        (run,), _ = read_folder(str(folder))
+        assert [each.time for each in run.incidents] == [incident.time] and len(run.parts) == 1 and run.parts[0].losses
 
 
 @pytest.mark.parametrize("host", ["accelerate", "fabric"])

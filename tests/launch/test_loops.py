@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from amp_recipes import Guard, NumericsError, load_pins
 from amp_recipes.precision.pins.modes import pins_of
 from amp_recipes.reporting import read_incidents
+from amp_recipes.reporting.page.folder import read_folder
+from amp_recipes.reporting.page.verdict import verdict_on
 from tests.toys import DEVICE
 
 KIND = torch.device(DEVICE).type
@@ -81,7 +83,7 @@ def test_a_healthy_loop_is_unchanged_and_leaves_no_files(kind, launched, tmp_pat
         return model, train(model, batches(10), scale=scale, call=calls.get(kind, lambda: model)())
 
     expected, expected_losses = program()
-    (model, losses), incidents = launched(program)
+    (model, losses), incidents = launched(program, log_dir=None)
     assert losses == expected_losses and same_state(model, expected) and not same_state(model, network())
     assert not incidents and not list(tmp_path.iterdir()) and "amp-recipes" not in capsys.readouterr().err
 
@@ -105,6 +107,15 @@ def test_a_healthy_loop_with_loader_workers_inductor_and_checkpoints_is_unchange
 def with_noise(samples):
     x, y = torch.utils.data.default_collate(samples)
     return nn.Dropout(0.2)(x), y
+
+
+@pytest.mark.parametrize("scale", [None, 16.0])
+def test_a_named_folder_gets_the_unscaled_losses_and_the_pins_for_the_report(scale, launched, tmp_path):
+    model = network(1e5)
+    losses, _ = launched(lambda: train(model, batches(3), scale=scale))
+    (run,), _ = read_folder(str(tmp_path))
+    assert [point[2] for point in run.parts[0].losses] == pytest.approx(losses)
+    assert verdict_on(run).code == 'amp_recipes.keep_in_fp32(model, ["0"])'
 
 
 @pytest.mark.parametrize("scale", [None, 16.0])

@@ -8,7 +8,7 @@ import torch
 
 from amp_recipes import NumericsError, remove_pins
 from tests.loop.loops import BF16, FP16, FP32, adam, batches, guarded, mlp, no_false_alarm, overflowing_mlp, train
-from tests.toys import DEVICE, assert_same_state, summary
+from tests.toys import DEVICE, assert_same_state, summary, timeless
 
 pytestmark = no_false_alarm
 
@@ -45,7 +45,7 @@ def assert_same_run(first, second):
         state["tensors"] = [state["model"], state["optimizer"]["state"], state["guard"].pop("masters")]
         state["tensors"] += [state["guard"].pop("optimizer_state"), state["guard"].pop("remainders")]
     torch.testing.assert_close(first["tensors"], second["tensors"], rtol=0, atol=0)
-    assert first["guard"] == second["guard"]
+    assert timeless(first["guard"]) == timeless(second["guard"])
 
 
 @pytest.mark.parametrize(("weights", "dtype"), [(FP32, FP16), (FP16, FP16), (BF16, BF16)])

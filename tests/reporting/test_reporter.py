@@ -55,7 +55,7 @@ def test_a_directory_that_cannot_be_made_does_not_end_training(tmp_path, caplog)
     (tmp_path / "a file").touch()
     trainer = run(tmp_path / "a file" / "logs", every_kind_of_record, steps=7, save_batches=5)
     assert trainer.global_step == 7
-    assert len(complaints(caplog)) == 2  # the batches and the log
+    assert len(complaints(caplog)) == 3  # the batches, the log and the history
     assert "kept in guard.incidents" in said(caplog)[-1]
 
 
@@ -72,7 +72,7 @@ def test_the_log_goes_on_whole_when_a_full_disk_has_room_again(tmp_path, caplog)
     run(tmp_path, each_step, steps=4, save_batches=4)
     assert read_incidents(log) == [incident(0), incident(3)]
     assert sorted(path.name[-8:] for path in tmp_path.glob("batch*")) == ["step0.pt", "step3.pt"]
-    assert len(complaints(caplog)) == 2
+    assert len(complaints(caplog)) == 3
 
 
 def test_a_logger_without_a_directory_leaves_the_log_in_the_root_directory(tmp_path, caplog):

@@ -13,7 +13,7 @@ class Sample:
 
 def test_no_batch_is_saved_unless_asked_for(tmp_path):
     run(tmp_path, bad_batch_at_every_step)
-    assert [path.name for path in tmp_path.iterdir()] == ["incidents.jsonl"]
+    assert (tmp_path / "incidents.jsonl").exists() and not list(tmp_path.glob("batch*"))
 
 
 def test_the_first_batches_are_saved_and_named_under_their_incidents(tmp_path, caplog):

@@ -11,7 +11,6 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from amp_recipes.incident import AuditReport, Cause, Status
 from amp_recipes.reporting import metrics
-from amp_recipes.reporting.headroom_chart import SAFE, TIGHT
 from amp_recipes.reporting.scalars import gauge_scalars
 from tests.reporting.scripted import Board, incident, run, said, skipped
 
@@ -83,13 +82,14 @@ def test_the_table_of_pins_is_written_when_they_change(tmp_path):
 
 
 @pytest.mark.parametrize("layers", [3, 2000])
-def test_the_one_tight_layer_shows_in_its_place_in_the_chart(tmp_path, layers):
-    headroom = {f"layer{index}": 1.5 if index == 2 * layers // 3 else 300.0 for index in range(layers)}
+def test_the_one_tight_layer_shows_in_its_place_in_the_map(tmp_path, layers):
+    headroom = {f"layer{index}": 0.5 if index == 2 * layers // 3 else 300.0 for index in range(layers)}
     board = board_after(tmp_path, lambda reporter, step: reporter.audit(step, AuditReport(headroom)))
     (event,) = board.events.Images("amp/headroom_by_layer")
-    pixels = np.asarray(Image.open(io.BytesIO(event.encoded_image_string)))
-    low_row = pixels[int(0.87 * len(pixels))]
-    tight, safe = (np.flatnonzero((low_row == colour).all(axis=1)) for colour in (TIGHT, SAFE))
+    pixels = np.asarray(Image.open(io.BytesIO(event.encoded_image_string)))[:-90]  # less the scale
+    column = pixels[:, pixels.shape[1] // 3].astype(int)
+    tight = np.flatnonzero((column == (128, 0, 38)).all(axis=1))
+    safe = np.flatnonzero((column[:, 0] > 240) & (column[:, 2] < 150))
     assert 0 < len(tight) < len(safe)
     assert tight.min() > np.median(safe)
     assert shown_as_code(board.texts("amp/least_headroom")[0][1])[0] == f"layer{2 * layers // 3}"
@@ -98,5 +98,5 @@ def test_the_one_tight_layer_shows_in_its_place_in_the_chart(tmp_path, layers):
 def test_extreme_headroom_is_drawn(tmp_path, caplog):
     reports = [{"over": 0.0, "zeros": math.inf, "tiny": 1e12}, {"bf16": 3e38, "": 1e80}, {"größe\n" * 40: 2.0}]
     board = board_after(tmp_path, lambda reporter, step: reporter.audit(step, AuditReport(reports[step])), 3)
-    assert [event.step for event in board.events.Images("amp/headroom_by_layer")] == [0, 1, 2]
+    assert [event.step for event in board.events.Images("amp/headroom_by_layer")] == [2]
     assert not any("could not" in line for line in said(caplog))

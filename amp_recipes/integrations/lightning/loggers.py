@@ -1,5 +1,6 @@
 """Report to a Trainer's loggers and its log directory."""
 
+import os
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -24,7 +25,13 @@ class TrainerReporter(Reporter):
             error = caught
         outputs = [_LoggerOutput(logger) for logger in trainer.loggers]
         super().__init__(
-            directory, outputs, rank=trainer.global_rank, ranks=trainer.world_size, save_batches=save_batches
+            directory,
+            outputs,
+            rank=trainer.global_rank,
+            ranks=trainer.world_size,
+            save_batches=save_batches,
+            # No file for each call of predict, and none in the working directory of a Trainer without a logger.
+            only_incidents=trainer.state.fn != "fit" or os.path.abspath(directory) == os.getcwd(),
         )
         if error is not None:
             self.complain("to the log directory", error)

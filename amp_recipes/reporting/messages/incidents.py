@@ -1,5 +1,7 @@
 """Put a verdict into words: what happened, where, why, what was done, and what to change for good."""
 
+import math
+
 import torch
 
 from amp_recipes.diagnosis.verdict import Outlier, Rounding, Verdict
@@ -7,6 +9,7 @@ from amp_recipes.incident import CALL, Action, Cause, Incident, Position
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.precision.pins.tf32 import allows_tf32
 from amp_recipes.reporting.messages.phrases import (
+    as_text,
     listing,
     message_of,
     method_of_root,
@@ -17,6 +20,7 @@ from amp_recipes.reporting.messages.phrases import (
     pins_as_code,
     position_in_words,
 )
+from amp_recipes.tracing.meter import LARGEST
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
 _WITHOUT_TF32 = "That was with TF32 off, which rounds as fp16 does. Without the guard, turn it off yourself."
@@ -69,20 +73,45 @@ def write_incident(
     if stage == CALL and advice is None:
         advice = _advice_on_call(verdict, action)
     device = next((weight.device.type for weight in tree.root.parameters()), "cpu")
+    to_do = [_usual_remedy(verdict, origin, tree), advice or _advice(verdict, action, tree)]
     lines = [
         f"{', '.join(when)}: {headline}" if when else headline,
         " ".join(filter(None, [_reason(verdict, origin, tree, position, noun), verdict.remark])),
         _bug_report(origin) if verdict.cause is Cause.KERNEL else "",
         done,
-        _usual_remedy(verdict, origin, tree),
-        advice or _advice(verdict, action, tree),
+        *to_do,
         _OUTSIDE_THE_MODEL if advice is None and _may_pin_outside(verdict, site, tree) else "",
         _WITHOUT_TF32 if verdict.pins and (verdict.rounding or not origin.overflowed) and allows_tf32(device) else "",
     ]
-    message = message_of(*lines)
-    where = site.module, site.op, site.source
-    pins = tree.by_owner(verdict.pins).get(None, {})
-    return Incident(step, stage, verdict.phase, verdict.cause, *where, action, message, rank, *position, pins)
+    return Incident(
+        step=step,
+        stage=stage,
+        phase=verdict.phase,
+        cause=verdict.cause,
+        module=site.module,
+        op=site.op,
+        source=site.source,
+        action=action,
+        message=message_of(*lines),
+        rank=rank,
+        epoch=position.epoch,
+        batch_index=position.batch_index,
+        pins=tree.by_owner(verdict.pins).get(None, {}),
+        advice=as_text(" ".join(filter(None, to_do))),
+        figures=_figures(verdict, origin),
+    )
+
+
+def _figures(verdict: Verdict, origin: Origin) -> dict[str, float]:
+    found = {**verdict.figures, "peak": origin.true_peak, "loss_scale": verdict.scale}
+    if origin.true_peak is not None:
+        found["limit"] = LARGEST.get(origin.dtype)
+    if (rounding := verdict.rounding) is not None:
+        suspect = rounding.suspect
+        found |= {"error": suspect.error, "error_with_cure": rounding.left, "wrong_share": suspect.share}
+    if (outlier := verdict.outlier) is not None:
+        found |= {"gradient_norm": outlier.norm, "usual_gradient_norm": outlier.level}
+    return {name: float(value) for name, value in found.items() if value is not None and math.isfinite(value)}
 
 
 def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree, noun: str) -> str:

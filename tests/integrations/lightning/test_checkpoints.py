@@ -26,7 +26,7 @@ from tests.integrations.lightning.models import (
     state_of,
     story,
 )
-from tests.toys import DEVICE, mixed_precision
+from tests.toys import DEVICE, mixed_precision, timeless
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "format_1.ckpt"
 EVENTFUL = {1: "nan", 2: "overflow", 4: "nan"}
@@ -55,7 +55,7 @@ def assert_same_training_state(ours, theirs):
     assert_same(ours["state_dict"], theirs["state_dict"])
     assert_same(*([optimizer["state"] for optimizer in saved["optimizer_states"]] for saved in (ours, theirs)))
     assert ours["global_step"] == theirs["global_step"]
-    assert ours.get("amp_recipes") == theirs.get("amp_recipes")
+    assert timeless(ours.get("amp_recipes")) == timeless(theirs.get("amp_recipes"))
 
 
 @pytest.mark.parametrize("model", [adam_net, partial(TwoOptimizers, norm=nn.BatchNorm1d)], ids=["automatic", "manual"])
@@ -210,7 +210,7 @@ def test_a_checkpoint_written_on_an_exception_holds_pins_and_masters(guard_first
         run("whole.ckpt", Net(), AmpGuard(), precision="16-true"),
     )
     assert_same(crashed["state_dict"], whole["state_dict"])
-    assert crashed["amp_recipes"] == whole["amp_recipes"]
+    assert timeless(crashed["amp_recipes"]) == timeless(whole["amp_recipes"])
 
 
 def test_asynchronous_saving_writes_the_same_checkpoint():

@@ -1,0 +1,1 @@
+"""``amp-recipes report``: one page about the runs in a folder."""
