@@ -18,6 +18,7 @@ from amp_recipes.numerics import kinds
 from amp_recipes.numerics.module_tree import ModuleTree, without_fabric
 from amp_recipes.numerics.sharding import is_distributed
 from amp_recipes.snapshot.holders import is_library_data
+from amp_recipes.snapshot.hooks import collections_of_hooks
 from amp_recipes.snapshot.reach import Reach
 from amp_recipes.snapshot.slots import Closure, Slot
 from amp_recipes.torch_hooks import frames, private_fsdp
@@ -52,6 +53,7 @@ class Known:
         streams: The names of what no restore can undo.
         changing: The state that a step may change, by name.
         plain: The names of the variables among it.
+        of_hooks: The names of the state that only module hooks reach. Only results in it are taken back.
         users: The names of those variables and attributes that the user's own code names.
         asks: Whether the step reads ``guard.replaying``, and so takes care of its own effects.
     """
@@ -62,6 +64,7 @@ class Known:
     streams: list[str] = field(default_factory=list)
     changing: dict[str, Slot] = field(default_factory=dict)
     plain: set[str] = field(default_factory=set)
+    of_hooks: set[str] = field(default_factory=set)
     users: set[str] = field(default_factory=set)
     asks: bool = False
     calls: int = 0
@@ -109,6 +112,9 @@ class Companions:
         own = {path: module for path, module in tree.modules.items() if tree.companion_of(path) is None}
         reach = Reach(entry.function, known.closure, own, given=self._given_modules(entry))
         slots = {**reach.variables, **reach.attributes}
+        of_hooks = collections_of_hooks(tree.modules.values(), beside=slots)
+        slots |= of_hooks
+        known.of_hooks = set(of_hooks)
         before = {slot.name for slot, identity in known.modules if identity is not None}
         held = [slot for slot in reach.modules if not isinstance(slot.holder, tuple)]
         known.modules = [(slot, id(slot.read())) for slot in held] + [(slot, None) for slot in reach.vacant]

@@ -176,10 +176,12 @@ class OutsideState:
         is_source = bool(after.generators) or isinstance(after.value, Iterator)
         is_count = name in self._known.plain and _is_plain(before.value) and not (is_result or is_source)
         is_shared = not (was_replaced or written) and threads.run_users_code() and all(map(_is_finite, new_floats))
-        if is_count or is_shared:
+        is_hooks_own = name in self._known.of_hooks and not is_result  # such as its count of calls
+        if is_count or is_shared or is_hooks_own:
             after.saved.restore()
             del self._saved[name]
-            self.repeated.append(name)
+            if not is_hooks_own:
+                self.repeated.append(name)
             return
         self._to_restore.add(name)
         if not is_result or isinstance(after.value, Iterator):

@@ -94,6 +94,12 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return _as_dict(module._parameters)
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Return what is called before and after the module's forward and backward passes."""
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return _as_dict(module._buffers)
 

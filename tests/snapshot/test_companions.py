@@ -366,7 +366,7 @@ def test_another_threads_draws_are_not_repeated(draw, in_pool):
 
     def while_the_step_runs(*_):
         if in_pool:
-            drawn.append(pool.submit(draw).result())
+            drawn.append(pool.submit(draw).result().hex())  # as text, or a restore would take it back
         else:
             asked.release()
             answered.acquire()
