@@ -92,8 +92,7 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, function) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+        return with_items(value, [map_tensors(item, function) for item in value])
     if isinstance(value, MutableMapping):
         value = copy.copy(value)
         for key, item in list(value.items()):
@@ -103,3 +102,15 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
         for name, item in attributes(value).items():
             object.__setattr__(value, name, map_tensors(item, function))
     return value
+
+
+def with_items(sequence: Any, items: list[Any]) -> Any:
+    """Return a list or tuple of the same class as ``sequence``. A subclass's constructor may take anything."""
+    kind = type(sequence)
+    if hasattr(sequence, "_make"):
+        return sequence._make(items)
+    if not (isinstance(sequence, tuple) and hasattr(sequence, "__dict__")):
+        return kind(items)
+    made = tuple.__new__(kind, items)
+    vars(made).update(vars(sequence))
+    return made

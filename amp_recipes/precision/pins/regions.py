@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.nested import with_items
 from amp_recipes.torch_hooks.private_ops import device_types
 
 _DEVICE_TYPES = device_types()
@@ -33,7 +34,7 @@ def cast(value: Any, sources: tuple[torch.dtype, ...] = HALF_DTYPES, target: tor
         items = [cast(item, sources, target) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
-        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
+        return with_items(value, items)
     if isinstance(value, (list, dict)):  # torch.compile cannot trace a union of types
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if (new := cast(item, sources, target)) is not item:
