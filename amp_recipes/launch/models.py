@@ -7,6 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -58,6 +59,14 @@ class LaunchedModel(ModelCalls):
         self.follow_model()  # it may refuse the model
         vars(self.root)[_ATTRIBUTE] = self
         weakref.finalize(self, self.session.resources.close)
+
+    @property
+    def device(self) -> torch.device:
+        return self.session.state.device
+
+    @property
+    def has_pins_among_half_weights(self) -> bool:
+        return self.session.prepared and self.session.precision.pins.meet_half_weights
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

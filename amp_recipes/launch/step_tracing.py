@@ -36,6 +36,7 @@ from amp_recipes.tracing.tracer import Tracer, tracing
 _FEWEST_TRACED = 8  # updates after a fault
 _MOST_TRACED = 256
 _MOST_CALLS = 256  # in one trace; a program may never come to a backward pass
+_CALLS_WITHOUT_BACKWARD = 8  # then the loop may be leaving out every batch, for its loss
 _ROUTINE_IN_A_ROW = 3  # overflows that a scaler may have before one is looked into
 _CAUSES = {OriginKind.DATA: Cause.DATA, OriginKind.STATE: Cause.STATE}
 _UNPROVEN = "No replay has shown that this cures it. If it fails there again, it fails in fp32 too."
@@ -62,13 +63,17 @@ class StepTracing:
         self._faults = 0  # since the last cure
         self._last_fault = 0
         self._overflows_in_a_row = 0
+        self._calls_without_backward = 0
+        self._usual_calls = _CALLS_WITHOUT_BACKWARD
         self._trace_until = 0
         self._trace: _Trace | None = None
         self._widens_loss = False
         self._loss_block = threading.local()  # .autocast: the one that the last call has switched to fp32
 
-    def before_call(self) -> None:
+    def before_call(self, *, trains: bool) -> None:
         """Before an outermost call of a model."""
+        if trains and self._models.has_optimizer:
+            self._look_for_dropped_loss()
         if self._widens_loss and (now := regions.active_autocast()) and now[1] == torch.float32:
             torch.set_autocast_dtype(*getattr(self._loss_block, "autocast", now))
         if self._trace is not None:
@@ -96,6 +101,7 @@ class StepTracing:
             trace.stack.close()
 
     def run_backward(self, call: private_autograd.BackwardCall) -> None:
+        self._calls_without_backward = 0
         trace = self._trace
         if trace is None or trace.thread != threading.get_ident():
             call.run()
@@ -131,6 +137,25 @@ class StepTracing:
         step = self.updates - 1 if phase == "update" else self.updates
         message = message_of(f"step {step}: {headline}", *lines)
         self._publish(Incident(step, "train", phase, cause, None, None, None, action, message, rank()))
+
+    def _look_for_dropped_loss(self) -> None:
+        """A loop that tests its loss for NaN never starts a backward pass with it. So a few calls are traced."""
+        self._calls_without_backward += 1
+        overdue = self._calls_without_backward - self._usual_calls
+        if overdue <= 0 or private_compile.has_compiled_anything():  # a trace would change compiled code's numbers
+            return
+        trace = self._trace
+        if trace is None:
+            self._trace_until = self.updates + 1
+            self._usual_calls = self._calls_without_backward
+            return
+        origin = trace.overflow_outside_models()
+        if origin is not None or overdue >= _CALLS_WITHOUT_BACKWARD:
+            self._usual_calls *= 4
+            self._trace_until = 0
+            self.end()
+        if origin is not None:
+            self._act_on(origin, trace)
 
     def _note_fault(self, *, loss_ok: bool, gradients_ok: bool) -> None:
         self._faults += 1
@@ -234,6 +259,11 @@ class _Trace:
 
         report = self.tracer.meter.report()
         return replace(report, headroom=within(report.headroom), footroom=within(report.footroom), modules=())
+
+    def overflow_outside_models(self) -> Origin | None:
+        """Return the overflow in the loop's own code that is behind the latest non-finite value, if there is one."""
+        origin = blame(self.tracer.taints.last_seen)
+        return origin if origin and origin.pinnable and origin.overflowed and not origin.site.module else None
 
     def place_of(self, origin: Origin) -> tuple[LaunchedModel | None, str]:
         """Return the model in which ``origin`` lies, if any, and the path within it."""

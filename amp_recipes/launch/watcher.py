@@ -13,6 +13,7 @@ from amp_recipes.engine.evaluation import Evaluation
 from amp_recipes.engine.session import has_guarded_loop
 from amp_recipes.incident import Action, NumericsError
 from amp_recipes.inference.owners import is_wrapper
+from amp_recipes.launch.mixed_dtypes import accept_mixed_dtypes
 from amp_recipes.launch.models import LaunchedModel, Models, TrainingCall
 from amp_recipes.launch.reporter import ProcessReporter
 from amp_recipes.launch.step_tracing import StepTracing
@@ -41,6 +42,7 @@ class Watcher:
         self._hooks.callback(self._tracing.end)
         self._updates = UpdateWatch(self._hooks, chosen, self._tracing, self.reporter, given=self._given)
         self._wrappers = WeakIdKeyDictionary()  # whether each module that was called is one
+        self._devices_with_mixed_dtypes: set[str] = set()
 
     def close(self) -> None:
         self._hooks.close()
@@ -69,8 +71,12 @@ class Watcher:
             return call_module(module, args, kwargs)
         if not self._options.may_pin and len(model.session.record.incidents) >= _MOST_EXPLAINED:
             return call_module(module, args, kwargs)
-        self._tracing.before_call()
-        return self._tracing.after_call(self._call(model, module, args, kwargs))
+        self._tracing.before_call(trains=torch.is_grad_enabled() and module.training)
+        output = self._call(model, module, args, kwargs)
+        if model.has_pins_among_half_weights and model.device.type not in self._devices_with_mixed_dtypes:
+            self._devices_with_mixed_dtypes.add(model.device.type)
+            accept_mixed_dtypes(self._hooks, model.device)
+        return self._tracing.after_call(output)
 
     def _call(self, model: LaunchedModel, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         record = model.session.record

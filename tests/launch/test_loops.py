@@ -200,6 +200,36 @@ def test_adam_on_fp16_weights_gets_masters_once_it_has_written_nan(gain, launche
     assert [incident.cause for incident in incidents] == ["precision", "optimizer"][gain == 1 :]
 
 
+def test_a_loop_that_leaves_out_every_batch_for_its_overflowing_loss_is_cured(launched):
+    def program():
+        model, updates = network(), 0
+        optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+        for x, _ in batches(12):
+            with torch.autocast(KIND, torch.float16):
+                loss = (model(x) * 1e5).mean()
+            if loss.isfinite():
+                (loss * 1e-3).backward()
+                optimizer.step()
+                updates += 1
+        return updates
+
+    updates, (incident,) = launched(program)
+    assert (program(), updates, incident.op, incident.action) == (0, 3, "mul", "pinned")
+
+
+def test_the_programs_own_half_precision_code_takes_a_pins_fp32_values(launched):
+    def program():
+        model = network(1e5)[:2].half().eval().append(nn.Softsign())
+        average = copy.deepcopy(model)
+        with torch.no_grad():
+            scores = model(batches()[0][0].half()) @ torch.ones(8, 1, device=DEVICE).half()
+            average[0].weight.lerp_(model[0].weight, 0.5)
+        return scores
+
+    scores, (incident,) = launched(program)
+    assert scores.isfinite().all() and not program().isfinite().all() and incident.action == "pinned"
+
+
 def test_a_closure_that_gives_nan_is_kept_out(launched):
     model, (x, y) = network(), batches()[0]
 

@@ -61,6 +61,11 @@ class Pins:
         return bool(self.mapping or self._found)
 
     @property
+    def meet_half_weights(self) -> bool:
+        """Whether there are pins, and half-precision weights beside them."""
+        return self.any and bool(self._half)
+
+    @property
     def retyped(self) -> int:
         """How often a parameter has changed its dtype, which DDP cannot follow."""
         return self._widened.retyped
