@@ -31,7 +31,8 @@ def collections_of_hooks(modules: Iterable[nn.Module], *, beside: Mapping[str, S
 def _is_users(hook: Any) -> bool:
     if type(hook) in (partial, MethodType):
         return _is_users(hook.func if type(hook) is partial else hook.__func__)
-    is_library = (
-        is_library_file(hook.__code__.co_filename) if type(hook) is FunctionType else is_library_class(type(hook))
-    )
+    if type(hook) is FunctionType:
+        is_library = is_library_file(hook.__code__.co_filename)
+    else:
+        is_library = is_library_class(type(hook))
     return not (is_library or is_guards_module(getattr(hook, "__module__", None) or ""))
