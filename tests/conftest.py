@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -14,6 +16,13 @@ def pytest_runtest_setup(item):
         torch.compiler.reset()
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Spare the collector the libraries' millions of objects. accelerate runs it in every Trainer, as many tests do."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """A loop as in accelerate's examples, with `attach` or without."""
 
-import gc
 from contextlib import contextmanager
 
 import torch
@@ -14,12 +13,10 @@ from tests.toys import loader
 @contextmanager
 def fresh_state():
     forget_accelerate()
-    gc.freeze()  # a Trainer collects garbage as it starts, which would take longer than its run
     try:
         with on_device():
             yield
     finally:
-        gc.unfreeze()
         forget_accelerate()
 
 

@@ -1,6 +1,5 @@
 """Tiny real architectures, and accelerate and transformers' Trainer in fp16 on a CPU."""
 
-import gc
 from contextlib import contextmanager
 
 import pytest
@@ -27,12 +26,10 @@ def forget_accelerate():
 
 @contextmanager
 def like_cuda():
-    gc.freeze()  # accelerate collects garbage in every run, which would take most of its time
     try:
         with cuda_autocast_policy(), fast_half_kernels():
             yield
     finally:
-        gc.unfreeze()
         forget_accelerate()
 
 
