@@ -12,7 +12,7 @@ import torch
 
 import amp_recipes
 from amp_recipes import AmpGuard, CpuFp16, NumericsError, _stored
-from tests.stored.test_second_release import FIXTURES, pinned_models, unpickled
+from tests.stored.test_releases import FIXTURES, pinned_models, unpickled
 
 CALLBACKS = ["AmpGuard", "Fp32Fallback", "LossScaling", "MasterWeights", "NonFiniteCheck"]
 VALUES = {
