@@ -1,4 +1,6 @@
 import gc
+import os
+import sys
 
 import pytest
 import torch
@@ -8,9 +10,21 @@ from tests.combinations import mark_further_combinations_slow
 from tests.distributed.pair import Pair
 
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
+_ALWAYS_OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
+
+
+def set_hub_offline(offline):
+    """bitsandbytes asks the hub for a kernel at its import, and transformers whenever it loads a model."""
+    os.environ["HF_HUB_OFFLINE"] = str(int(offline))
+    if constants := sys.modules.get("huggingface_hub.constants"):
+        constants.HF_HUB_OFFLINE = offline
+
+
+set_hub_offline(True)  # for what the test files import
 
 
 def pytest_runtest_setup(item):
+    set_hub_offline(_ALWAYS_OFFLINE or not item.get_closest_marker("hub"))
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off for the process
     if private_compile.has_compiled_anything():  # a guard then leaves some hooks out
         torch.compiler.reset()

@@ -75,15 +75,16 @@ def test_no_files_import_each_other_in_a_circle():
     assert set(order.static_order()) == set(FILES)
 
 
-def test_a_guarded_plain_loop_imports_neither_lightning_nor_pydantic(tmp_path):
+def test_a_guarded_plain_loop_imports_no_library_that_it_does_not_use(tmp_path):
     script = f"""
 import sys, torch
 from amp_recipes import Guard
 
+unused = ("lightning", "pydantic", "bitsandbytes", "torchao")
 model = torch.nn.Linear(2, 1)
 with Guard(model, log_dir={str(tmp_path)!r}, save_batches=1) as guard:
     guard.run(lambda x: guard.scaler.scale(model(x).sum()).backward(), torch.full((2,), torch.nan))
-print(len(guard.incidents), [name for name in sys.modules if "lightning" in name or "pydantic" in name])
+print(len(guard.incidents), [name for name in sys.modules if any(word in name for word in unused)])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout == "1 []\n"

@@ -55,17 +55,22 @@ def loader(batches):
     return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
 
 
-def mlp(*middle, seed=0):
+def first_layer(linear):
+    """`tests/hosts/qlora.py` replaces it."""
+    return linear
+
+
+def mlp(*middle, seed=0, gain=1.0):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(4, 16), *middle, nn.ReLU(), nn.Linear(16, 2))
+    first, last = nn.Linear(4, 16), nn.Linear(16, 2)
+    with torch.no_grad():
+        first.weight.mul_(gain)
+    return nn.Sequential(first_layer(first), *middle, nn.ReLU(), last)
 
 
 def overflowing_mlp():
     """Its first layer, and no other, overflows fp16 on ordinary inputs."""
-    net = mlp(nn.LayerNorm(16))
-    with torch.no_grad():
-        net[0].weight.mul_(1.2e5)
-    return net
+    return mlp(nn.LayerNorm(16), gain=1.2e5)
 
 
 def regression(count=6, *, nan_in=(), seed=1):
@@ -106,6 +111,10 @@ def fit(model, *callbacks, **options):
     fitted = trainer(*callbacks, **options)
     fitted.fit(model)
     return fitted
+
+
+def trained_dtypes(net):
+    return {weight.dtype for weight in net.parameters() if weight.requires_grad}
 
 
 def assert_same_state(first, second):

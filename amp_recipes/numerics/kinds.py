@@ -129,7 +129,7 @@ class Sharded(Kind):
 
 
 class Quantized(Kind):
-    """bitsandbytes' packed bytes, whose dtype may be a float's. They never change, and their scales are checked."""
+    """bitsandbytes' packed bytes, whose dtype may be a float's. Their scales are checked, and nothing is copied."""
 
     can_pin = True
 
@@ -184,7 +184,7 @@ class Layer:
 
     Attributes:
         when_pinned: The members that the layer's class gets in place of its own.
-        is_quantized: Whether it looks after its own attributes, and casts its own bias in its forward pass.
+        is_quantized: Whether its weight is packed. Its forward pass then casts its bias, in place.
         limit: Why a pin may not cure it, and what would.
     """
 
@@ -247,6 +247,11 @@ def telling_weights(module: nn.Module) -> list[Tensor]:
     if layer_kind(type(module)).is_quantized:
         return [weight for weight in weights if weight.requires_grad]
     return [weight for weight in weights if not QUANTIZED.claims(weight)]
+
+
+def describes_packed_bytes(kind: type) -> bool:
+    """Whether objects of this class must stay in step with a quantized weight, and so are not restored either."""
+    return not _class_names(kind).isdisjoint(("bitsandbytes.QuantState", "bitsandbytes.MatmulLtState"))
 
 
 @functools.lru_cache(maxsize=1024)

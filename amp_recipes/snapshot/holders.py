@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from amp_recipes.numerics import nested
+from amp_recipes.numerics.kinds import describes_packed_bytes
 
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LIBRARY_RECORDS = (SimpleNamespace, UserDict, UserList, LRScheduler)
@@ -89,7 +90,7 @@ def holder_for(kind: type, library_objects: bool = False) -> Holder | None:
     for kinds, holder in _HOLDERS.items():
         if issubclass(kind, kinds):
             return holder
-    if issubclass(kind, (*nested.OPAQUE, Optimizer)) or is_guards_class(kind):
+    if issubclass(kind, (*nested.OPAQUE, Optimizer)) or is_guards_class(kind) or describes_packed_bytes(kind):
         return None
     is_record = issubclass(kind, _LIBRARY_RECORDS) or is_dataclass(kind) or kind.__name__.endswith("Meter")
     return _RECORD if library_objects or is_record or not is_library_class(kind) else None

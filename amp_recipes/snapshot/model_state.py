@@ -179,7 +179,7 @@ class ModelState:
     def _has_attributes(self, module: nn.Module) -> bool:
         """Return whether attributes may hold state. torch's own layers use buffers, unless the user has added some."""
         if not type(module).__module__.startswith("torch.nn."):
-            return not kinds.layer_kind(type(module)).is_quantized  # its attributes must stay in step with its weight
+            return True
         return any(isinstance(v, list | dict | Tensor) for key, v in vars(module).items() if not key.startswith("_"))
 
     def keep_within(self, name: str, value: Any, saved: SavedObjects, *, library_data: bool = False) -> Iterator[Part]:

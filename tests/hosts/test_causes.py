@@ -49,7 +49,7 @@ def test_an_overflow_is_pinned_and_the_run_equals_one_pinned_by_hand(host, accum
     assert run.guard.incidents[0].phase == "forward"
     by_hand = host(keep_in_fp32(overflowing_mlp(), ["0"]), accumulate=accumulate, options=None)
     assert_same_training(run, by_hand.train(regression()))
-    assert type(remove_pins(run.net)[0]) is nn.Linear
+    assert type(remove_pins(run.net)[0]) is type(mlp()[0])
 
 
 def test_an_overflow_in_the_backward_pass_that_no_scale_cures_is_pinned(host):

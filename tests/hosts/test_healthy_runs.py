@@ -36,7 +36,7 @@ def test_a_healthy_run_equals_the_unguarded_one(host, precision, setup):
     )
     assert_same_training(guarded.train(regression(7)), unguarded.train(regression(7)))
     assert (guarded.incidents, guarded.pins) == ([], {})
-    assert not torch.equal(guarded.net[0].weight.cpu(), mlp()[0].weight)
+    assert not torch.equal(guarded.net[-1].weight.cpu(), mlp()[-1].weight)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

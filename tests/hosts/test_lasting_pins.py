@@ -8,7 +8,7 @@ import torch
 from amp_recipes import load_pins, remove_pins
 from amp_recipes.precision.pins.modes import mode_of, pins_of
 from tests.hosts.plain_driver import PlainLoop
-from tests.toys import mlp, overflowing_mlp, regression
+from tests.toys import mlp, overflowing_mlp, regression, trained_dtypes
 
 PRECISIONS = pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
 X = regression(1)[0][0]
@@ -25,13 +25,13 @@ def test_the_trained_model_works_until_its_pins_are_removed(host, precision):
     torch.testing.assert_close(in_fp16(net).float(), exact, atol=1e-2, rtol=0)
     remove_pins(net)
     assert not in_fp16(net).isfinite().all()
-    assert {weight.dtype for weight in net.parameters()} == {torch.float16 if "true" in precision else torch.float32}
+    assert trained_dtypes(net) == {torch.float16 if "true" in precision else torch.float32}
 
 
 def test_a_model_without_a_pin_is_left_as_it_was(host):
     net = host(mlp(torch.nn.LayerNorm(16)), precision="16-true").train(regression(2)).net
     assert not any(map(mode_of, net.modules()))
-    assert {weight.dtype for weight in net.parameters()} == {torch.float16}
+    assert trained_dtypes(net) == {torch.float16}
 
 
 @PRECISIONS

@@ -74,7 +74,7 @@ def test_a_lasting_change_of_scale_is_accepted_after_as_many_batches_as_a_grad_s
 
     data = [[x, y, torch.tensor([1.0 if index < WILD_AT else 1000.0])] for index, (x, y) in enumerate(batches(32))]
     guarded, unguarded = (host(mlp(), loss, make_optimizer=adam, scale=16384.0, options=each) for each in ({}, None))
-    updates = [int(run.train(data).optimizer.state_dict()["state"][0]["step"]) for run in (guarded, unguarded)]
+    updates = [int(run.train(data).optimizer.state_dict()["state"][1]["step"]) for run in (guarded, unguarded)]
     skipped = [step for step, *_ in guarded.incidents]
     assert skipped == list(range(WILD_AT, WILD_AT + len(skipped))) and skipped
     assert updates[0] == len(data) - len(skipped) >= updates[1]
@@ -90,18 +90,19 @@ def test_a_burst_of_nan_that_a_grad_scaler_outlasts_does_not_stop_the_run(host):
 @pytest.mark.parametrize("step", [0, 3])
 def test_an_inf_weight_that_a_saturating_op_hides_stops_the_run_before_the_update(host, step):
     net = mlp(nn.Tanh())
+    *_, (name, weight) = net[0].named_parameters()
 
     def planting(optimizer):
         def factor(count):
             if count == step:
                 with torch.no_grad():
-                    net[0].bias[0] = torch.inf
+                    weight.view(-1)[0] = torch.inf
             return 1.0
 
         return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
     run = host(net, scheduler=planting)
-    with pytest.raises(NumericsError, match=r"0\.bias was not finite before the step"):
+    with pytest.raises(NumericsError, match=rf"0\.{name} was not finite before the step"):
         run.train(batches(6))
     assert run.incidents == [(step, "state", "0", "stopped")]
 

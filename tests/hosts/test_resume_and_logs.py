@@ -56,7 +56,8 @@ def test_incidents_and_totals_reach_the_log_and_the_dashboard(host, tmp_path):
     assert [skipped[step] for step in (1, 2, 3)] == [0, 1, 2]
     last = {name: board.curve(f"amp/{name}")[-1] for name in ("cause/data", "cause/precision", "loss_scale")}
     assert last == {"cause/data": (5, 2), "cause/precision": (5, 1), "loss_scale": (5, 1024)}
-    assert board.curve("amp/fp32_share")[-1][1] == pytest.approx(80 / 146)
+    pinned = 80 if type(mlp()[0]) is torch.nn.Linear else 80 + 64  # an adapter, and the 4-bit weights below it
+    assert board.curve("amp/fp32_share")[-1][1] == pytest.approx(pinned / (pinned + 66))
     assert board.curve("amp/min_headroom") and board.events.Images("amp/headroom_by_layer")
     (recorded,), problems = read_folder(str(tmp_path))
     (history,) = recorded.parts

@@ -8,7 +8,7 @@ from torch import nn
 
 from amp_recipes import NumericsError
 from tests.hosts.driver import assert_same_training, sgd, squared_error
-from tests.toys import assert_same_state, mlp, regression
+from tests.toys import assert_same_state, mlp, regression, trained_dtypes
 
 DECAY = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.8)
 
@@ -87,7 +87,7 @@ def test_half_weights_follow_an_fp32_run(host, precision, dtype, setup):
 
     half = host(rounded(), precision=precision, **setup).train(regression(40))
     exact = host(rounded(), precision="32-true", options=None, **setup).train(regression(40))
-    assert (half.incidents, {weight.dtype for weight in half.net.parameters()}) == ([], {dtype})
+    assert (half.incidents, trained_dtypes(half.net)) == ([], {dtype})
     moved, best = weights(exact.net) - weights(rounded()), weights(exact.net).to(dtype).float()
     assert (weights(half.net) - best).norm() < (0.25 if dtype == torch.bfloat16 else 0.05) * moved.norm()
 

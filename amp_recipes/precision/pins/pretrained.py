@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
 from amp_recipes.precision.pins.modes import mode_of, pins_of
 from amp_recipes.precision.pins.pin_file import write_beside_weights
+
+_COMPUTE_DTYPE = "bnb_4bit_compute_dtype"
 
 
 def saving_pins_too(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,6 +44,14 @@ def _claiming_fp32(model: nn.Module) -> Iterator[None]:
         for config in {id(each): each for each in configs if hasattr(each, "sub_configs")}.values():
             stack.callback(setattr, config, "dtype", config.dtype)
             config.dtype = torch.float32
+        if hasattr(quantization := getattr(vars(model).get("config"), "quantization_config", None), _COMPUTE_DTYPE):
+            stack.callback(setattr, quantization, _COMPUTE_DTYPE, getattr(quantization, _COMPUTE_DTYPE))
+            setattr(quantization, _COMPUTE_DTYPE, torch.float32)
+            # A quantized model is loaded in the dtypes of its file, whatever its config says.
+            for weight in model.parameters():
+                if weight.dtype in HALF_DTYPES and is_dense(weight):
+                    stack.callback(setattr, weight, "data", weight.data)
+                    weight.data = weight.data.cpu().float()
         kind: Any = type(model)
         if isinstance(getattr(kind, "dtype", None), property):
             stack.callback(object.__setattr__, model, "__class__", kind)
