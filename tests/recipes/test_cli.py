@@ -66,6 +66,7 @@ def test_no_arguments_list_the_recipes(command):
     for name in (
         "vgg_frcnn",
         "pure_half",
+        "qlora",
         "resnet_eval",
         "shufflenet",
         "super_resolution",

@@ -33,11 +33,9 @@ class Translator(LightningModule):
         max_new_tokens: int = 16,
     ) -> None:
         super().__init__()
-        if not sentences or any(isinstance(pair, str) or len(pair) != 2 for pair in sentences):
-            raise RecipeError("model.sentences must be a list of pairs, each a sentence and its translation")
-        self.tokenizer, self.net = _load(name)
+        self.sentences = as_pairs(sentences)
+        self.tokenizer, self.net = load_pretrained(name)
         self.net.generation_config.max_new_tokens = max_new_tokens
-        self.sentences = [(str(source), str(target)) for source, target in sentences]
         self.prompt = prompt
         self.batch_size = batch_size
         self.translations: list[str] = []
@@ -66,13 +64,21 @@ class Translator(LightningModule):
         return self.tokenizer([self.prompt + source for source, _ in pairs], padding=True, return_tensors="pt"), pairs
 
 
-def _load(name: str) -> tuple[Any, Any]:
+def as_pairs(sentences: Sequence[Sequence[str]]) -> list[tuple[str, str]]:
+    if not sentences or any(isinstance(pair, str) or len(pair) != 2 for pair in sentences):
+        raise RecipeError("model.sentences must be a list of pairs, each a sentence and its translation")
+    return [(str(source), str(target)) for source, target in sentences]
+
+
+def load_pretrained(name: str, **options: Any) -> tuple[Any, Any]:
+    """Return the tokenizer and the model. ``options`` are those of ``from_pretrained``."""
     if find_spec("transformers") is None:
         raise RecipeError('this recipe needs transformers. Run pip install ".[recipes,transformers]" in the checkout.')
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name), AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        return tokenizer, AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32, **options)
     except OSError as error:
         raise RecipeError(
             f"could not get {name} from huggingface.co. Check the name and the network, or name a copy that you "
