@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
 from amp_recipes.audit.effect import Effect, measurable
+from amp_recipes.audit.float8 import is_of_float8, judge_float8
 from amp_recipes.audit.rounding import judge_rounding
 from amp_recipes.diagnosis.outcome import Outcome, Trial
 from amp_recipes.diagnosis.pin_search import PinSearch, own_pins
@@ -20,7 +22,11 @@ _MOST_ROUNDS = 8
 def judge_audit(step: Replayable, seen: Outcome, scale: LossScale | None) -> Verdict:
     """Return the verdict on an overflow that a later op turned back into finite numbers, or else on rounding errors."""
     hidden = _judge_hidden_overflow(step, seen, scale)
-    return hidden if hidden.cause else judge_rounding(step, seen, scale)
+    if hidden.cause:
+        return hidden
+    if (in_float8 := judge_float8(step, seen, scale)).cause:
+        return in_float8
+    return judge_rounding(step, replace(seen, suspects=tuple(filterfalse(is_of_float8, seen.suspects))), scale)
 
 
 def _judge_hidden_overflow(step: Replayable, seen: Outcome, scale: LossScale | None) -> Verdict:

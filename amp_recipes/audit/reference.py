@@ -6,16 +6,19 @@ error is local, since a value that is off when it passes from one module to anot
 
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from amp_recipes.audit.errors import SELECTING
+from amp_recipes.audit.float8 import comparing_float8
 from amp_recipes.audit.pieces import Piece, in_fp32, piece_of
 from amp_recipes.audit.store import CopyStore, Original
 from amp_recipes.audit.suspects import Inputs, Rerun, Suspects
 from amp_recipes.numerics import ops
-from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.finite import FLOAT8_DTYPES, HALF_DTYPES
+from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.ops import Call
 from amp_recipes.numerics.slicing import sample
 from amp_recipes.torch_hooks import private_autograd
@@ -46,6 +49,7 @@ class Fp32Reference:
         self._comparison = comparison
         self._suspects = Suspects(comparison)
         self.errors = self._suspects.errors
+        self._in_float8: dict[str, Suspect] = {}
         self._weights: dict[int, int] = {}
         self._whole = sys.maxsize if comparison.mending else _ACTIVATION
         self._store = CopyStore(originals if comparison.forward and not comparison.nudging else ())
@@ -53,7 +57,11 @@ class Fp32Reference:
 
     @property
     def suspects(self) -> tuple[Suspect, ...]:
-        return self._suspects.local()
+        return (*self._in_float8.values(), *self._suspects.local())
+
+    def comparing_layers(self, tree: ModuleTree) -> AbstractContextManager[None]:
+        """A float8 layer is compared as a whole, and not in the trials that look into another suspect."""
+        return comparing_float8(tree, self._in_float8) if self._comparison == Comparison() else nullcontext()
 
     def before_writing(self, call: Call, site: Site, written: Sequence[Tensor]) -> None:
         """Run an op that works in place in fp32 first, on a copy, while its input is still there."""
@@ -127,7 +135,7 @@ class Fp32Reference:
             is_source = result.dtype == torch.float32 and site.module in comparison.nudging
         else:
             is_source = result.dtype in HALF_DTYPES and (not comparison.mending or site.module in comparison.mending)
-        if not (inputs or is_source):
+        if not (inputs or is_source) or result.dtype in FLOAT8_DTYPES:
             return False
         pure = getattr(call.op, "namespace", None) in _PURE and call.name not in ops.UNINITIALISED
         return pure and (call.name == "native_dropout" or not call.draws_at_random())

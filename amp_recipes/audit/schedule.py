@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from amp_recipes.audit.float8 import float8_layers
 from amp_recipes.audit.reference import Fp32Reference
 from amp_recipes.audit.store import Original
 from amp_recipes.diagnosis.inspection import Inspection
@@ -80,7 +81,9 @@ class Audits:
         self._every = every
         self._may_replay = may_replay
         self._always_by_replay = always_by_replay
-        self.enabled = (bool(dtypes) and not tree.compiled) if every is None else every > 0
+        # float8 pays only when it is compiled, and most of its faults leave every value finite.
+        by_default = (bool(dtypes) and not tree.compiled) or bool(float8_layers(tree))
+        self.enabled = by_default if every is None else every > 0
         self._latest: dict[Hashable, _Latest] = {}
         self._measured: tuple[AuditReport, Mapping[str, Scope]] | None = None
         self._has_taken_long = False

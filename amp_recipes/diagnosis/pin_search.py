@@ -36,9 +36,10 @@ class PinSearch:
     def follow(self, failure: Outcome) -> dict[str, Scope] | None:
         """Pin the culprit, then the module that fails next, and so on. It takes no more memory than the cure will."""
         paths: list[str] = []
+        in_fp32 = [path for path, scope in self._step.pins.mapping.items() if scope != "no_float8"]
         for _ in range(_MOST_FOLLOWED):
             origin = failure.origin
-            if origin is None or not origin.pinnable or origin.site.module in (None, *paths, *self._step.pins.mapping):
+            if origin is None or not origin.pinnable or origin.site.module in (None, *paths, *in_fp32):
                 return None
             paths.append(origin.site.module or "")
             failure = self._run(own_pins(paths), trace=True)

@@ -131,9 +131,13 @@ def bad_fields(step: Replayable) -> dict[str, tuple[int, ...]]:
     for name, field in step.fields().items():
         if not finite.is_finite(field):
             by_sample = field.dim() > 0 and finite.is_dense(field)
-            bad = (~field.isfinite()).reshape(len(field), -1).any(1).nonzero() if by_sample else torch.zeros(0)
+            bad = _bad_samples(field) if by_sample else torch.zeros(0)
             found[name] = tuple(bad.flatten().tolist())
     return found
+
+
+def _bad_samples(field: Tensor) -> Tensor:
+    return (~finite.computable(field).isfinite()).reshape(len(field), -1).any(1).nonzero()
 
 
 @contextmanager
@@ -154,7 +158,7 @@ def _clean_batch(step: Replayable) -> Iterator[None]:
     originals = [field.clone() for field in dirty]
     try:
         for field in dirty:
-            field.nan_to_num_(0.5, 0.5, 0.5)
+            field.copy_(finite.computable(field).nan_to_num(0.5, 0.5, 0.5))
         yield
     finally:
         for field, original in reversed(list(zip(dirty, originals, strict=True))):

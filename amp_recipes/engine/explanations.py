@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from amp_recipes.diagnosis.verdict import Verdict
 from amp_recipes.incident import CALL, Action
 from amp_recipes.precision.pins.whole_numbers import Change
-from amp_recipes.reporting.messages.phrases import describe_pins, listing, percent
+from amp_recipes.reporting.messages.phrases import describe_pins, listing, path_in_words, percent
 from amp_recipes.run.policy import Facts, Policy, Remedy, patience_for
 
 _AUDITS_OFF = "To turn audits off, set audit_every=0."
@@ -96,6 +96,8 @@ def what_became_of_call(verdict: Verdict, remedy: Remedy, facts: Facts, *, left:
 
 
 def what_was_pinned(verdict: Verdict, facts: Facts, noun: str = "step") -> str:
+    if set(verdict.pins.values()) == {"no_float8"}:
+        return f"Now in half precision, not float8: {listing(list(map(path_in_words, verdict.pins)))}."
     culprit = verdict.origin.site.module if verdict.origin else None
     parts = ", ".join(filter(None, [describe_pins(verdict.pins, noun), *verdict.fields]))
     only_culprit = culprit and [*verdict.pins, *verdict.fields] == [culprit]

@@ -88,5 +88,5 @@ def _field_that_stands_out(step: Step) -> tuple[str, int, float] | None:
 
 
 def _peaks_by_sample(field: Tensor) -> list[float]:
-    values = field.detach().nan_to_num(0.0, 0.0, 0.0)  # a mask, or a missing target
+    values = finite.computable(field.detach()).nan_to_num(0.0, 0.0, 0.0)  # a mask, or a missing target
     return torch.linalg.vector_norm(values.reshape(len(values), -1), math.inf, dim=1).tolist()

@@ -56,6 +56,11 @@ def _grouped_by(key: Callable[[Tensor], Any], tensors: list[Tensor]) -> dict[Any
     return groups
 
 
+def computable(tensor: Tensor) -> Tensor:
+    """Return float8 values, for which torch has few kernels, in bf16, which holds them exactly. Others stay."""
+    return tensor.bfloat16() if tensor.dtype in FLOAT8_DTYPES else tensor
+
+
 def real_values(tensor: Tensor) -> Tensor | None:
     """Return the floating-point numbers that ``tensor`` holds on this rank, as a dense tensor, or None."""
     values = kinds.kind_of(tensor).checked(tensor)
@@ -64,7 +69,7 @@ def real_values(tensor: Tensor) -> Tensor | None:
     if values.dtype in _REAL_DTYPES:
         return values.detach() if values.requires_grad else values
     if values.dtype in FLOAT8_DTYPES:
-        return values.detach().bfloat16()  # which is exact; torch has no reductions in float8
+        return computable(values.detach())
     return torch.view_as_real(values.detach().resolve_conj()) if values.is_complex() else None
 
 
@@ -171,6 +176,7 @@ def peak_below(tensor: Tensor, limit: float = math.inf) -> float:
     """Return the largest magnitude below ``limit``: by default, the largest finite one."""
     if (overall := peak(tensor)) < limit:
         return overall
+    tensor = computable(tensor)
     wide = torch.promote_types(tensor.dtype, torch.float32)
     magnitudes = (piece.to(wide).abs() for piece in slicing.pieces(tensor.detach()))
     return max(peak(piece.where(piece < limit, 0.0)) for piece in magnitudes)
@@ -191,7 +197,7 @@ def non_finite_kinds(tensor: Tensor) -> frozenset[str]:
 
 
 def count_non_finite(values: Tensor) -> int:
-    return sum(piece.numel() - int(piece.isfinite().sum()) for piece in slicing.pieces(values))
+    return sum(piece.numel() - int(computable(piece).isfinite().sum()) for piece in slicing.pieces(values))
 
 
 def worst(found: Iterable[str]) -> str:

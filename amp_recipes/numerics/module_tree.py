@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from types import FrameType
-from typing import Literal
+from typing import Literal, cast, get_args
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from amp_recipes.torch_hooks import private_autograd, private_compile, private_tensors
 from amp_recipes.torch_hooks.frames import id_of_self
 
-Scope = Literal["own", "all"]
+Scope = Literal["own", "all", "no_float8"]
+SCOPES: tuple[Scope, ...] = get_args(Scope)
 ModuleChoice = Mapping[str, str] | Iterable[str]
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -212,7 +213,7 @@ def as_scopes(chosen: ModuleChoice) -> dict[str, Scope]:
     for path, scope in chosen.items() if isinstance(chosen, Mapping) else ((path, "all") for path in chosen):
         if not isinstance(path, str):
             raise TypeError(f"A module is named by its path in model.named_modules(); got a {type(path).__name__}.")
-        if scope not in ("own", "all"):
-            raise ValueError(f"The scope of {path!r} must be 'own' or 'all'; got {scope!r}.")
-        scopes[path] = "own" if scope == "own" else "all"
+        if scope not in SCOPES:
+            raise ValueError(f"The scope of {path!r} must be 'own' or 'all', or 'no_float8'; got {scope!r}.")
+        scopes[path] = cast(Scope, scope)
     return scopes

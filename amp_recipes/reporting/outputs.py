@@ -48,7 +48,7 @@ _CHARTS = {
     },
 }
 _LOGGER_PREFIX = "(.*-)?"
-_SCOPES = {"own": "its own code only", "all": "with its children"}
+_SCOPES = {"own": "its own code only", "all": "with its children", "no_float8": "half precision, not float8"}
 
 
 class Output(ABC):

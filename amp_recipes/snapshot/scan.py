@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from amp_recipes.numerics.finite import is_dense
+from amp_recipes.numerics.finite import computable, is_dense
 from amp_recipes.numerics.nested import ATOMS
 from amp_recipes.snapshot.holders import holder_for
 from amp_recipes.snapshot.saved_objects import LONG, SavedObjects, restore_values, same_values
@@ -196,7 +196,7 @@ def _mend(array: Any, copy: Any) -> bool:
         return False
     if isinstance(array, Tensor):
         copy = copy.to(array.device, array.dtype)
-        corrupt = ~array.isfinite() & copy.isfinite()
+        corrupt = ~computable(array).isfinite() & computable(copy).isfinite()
         restore_values(array, torch.where(corrupt, copy, array))
         return bool(corrupt.any())
     if array.dtype.kind in "fc":

@@ -62,6 +62,7 @@ class Suspect:
         backward: Whether it is an op of a backward pass.
         handed_on: Whether the error was still there when a value left the module, or the step.
         is_residual: Whether it is the difference of two values with ordinary errors, and ends in a loss or a score.
+        rowwise_is_sound: For a float8 layer, whether a scale for each row would keep it within the limit.
     """
 
     site: Site
@@ -71,6 +72,7 @@ class Suspect:
     backward: bool = False
     handed_on: bool = False
     is_residual: bool = False
+    rowwise_is_sound: bool = False
 
     @property
     def line(self) -> Line:

@@ -37,6 +37,8 @@ class Reference(Protocol):
     @property
     def suspects(self) -> tuple[Suspect, ...]: ...
 
+    def comparing_layers(self, tree: ModuleTree) -> AbstractContextManager[None]: ...
+
     def before_writing(self, call: ops.Call, site: Site, written: Sequence[Tensor]) -> None: ...
 
     def follow(self, call: ops.Call, site: Site, made: Sequence[Tensor], written: Sequence[Tensor]) -> None: ...
@@ -72,7 +74,7 @@ class Tracer(private_ops.OpObserver):
         self.budget = Budget(tree, lambda: itself.set_aside()) if samples_loops else None
         self.seconds = 0.0
         self.taints = Taints(tree, fields, self.sites)
-        self._tree = tree
+        self.tree = tree
         self._paused = False
         self.saw_graph = False
 
@@ -81,7 +83,7 @@ class Tracer(private_ops.OpObserver):
 
     def watching_modules(self) -> AbstractContextManager[None]:
         """Also look at what modules take and return, which tells in which of them an unseen kernel ran."""
-        return watching_calls(self._tree, self._at_border)
+        return watching_calls(self.tree, self._at_border)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -193,6 +195,7 @@ def tracing(tracer: Tracer | None) -> Iterator[None]:
         yield
         return
     budget = closing(tracer.budget) if tracer.budget else nullcontext()
+    layers = tracer.reference.comparing_layers(tracer.tree) if tracer.reference else nullcontext()
     # Sequence numbers count by thread, and on an accelerator backward has threads of its own.
-    with torch.autograd.set_multithreading_enabled(False), tracer, budget:
+    with torch.autograd.set_multithreading_enabled(False), tracer, budget, layers:
         yield

@@ -45,7 +45,8 @@ def keep_in_fp32(model: Model, modules: ModuleChoice) -> Model:
         model: Any module.
         modules: Paths and globs over ``model.named_modules()``, or a mapping such as a guard's ``fp32_modules``, from
             path to scope. Scope ``"own"`` covers the module's own code and leaves its children in half precision;
-            ``"all"``, which a list implies, covers the children too.
+            ``"all"``, which a list implies, covers the children too. ``"no_float8"`` makes one of torchao's float8
+            layers a plain one, in half precision.
 
     Raises:
         ValueError: A path matches no module. The model is then unchanged.
@@ -111,7 +112,7 @@ def make_lasting(pins: Pins) -> None:
 def left_by_guards(tree: ModuleTree) -> dict[str, Scope]:
     """Return the pins that earlier runs have left on a model. The next guard counts them as its own."""
     modes = {path: mode_of(module) for path, module in tree.modules.items() if module in _pinned_by_guards}
-    return {path: mode.kind for path, mode in modes.items() if mode and mode.kind in ("own", "all")}
+    return {path: mode.scope for path, mode in modes.items() if mode and mode.scope}
 
 
 def blank_module(plain: type, kind: Any, weights: torch.dtype | None, lasting: bool) -> nn.Module:
@@ -145,7 +146,7 @@ def _cast_pinned(model: nn.Module, apply: Callable[..., Any], fn: Conversion, *a
         return apply(fn, *args, **kwargs)
     finally:
         for module, mode in modes:
-            set_mode(module, PinMode(mode.kind if mode.kind in ("own", "all", "holder") else "half"))
+            set_mode(module, PinMode(mode.kind if mode.scope or mode.kind == "holder" else "half"))
         exact = Masters()
         for slot, tensor in slots_in(model):
             if slot in before and tensor.dtype in HALF_DTYPES and not tensor.is_meta:

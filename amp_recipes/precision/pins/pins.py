@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.numerics import sharding
+from amp_recipes.numerics import kinds, sharding
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, Scope, ancestors, merge_pins
 from amp_recipes.precision.masters.masters import Masters
@@ -74,7 +74,7 @@ class Pins:
         """Make ``mapping`` the pins, beside those that the model came with."""
         self.mapping = dict(mapping)
         self._adopt_lasting()
-        own: dict[str, Scope] = {path: mode.kind for path, mode in self._found.items() if mode.kind in ("own", "all")}
+        own = {path: mode.scope for path, mode in self._found.items() if mode.scope}
         pins = merge_pins(own, mapping, self._of_copies(mapping))
         in_fp32 = self._covered(pins)
         pinned = bool(pins) or self._on_cast is not None  # a part of a pinned model may hold no pin
@@ -93,7 +93,7 @@ class Pins:
             norm = self.tree.modules[path]
             if isinstance(norm, weights.UPCASTING_NORMS) or private_fsdp.is_under_fsdp(norm):
                 modes[path] = PinMode("norm", self._half[path])
-        modes.update({path: PinMode(scope, self._half.get(path)) for path, scope in in_fp32.items()})
+        modes.update({path: PinMode(scope, self._half.get(path)) for path, scope in {**pins, **in_fp32}.items()})
         # Under a guard, only those that must learn of a save get a class for that.
         above = {"", *(path for pin in pins for path in ancestors(pin))} if pinned else set()
         above &= self.tree.modules.keys()  # the name of a companion may have dots
@@ -223,7 +223,7 @@ class Pins:
 
     def _covered(self, pins: Mapping[str, Scope]) -> dict[str, Scope]:
         """Return every module that ``pins`` put in fp32."""
-        covered = dict(pins)
+        covered: dict[str, Scope] = {path: scope for path, scope in pins.items() if scope != "no_float8"}
         for path, scope in pins.items():
             # Attention reads the weights of its out_proj and never calls it, so the two go together.
             parent = path.rpartition(".")[0]
@@ -247,7 +247,8 @@ class Pins:
     def _set_modes(self, modes: Mapping[str, PinMode]) -> None:
         modules = self.tree.modules
         wanted = {id(modules[path]): mode for path, mode in modes.items() if path in modules}
-        wrap_root = self.wrap_root or "" in self._found  # the mode that it came with might undo a pin of its own code
+        # The mode that it came with might undo a pin of its own code, and a lone layer may need its class changed.
+        wrap_root = self.wrap_root or "" in self._found or kinds.layer_kind(type(self.tree.root)).when_pinned
         wrapped = [modules[path] for path in modes if path in modules and (path or wrap_root)]
         for module in (*self._wrapped, *wrapped):
             set_mode(module, wanted.get(id(module)))

@@ -32,7 +32,7 @@ _FRAMEWORKS = (
     "pytorch_lightning",
 )
 _ENTRY_POINTS = frozenset({"forward", "training_step", "validation_step", "test_step", "predict_step"})
-_NOTES = {"all": "  # pinned to fp32", "own": "  # own code pinned to fp32"}
+_NOTES = {"all": "  # pinned to fp32", "own": "  # own code pinned to fp32", "no_float8": "  # not in float8"}
 
 
 def set_mode(module: nn.Module, mode: PinMode | None) -> None:
@@ -109,7 +109,7 @@ def call_in_mode(module: nn.Module, method: Callable[..., Any], /, *args: Any, *
         return method(*args, **kwargs)
     kind = mode.kind
     weights = mode.weights
-    if kind == "half":
+    if kind in ("half", "no_float8"):
         if weights == torch.float16 and isinstance(module, nn.LSTM):
             # With fp32 inputs, a CPU's autocast picks a kernel that most CPUs lack in fp16.
             args, kwargs = regions.cast((args, dict(kwargs)), (torch.float32,), torch.float16)
@@ -202,7 +202,9 @@ def wrapped_class(plain: Any, mode: PinMode | None) -> type:
     """Return the subclass of ``plain`` whose instances have ``mode``."""
     kind, weights, on_cast = mode or (None, None, None)
     computes = kind != "holder"
-    of_kind = kinds.layer_kind(plain).when_pinned if kind in ("own", "all") else {}
+    layer = kinds.layer_kind(plain)
+    is_pinned = kind in ("own", "all") or (kind == "no_float8" and layer is kinds.FLOAT8_LINEAR)
+    of_kind = layer.when_pinned if is_pinned else {}
     methods = {name: of_kind.get(name, getattr(plain, name)) for name in _computing_methods(plain) if computes}
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:

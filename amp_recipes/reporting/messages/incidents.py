@@ -115,7 +115,7 @@ def _figures(verdict: Verdict, origin: Origin) -> dict[str, float]:
 
 
 def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree, noun: str) -> str:
-    half = origin.dtype if origin.in_half else "half-precision"
+    half = origin.dtype if origin.in_half or origin.dtype == "float8" else "half-precision"
     gradient = " gradient" if verdict.phase == "backward" else ""
     where = "" if origin.site.module is None else f" in {module_in_words(origin.site, tree, noun)}"
     if verdict.cause is Cause.PRECISION and origin.kind is OriginKind.RAISED:

@@ -91,6 +91,8 @@ def method_of_root(site: Site, tree: ModuleTree) -> str | None:
 
 def describe_pins(pins: Mapping[str, str], noun: str = "step") -> str:
     def describe(path: str, scope: str) -> str:
+        if scope == "no_float8":
+            return f"{path_in_words(path)} (only out of float8)"
         if scope == "all":
             return path_in_words(path) if path else "the whole model"
         return f"{path_in_words(path)} (without its children)" if path else path_in_words(path, noun)
