@@ -9,6 +9,8 @@ from amp_recipes.torch_hooks import private_compile
 from tests.combinations import mark_further_combinations_slow
 from tests.distributed.pair import Pair
 
+# accelerate imports DeepSpeed to unwrap any model, and that prints a line if it has to find out that there is no GPU.
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 _ALWAYS_OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
 

@@ -15,7 +15,8 @@ import torch
 import transformers
 from torch import nn
 
-from amp_recipes import CpuFp16, remove_pins
+from amp_recipes import CpuFp16, Guard, remove_pins
+from benchmarks.campaign.zero import deepspeed_on_these_ranks, zero_config
 from tests.hosts.hugging_face import forget_accelerate, make_accelerator
 from tests.toys import Toy, mlp, overflowing_mlp, regression
 
@@ -34,6 +35,7 @@ CALLBACK, WITHOUT_A_GPU = blocks_of("README.md")
 LIGHTNING, SERVED, TRANSFORMERS = blocks_of("docs/trainer.md")
 PLAIN_LOOP, ACCELERATE, FABRIC, SAVING = blocks_of("docs/training-loop.md")
 CURE, SAVED_PINS, BY_HAND = blocks_of("docs/serving.md")
+(DEEPSPEED,) = blocks_of("docs/setups.md")
 (DIAGNOSE,) = blocks_of("docs/reference.md")
 (READ_LOG,) = blocks_of("docs/dashboard.md")
 
@@ -144,6 +146,21 @@ def test_the_plain_loop_and_its_log(names, capsys):
     assert names["scheduler"].last_epoch == 2 and Path("runs/1/incidents.jsonl").exists()
     exec(READ_LOG, names)
     assert capsys.readouterr().out == "1 data layer\n"
+
+
+def deepspeed_block(rank):
+    with deepspeed_on_these_ranks() as deepspeed:
+        model = mlp()
+        script = {"deepspeed": deepspeed, "Guard": Guard, "F": nn.functional, "config": zero_config(2, torch.bfloat16)}
+        script |= {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}
+        script["loader"] = [[x.bfloat16() for x in batch] for batch in regression(3, nan_in=[1])]
+        script["start"] = model[0].weight.bfloat16()
+        exec(DEEPSPEED, script)
+        assert_trained_past_the_bad_batch(script)
+
+
+def test_the_deepspeed_block(pair):
+    pair.run(deepspeed_block)
 
 
 def test_saving_and_resuming(names):

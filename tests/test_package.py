@@ -63,7 +63,7 @@ def test_every_folder_is_a_layer():
 @pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_a_layer_imports_only_those_below_it(layer):
     above = [f"amp_recipes.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :]]
-    forbidden = (*above, *(("hydra", "torchvision") if layer == "integrations" else FRAMEWORKS))
+    forbidden = ("deepspeed", *above, *(("hydra", "torchvision") if layer == "integrations" else FRAMEWORKS))
     modules = [module for module in FILES if module.startswith(f"amp_recipes.{layer}.")]
     found = [(module, name) for module in modules for name in imports_of(module)]
     assert found

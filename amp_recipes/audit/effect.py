@@ -66,7 +66,7 @@ def measurable(step: Replayable, trial: Trial, scale: LossScale | None) -> tuple
     """Run ``trial`` to compare it with another. Gradients that a flaw had cut off may need a lower scale."""
     trial = replace(trial, eager=True, sample=True)
     scales = dict.fromkeys(max(scale.value / f, min(scale.value, 1.0)) for f in (4, 256, 2**32)) if scale else [None]
-    for lower in scales if step.gradients.weights else ():
+    for lower in scales if step.gradients.exist else ():
         if (outcome := replay(step, with_gradients := replace(trial, scale=lower, backward=True))).ok:
             return with_gradients, outcome
     return trial, replay(step, trial)

@@ -20,7 +20,7 @@ from amp_recipes.precision.masters.masters import Masters, slots_in
 from amp_recipes.precision.masters.masters import Slot as MasterSlot
 from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.snapshot.model_state import ModelState, Slot
-from amp_recipes.torch_hooks import private_compile, private_tensors
+from amp_recipes.torch_hooks import private_compile, private_deepspeed, private_tensors
 
 _SHORTEST_COUNT = 8  # batches
 _LONGEST_COUNT = 64
@@ -216,6 +216,8 @@ class StalledState:
 
 
 def _may_be_nudged(tensor: Tensor) -> bool:
+    if private_deepspeed.is_zeros(tensor):  # no optimizer lists it, but it has a master
+        return False
     if not (nudges.can_follow(tensor) and tensor.dtype in finite.HALF_DTYPES and finite.is_dense(tensor)):
         return False
     return tensor.is_leaf and tensor.grad is None

@@ -171,5 +171,5 @@ def _measured(step: Replayable, outcome: Outcome) -> Outcome:
     faintest = min((peak for peak in peaks if peak > 0), default=math.inf)
     dense = {name: result for name, result in step.results().items() if finite.is_dense(result) and result.numel()}
     results = {(step.ranks.rank, name): sample(r.detach()).clone() for name, r in dense.items() if not r.is_complex()}
-    gradients = step.gradients.sample(scale) if step.gradients.weights else None
+    gradients = step.gradients.sample(scale) if step.gradients.exist else None
     return replace(outcome, gradient_sample=gradients, faintest_gradient=faintest, results=results)

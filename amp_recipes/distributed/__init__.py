@@ -1,1 +1,1 @@
-"""Keep the ranks of DDP and FSDP2 in step through a failure."""
+"""Keep the ranks of DDP, FSDP2 and ZeRO in step through a failure."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from amp_recipes.distributed.parallel import Parallel
+from amp_recipes.distributed.ranks import Ranks
 from amp_recipes.distributed.roll_call import roll_call
 from amp_recipes.numerics import foreach
 from amp_recipes.numerics.sharding import is_distributed, units_of
@@ -21,6 +22,7 @@ from amp_recipes.torch_hooks import private_autograd, private_fsdp
 
 class Fsdp(Parallel):
     is_sharded = True
+    gathers_weights = True
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__(device, together=True)
@@ -30,11 +32,11 @@ class Fsdp(Parallel):
         self.shards = max((weight.device_mesh.size(-1) for weight in weights), default=1)
         self.constants = {name for module in model.modules() for name in private_fsdp.state_attributes(module)}
         self._hooks = ExitStack()
-        private_fsdp.watch_gathers(self._hooks, self._units, _note_gather)
+        private_fsdp.watch_gathers(self._hooks, self._units, note_forward_gather)
 
     @override
-    def any_trial_raised(self, *, here: bool) -> bool:
-        return any(self.ranks.gather(here))
+    def any_trial_raised(self, ranks: Ranks, *, here: bool) -> bool:
+        return any(ranks.gather(here))
 
     @override
     def reshard(self) -> None:
@@ -84,6 +86,6 @@ class Fsdp(Parallel):
             private_fsdp.gather_and_free(self._units, name)
 
 
-def _note_gather(number: int) -> None:
+def note_forward_gather(name: Any) -> None:
     if private_autograd.running_node() is None:  # no rank can follow a backward pass
-        roll_call().note_joinable(number)
+        roll_call().note_joinable(name)

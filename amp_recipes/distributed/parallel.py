@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from amp_recipes.distributed.ranks import NoCollectives, OutOfStep, Ranks
 from amp_recipes.distributed.roll_call import roll_call
+from amp_recipes.snapshot.gradients import Gradients, parameters_of
 from amp_recipes.snapshot.saved_objects import SavedObjects
 
 
@@ -18,13 +20,19 @@ class Parallel:
     Attributes:
         ranks: All the processes; ``alone`` is this one by itself.
         wraps: Whether a wrapper holds on to the weights, whose dtypes must then stay as they are.
-        is_sharded: Whether every run of the model is a collective, and one rank's gradients reach all the others.
+        is_sharded: Whether every backward pass is a collective, in which one rank's gradients reach all the others.
+        gathers_weights: Whether every forward pass is a collective too.
+        holds_gradients: Whether it takes the gradients out of ``.grad``, and makes the updates itself.
+        will_skip_update: Whether it will skip the next one for an overflow, so that no gradient matters until then.
         shards: Into how many parts each weight is cut.
         constants: Attributes in which the wrapper keeps its own state on modules.
     """
 
     wraps = False
     is_sharded = False
+    gathers_weights = False
+    holds_gradients = False
+    will_skip_update = False
     shards = 1
     constants: Collection[str] = ()
 
@@ -71,12 +79,35 @@ class Parallel:
         if self.ranks.size > 1:
             roll_call().leave()
 
-    def any_trial_raised(self, *, here: bool) -> bool:
+    def any_trial_raised(self, ranks: Ranks, *, here: bool) -> bool:
         """Return whether the trial raised, ``here`` or on a rank that it needs. Call it at each check of a trial."""
         return here
 
     def reshard(self) -> None:
         """Free whatever weights are gathered, so that the modules hold their shards."""
+
+    def gradients_of(self, weights: Sequence[Tensor], *, in_fp32: bool) -> Gradients:
+        """Return what keeps the gradients of one step."""
+        return Gradients(list(weights), in_fp32=in_fp32)
+
+    def weights_of(self, optimizer: Optimizer) -> list[Tensor]:
+        """Return those that an update by ``optimizer`` writes to."""
+        return parameters_of([optimizer])
+
+    def backward_pass(self, *, counts: bool, sampled: bool) -> AbstractContextManager[None]:
+        """Go around a backward pass, whose gradients a trial may want ``sampled``."""
+        return nullcontext()
+
+    def note_bad_gradients(self) -> None:
+        """An attempt's backward pass has given some, on any rank."""
+
+    def leave_overflow(self, fitting_scale: float) -> bool:
+        """Return whether the wrapper sees to an overflow that this loss scale would cure."""
+        return False
+
+    def take_dropped_batches(self) -> int:
+        """Return how many earlier batches have lost their gradients with the latest one's."""
+        return 0
 
     def whole_gradients(self) -> Sequence[tuple[Tensor, Tensor]]:
         """Return the gradients that the wrapper holds outside ``.grad`` while it accumulates, each after its weight."""

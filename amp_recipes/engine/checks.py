@@ -61,6 +61,8 @@ def backward_pass(
     with step.unobserved():
         gradients.before_backward(factor=removed_scale, reduced=step.averages)
     with ExitStack() as stack:
+        sampled = step.trial is not None and step.trial.sample
+        stack.enter_context(step.setup.parallel.backward_pass(counts=step.may_count, sampled=sampled))
         if step.trial is None and step.current.inspection.tracer is None:
             stack.enter_context(step.reads.underflow.watching(losses))
         if step.trial is None and step.ranks.rank in step.skipping:
@@ -110,11 +112,18 @@ def _check_gradients(step: Step, returned: Sequence[Tensor], scale: float) -> No
         return
     audit_found = step.auditing and not attempt.failed and step.audits.needs_replays(inspection)
     norm = step.reads.after_backward(step.ranks, gradients, step.gradients.weights, scale, audit_found=audit_found)
-    attempt.gradient_norms.append(norm)
+    if not parallel.will_skip_update:
+        attempt.gradient_norms.append(norm)
     if not math.isfinite(norm):
-        inspection.gradients(step.gradients.weights, returned, held)
+        if not (parallel.will_skip_update and inspection.found.forward_ok):
+            inspection.gradients(step.gradients.weights, returned, held)
         inspection.bad_weights = parallel.in_graph(inspection.bad_weights)
-        attempt.failed |= any(step.ranks.gather(audit_found or bool(inspection.found.bad_gradients)))
+        audits, gradients_are_bad = zip(
+            *step.ranks.gather((audit_found, bool(inspection.found.bad_gradients))), strict=True
+        )
+        attempt.failed |= any(audits) or any(gradients_are_bad)
+        if any(gradients_are_bad):
+            parallel.note_bad_gradients()
 
 
 def _check_forward(

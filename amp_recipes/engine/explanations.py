@@ -44,6 +44,18 @@ def replay_repeated(names: Sequence[str], stage: str) -> str:
     return f"the batch was checked by a replay. {what_ran_again(names)}"
 
 
+def window_dropped(batches: int) -> str:
+    earlier = "the batch" if batches == 1 else f"the {batches} batches"
+    return f"DeepSpeed had added the failed gradients to those of {earlier} before, so this update goes without those."
+
+
+def below_minimum(before: float, now: float) -> str:
+    return (
+        f'the gradients overflowed at a loss scale of {before:g}, where DeepSpeed would end the run with "loss scale '
+        f'already at minimum". No op is at fault: they are just too large, so the scale is now {now:g}.'
+    )
+
+
 def whole_numbers_changed(change: Change) -> str:
     return (
         f"`{change.field}` holds whole numbers, such as ids or positions, and its cast to {change.dtype} would turn "

@@ -96,6 +96,8 @@ class Recovery:
                 self._policy = replace(self._policy, replay=False)
             verdict = self._overflow_of_sum(failure, attempt)
             verdict = verdict or self._verdict_on(failure, hopeless=round_number >= _MOST_ROUNDS + step.ranks.size)
+            if verdict.cause is None and verdict.scale is not None and self._parallel.leave_overflow(verdict.scale):
+                verdict = Verdict(Outcome())
             decision = self._decide(verdict)
             remedy = decision.remedy
             self._restore()
@@ -233,6 +235,7 @@ class Recovery:
 
     def _decide(self, verdict: Verdict) -> Decision:
         step = self._step
+        skips_bad_updates = step.loss_scale is not None or self._parallel.holds_gradients
         facts = Facts(
             training=not step.evaluating,
             tuning=self._setup.host.tuning,
@@ -242,7 +245,7 @@ class Recovery:
             is_sharded=step.is_sharded,
             fp32_share=step.pins.share(verdict.pins),
             skipped_in_a_row=dict(self._record.skipped_in_a_row),
-            scaler_would_go_on=step.loss_scale is not None and self._record.gradients.is_established,
+            scaler_would_go_on=skips_bad_updates and self._record.gradients.is_established,
             batches_an_update=step.batches_an_update,
             unrestored=(self._policy.replay or not verdict.failure.forward_ok) and bool(self._unrestored()),
         )

@@ -91,7 +91,8 @@ class Remedies:
         elif verdict.cause is Cause.OPTIMIZER:
             if self._record.course.rise is not None:
                 verdict = replace(verdict, remark=messages.story(self._record.course, (), None))
-            if verdict.origin is not None and verdict.origin.dtype == "fp16" and self._setup.precision.masters is None:
+            has_masters = self._setup.precision.masters is not None or self._setup.parallel.holds_gradients
+            if verdict.origin is not None and verdict.origin.dtype == "fp16" and not has_masters:
                 advice = explanations.UPDATE_IN_FP16
             done = self._divergence.go_back() if remedy is Remedy.ROLL_BACK else self._stop_ruined_run()
         else:

@@ -19,6 +19,7 @@ from amp_recipes.distributed.fsdp import Fsdp
 from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.engine import saves
 from amp_recipes.engine.divergence_watch import DivergenceWatch
+from amp_recipes.engine.explanations import window_dropped
 from amp_recipes.engine.findings import Findings
 from amp_recipes.engine.half_weights import HalfWeights
 from amp_recipes.engine.reads import Readings, Reads
@@ -90,7 +91,7 @@ class Session:
         """Refuse what cannot be guarded, and put on the pins that the options and the record hold."""
         tree = ModuleTree(model)
         check_model(model, tree, self.options, trains=trains)
-        scale = make_loss_scale(tree, self.options, dtype, scaler) if trains else None
+        scale = make_loss_scale(model, self.options, dtype, scaler) if trains else None
         self.precision = Precision(tree, self.options, self.record, dtype=dtype, scale=scale, wrap_root=wrap_root)
         self.record.model = weakref.ref(tree.root)
         self.prepared = True
@@ -336,6 +337,9 @@ class Session:
         self._divergence.after_batch(step, partial(self.check_weights, alone=True))
         report = self._audits.end_batch(step.pins.mapping)
         self.record.count_batch(counted=step.counted, skipping=step.skipping)
+        if dropped := self.parallel.take_dropped_batches():
+            self.record.skipped_batches += dropped * step.ranks.size
+            self.journal.say(step.number, window_dropped(dropped))
         if step.counted:
             self.record.gradients.note(list(filter(math.isfinite, step.current.gradient_norms)))
             if report is not None:

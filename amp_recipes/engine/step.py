@@ -23,7 +23,6 @@ from amp_recipes.numerics.ops import is_out_of_memory
 from amp_recipes.run.host import save_settings
 from amp_recipes.run.setup import Setup
 from amp_recipes.snapshot.companions import Entry
-from amp_recipes.snapshot.gradients import Gradients
 from amp_recipes.snapshot.slots import Slot
 from amp_recipes.snapshot.snapshot import Snapshot
 from amp_recipes.torch_hooks import private_ddp
@@ -137,14 +136,14 @@ class Step:
         self.loss_scale = None if self.evaluating else setup.precision.scale
 
         # Ranks may evaluate unequal numbers of batches, so each is on its own until a collective shows otherwise.
-        self.ranks = parallel.alone if self.evaluating and not parallel.is_sharded else parallel.ranks
+        self.ranks = parallel.alone if self.evaluating and not parallel.gathers_weights else parallel.ranks
         self.is_sharded = parallel.is_sharded
         self.shares_buffers = parallel.shares_buffers
         self._collectives = private_ddp.collectives_so_far() if parallel.ranks.size > 1 else None
 
         entry = Entry(work.function, work.inputs, work.kind, work.arguments)
         self.snapshot = Snapshot(self.state, entry, training=bool(work.weights), spared=work.spared)
-        self.gradients = Gradients(list(work.weights), in_fp32=setup.precision.sums_in_fp32)
+        self.gradients = parallel.gradients_of(work.weights, in_fp32=setup.precision.sums_in_fp32)
         self._settings = None if self.evaluating else save_settings(setup.host)
         self._restore_whole_gradients = None if self.evaluating else parallel.keep_whole_gradients()
         self._first_scale = self._scale_for(None)
@@ -276,7 +275,7 @@ class Step:
             self.ranks = self.setup.parallel.ranks
 
     def end_trial_if_another_rank_raised(self) -> None:
-        if self.setup.parallel.any_trial_raised(here=False):
+        if self.setup.parallel.any_trial_raised(self.ranks, here=False):
             raise Abandon
 
     # For the diagnosis
@@ -297,7 +296,7 @@ class Step:
                 with self.unobserved():
                     if not self._catch_up(error, GATHER):
                         raise OutOfStep(error) from None
-                    parallel.any_trial_raised(here=True)
+                    parallel.any_trial_raised(self.ranks, here=True)
                 raise
             else:
                 with self.unobserved():

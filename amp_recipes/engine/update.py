@@ -5,12 +5,15 @@ from contextlib import ExitStack, contextmanager
 
 from torch.optim import Optimizer
 
+from amp_recipes.distributed.zero import Zero
 from amp_recipes.engine.divergence_watch import DivergenceWatch
+from amp_recipes.engine.explanations import below_minimum
 from amp_recipes.engine.half_weights import HalfWeights
 from amp_recipes.engine.reads import Readings
 from amp_recipes.engine.weight_check import WeightCheck
+from amp_recipes.precision.engine_scale import EngineScale
 from amp_recipes.run.setup import Setup
-from amp_recipes.torch_hooks import interrupts
+from amp_recipes.torch_hooks import interrupts, private_deepspeed
 
 
 class Updates:
@@ -46,6 +49,29 @@ class Updates:
         if not self._setup.precision.needs_masters(optimizer):
             stack.enter_context(self._half_weights.updating(optimizer))
         self._cap_and_measure(stack, optimizer)
+
+    @contextmanager
+    def by_engine(self, zero: Zero, *, is_protected: bool) -> Iterator[None]:
+        """Go around an update of DeepSpeed's, in place of the other methods. It is left out if all batches were."""
+        setup = self._setup
+        engine = zero.engine
+        scale = setup.precision.scale
+        (optimizer,) = setup.host.optimizers
+        with interrupts.deferred(), ExitStack() as stack:
+            if is_protected and not zero.batches:
+                stack.enter_context(private_deepspeed.leaving_out_update(engine))
+            elif is_protected and not zero.has_latest:
+                private_deepspeed.reduce_gradients(engine, zero.weights_of(optimizer))
+            before = scale.value if scale else 1.0
+            at_minimum = isinstance(scale, EngineScale) and stack.enter_context(scale.without_minimum())
+            yield
+        zero.end_window()
+        if engine.was_step_applied():
+            self.finish(optimizer)
+        if scale is not None:
+            setup.journal.note_scale(scale)
+            if at_minimum and scale.value < before:
+                setup.journal.say(setup.host.step, below_minimum(before, scale.value))
 
     def finish(self, optimizer: Optimizer) -> None:
         """Begin the check of the new weights."""

@@ -16,7 +16,6 @@ from amp_recipes.numerics import finite
 from amp_recipes.run.host import Moment, now
 from amp_recipes.run.policy import Facts
 from amp_recipes.run.setup import Setup
-from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.torch_hooks import private_tensors
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
@@ -61,10 +60,13 @@ class WeightCheck:
 
     def after_update(self, optimizer: Optimizer) -> None:
         setup = self._setup
-        weights = [w for w in parameters_of([optimizer]) if w.grad is not None and id(w) not in self._masks]
+        weights = [w for w in setup.parallel.weights_of(optimizer) if id(w) not in self._masks]
+        if not setup.parallel.holds_gradients:
+            weights = [weight for weight in weights if weight.grad is not None]
         self._updated = weights
         self._writes_at_update = private_tensors.write_count(weights)
-        half_state = bool(setup.precision.half_weight_dtypes) and setup.precision.masters is None
+        has_masters = setup.precision.masters is not None or setup.parallel.holds_gradients
+        half_state = bool(setup.precision.half_weight_dtypes) and not has_masters
         self._state_checked = half_state or self._updates % _STATE_EVERY == 0 or self.gradient_norm > _HUGE_GRADIENT
         state = [tensor for _, _, tensor in self._state_of(optimizer)] if self._state_checked else []
         self._pending += finite.finite_probes(weights + state)
@@ -156,7 +158,7 @@ class WeightCheck:
     def _first_corrupt(self) -> Origin | None:
         names = {id(tensor): (path, name) for path, name, tensor in self._tree.named_state()}
         for optimizer in self._setup.host.optimizers:
-            weights = [(w, "", w) for w in parameters_of([optimizer]) if id(w) not in self._masks]
+            weights = [(w, "", w) for w in self._setup.parallel.weights_of(optimizer) if id(w) not in self._masks]
             for weight, key, tensor in (*weights, *self._state_of(optimizer)):
                 if not finite.is_finite(tensor):
                     path, name = names.get(id(weight), ("", "a weight"))

@@ -18,12 +18,14 @@ from amp_recipes.incident import CALL
 from amp_recipes.inference.owners import Owner
 from amp_recipes.loop.step_functions import argument_names, by_name
 from amp_recipes.numerics.module_tree import ModuleTree
+from amp_recipes.numerics.sharding import is_partitioned
 from amp_recipes.precision.pins.lasting import keep_in_fp32
 from amp_recipes.precision.pins.regions import active_autocast
 from amp_recipes.reporting.reporter import Reporter
 from amp_recipes.run.host import PlainHost
 from amp_recipes.run.options import Options
 from amp_recipes.run.run_state import RunState
+from amp_recipes.run.support import refuse
 from amp_recipes.torch_hooks import private_modules
 
 _WAIT_FOR_A_PART = 5.0  # seconds
@@ -156,6 +158,8 @@ class ModelCalls:
 
     def _start(self, *, together: bool) -> None:
         session = self.session
+        if is_partitioned(self.root):
+            refuse("ZeRO 3 around a single call", "Use Guard(engine).", "a call cannot run again on one rank alone")
         session.prepare(self._model, torch.float16, trains=False)  # any autocast may come, also from inside the model
         session.start(session.precision.pins.tree.device, together=together)
 

@@ -12,19 +12,29 @@ import torch
 from torch import nn
 from typing_extensions import override
 
+from amp_recipes.distributed.zero import Zero
 from amp_recipes.incident import UsageError
 from amp_recipes.integrations.hosted import HostedGuard, dtype_named, refuse_second_guard
 from amp_recipes.precision.masters.optimizer_state import loading_whole
-from amp_recipes.run.support import check_framework, wrapper_of
+from amp_recipes.run.support import UnsupportedSetup, check_framework, refuse, wrapper_of
+from amp_recipes.torch_hooks.patching import patch
+from amp_recipes.torch_hooks.private_compile import never_compiled
+from amp_recipes.torch_hooks.private_deepspeed import is_engine
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-_NAMES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1", "MEGATRON_LM": "Megatron-LM"}
+_NAMES = {"FSDP": "FSDP1", "MEGATRON_LM": "Megatron-LM"}
 
 
 class AccelerateGuard(HostedGuard):
-    """What it uses that accelerate does not document is tested in `tests/integrations/test_undocumented.py`."""
+    """What it uses that accelerate does not document is tested in `tests/integrations/test_undocumented.py`.
+
+    Attributes:
+        on_refusal: If it is set, a refusal that comes only in ``prepare`` goes to it, and the guard closes.
+    """
+
+    on_refusal: Callable[[UnsupportedSetup], None] | None = None
 
     def __init__(self, accelerator: Accelerator, model: nn.Module, options: Mapping[str, Any]) -> None:
         self._accelerator = accelerator
@@ -60,6 +70,20 @@ class AccelerateGuard(HostedGuard):
         return int(self._accelerator.gradient_accumulation_steps)
 
     @override
+    @never_compiled
+    def _train_batch(self, *call: Any) -> Any:
+        """Under DeepSpeed ``accelerator.backward`` makes the update too, which must wait until the batch is over."""
+        zero = self._session.parallel
+        if not isinstance(zero, Zero) or self._session.current is not None:
+            return super()._train_batch(*call)
+        ends_window = self._accelerator.sync_gradients
+        zero.engine.set_gradient_accumulation_boundary(ends_window)
+        result = super()._train_batch(*call)
+        if ends_window and (zero.has_latest or self.skipped):
+            zero.engine.step()
+        return result
+
+    @override
     def _save_at_stop(self) -> str | None:
         """It stays out of the numbered checkpoints, from whose numbers a script may tell its epoch."""
         accelerator = self._accelerator
@@ -83,10 +107,9 @@ class AccelerateGuard(HostedGuard):
 
     def _refuse_unsupported(self, model: nn.Module) -> None:
         accelerator = self._accelerator
-        kind = "" if accelerator.is_fsdp2 else accelerator.distributed_type.name
-        ways_out = "Use one device, DDP or FSDP2, in fp16, bf16 or fp32."
-        check_framework([_NAMES.get(kind, kind)], ways_out)
-        check_framework([accelerator.mixed_precision], ways_out)
+        kind = "" if self._shards_in_prepare() else accelerator.distributed_type.name
+        ways_out = "Use one device, DDP, FSDP2 or DeepSpeed's ZeRO, in fp16, bf16 or fp32."
+        check_framework([_NAMES.get(kind, kind), accelerator.mixed_precision], ways_out)
         refuse_second_guard(accelerator, "prepare_model")
         if accelerator._optimizers or self._is_prepared(model):
             raise UsageError(
@@ -99,14 +122,41 @@ class AccelerateGuard(HostedGuard):
             vars(part).get("_is_accelerate_prepared") for part in model.modules()
         )
 
+    def _shards_in_prepare(self) -> bool:
+        """FSDP2 and DeepSpeed take the model there, and ``prepare_model`` is not called."""
+        return self._accelerator.is_fsdp2 or self._accelerator.distributed_type.name == "DEEPSPEED"
+
     def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Under FSDP2 it shards the model in place, and does not call ``prepare_model``."""
-        if not (self._accelerator.is_fsdp2 and any(isinstance(arg, nn.Module) and self._holds(arg) for arg in args)):
+        if not (self._shards_in_prepare() and any(isinstance(arg, nn.Module) and self._holds(arg) for arg in args)):
             return original(*args, **kwargs)
         self._stop()
         prepared = original(*args, **kwargs)
-        self._start(self._model, None, self._computes_in())
+        engine = next(filter(is_engine, prepared if len(args) > 1 else [prepared]), None)
+        try:
+            if engine is None:
+                self._start(self._model, None, self._computes_in())
+            else:
+                self._start_engine(engine)
+        except UnsupportedSetup as refusal:
+            if self.on_refusal is None:
+                raise
+            self.on_refusal(refusal)
+            self.close()
         return prepared
+
+    def _start_engine(self, engine: Any) -> None:
+        def backward(original: Callable[..., None], loss: Any, sync_gradients: bool = True, **kwargs: Any) -> None:
+            if self._session.current is None:
+                original(loss, sync_gradients, **kwargs)
+            else:
+                engine.backward(loss, **kwargs)
+
+        if not self._is_whole(engine):
+            refuse("DeepSpeed around a part of the model", "Give attach and prepare the same model.")
+        self._start(engine, None, self._dtype)
+        zero = self._session.parallel
+        assert isinstance(zero, Zero)
+        patch(zero.hooks, self._accelerator.deepspeed_engine_wrapped, "backward", backward)
 
     def _prepare_model(self, original: Callable[..., nn.Module], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not self._holds(model):
@@ -172,6 +222,7 @@ class AccelerateGuard(HostedGuard):
         with self._saving(path, folder=folder), self._state.without_optimizer_state():
             location = original(output_dir, *args, **kwargs)
             self._save_pins(self._model, location)
+            self._save_remainders(location)
         return location
 
     def _load_state(self, original: Callable[..., Any], input_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:

@@ -20,12 +20,12 @@ from amp_recipes.integrations.hosted import (
     writes_one_file,
 )
 from amp_recipes.run.state_format import KEY
-from amp_recipes.run.support import UnsupportedSetup, check_framework, refuse, wrapper_of
+from amp_recipes.run.support import UnsupportedSetup, check_framework, wrapper_of
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
-_WAYS_OUT = "Use one device or strategy='ddp', with a plain precision such as '16-mixed'."
+_WAYS_OUT = "Use one device, strategy='ddp' or ModelParallelStrategy (FSDP2), in a plain precision such as '16-mixed'."
 _INPUT_TOO_LARGE = (
     "That cast is Fabric's, of the model's input. The guard can leave it out, but keep_in_fp32 cannot. "
     "Normalise the input before it reaches the model."
@@ -105,6 +105,7 @@ class FabricGuard(HostedGuard):
         with self._saving(path, one_file=writes_one_file(self._fabric.strategy)) as target:
             original(target, {**state, KEY: self.state_dict()}, *args, **kwargs)
         self._save_pins(self._model, folder_of(path))
+        self._save_remainders(path)
 
     def _load(
         self, original: Callable[..., dict[str, Any]], path: Any, state: Any = None, *args: Any, **kwargs: Any
@@ -135,8 +136,6 @@ class FabricGuard(HostedGuard):
 def _refuse_unsupported(fabric: Fabric) -> None:
     names = lightning_names(fabric.strategy, fabric.strategy.precision)
     check_framework(names, _WAYS_OUT)
-    if "ModelParallelStrategy" in names:
-        refuse("ModelParallelStrategy", _WAYS_OUT)
     refuse_second_guard(fabric, "log_dict")
     if fabric.world_size > 1 and not torch.distributed.is_initialized():
         raise UsageError("attach came too early: the ranks are not there yet. Call it after fabric.launch().")

@@ -15,6 +15,7 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.precision.pins.modes import pins_of
 from amp_recipes.precision.pins.pin_file import write_beside_weights
 from amp_recipes.reporting.scalars import counters
+from amp_recipes.run.remainder_files import read_remainders, write_remainders
 from amp_recipes.torch_hooks.patching import patch
 
 _HALF_DTYPES = {"16": torch.float16, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -38,7 +39,8 @@ def lightning_names(*parts: object) -> list[str]:
 
 def writes_one_file(strategy: Any) -> bool:
     """Whether a strategy of Lightning's has written a checkpoint, as one local file, when its save returns."""
-    return type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
+    writes_shards = not {"ModelParallelStrategy", "DeepSpeedStrategy"}.isdisjoint(lightning_names(strategy))
+    return not writes_shards and type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
 
 
 def refuse_second_guard(host: object, patched: str) -> None:
@@ -99,7 +101,9 @@ class HostedGuard(Guard):
         return 1
 
     def _resumed_from(self, path: Any, *, folder: str | None = None) -> None:
-        self._session.resumed_from(path, self._session.state.tree.root, step=self._host.step, folder=folder)
+        model = self._session.state.tree.root
+        self._session.resumed_from(path, model, step=self._host.step, folder=folder)
+        read_remainders(self._record, model, path)
 
     def _stop(self) -> None:
         """Hand the model to the host as it would be without the guard, until :meth:`_start`."""
@@ -127,6 +131,9 @@ class HostedGuard(Guard):
     def _save_pins(self, model: nn.Module, folder: Any) -> None:
         if self._session.parallel.ranks.rank == 0:
             write_beside_weights(folder, pins_of(model))
+
+    def _save_remainders(self, folder: Any) -> None:
+        write_remainders(self._record, self._session.state.tree.root, folder)
 
     def _saving(self, path: Any, *, folder: str | None = None, one_file: bool = False) -> AbstractContextManager[Any]:
         self._session.refuse_ruined_weights()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,15 +29,9 @@ class TrainerGuard(AccelerateGuard):
 
     def __init__(self, trainer: Trainer, options: Mapping[str, Any]) -> None:
         self._trainer: Any = trainer
-        in_use = {  # accelerate's config file may ask for the first two without the arguments
-            "DeepSpeed": trainer.args.deepspeed or trainer.is_deepspeed_enabled,
-            "FSDP": trainer.args.fsdp or trainer.is_fsdp_enabled,
-            "nn.DataParallel": trainer.args.n_gpu > 1,
-        }
-        check_framework(
-            [name for name, used in in_use.items() if used],
-            "Use DDP, by starting the script with torchrun, or one device, as with CUDA_VISIBLE_DEVICES=0.",
-        )
+        if trainer.args.n_gpu > 1:
+            ways_out = "Use DDP, by starting the script with torchrun, or one device, as with CUDA_VISIBLE_DEVICES=0."
+            check_framework(["nn.DataParallel"], ways_out)
         model: Any = trainer.model
         log_dir = self._out_of_uploads(options.get("log_dir"))
         super().__init__(trainer.accelerator, model, {**options, "log_dir": log_dir})
@@ -74,7 +68,8 @@ class TrainerGuard(AccelerateGuard):
     @override
     def _loss_factor(self) -> int:
         """The Trainer divides by the batches of this update, or by their tokens, which comes to about the same."""
-        return super()._loss_factor() * getattr(self._trainer, "current_gradient_accumulation_steps", 1)
+        by_accelerate = 1 if self._trainer.is_deepspeed_enabled else super()._loss_factor()
+        return by_accelerate * getattr(self._trainer, "current_gradient_accumulation_steps", 1)
 
     @override
     def _save_at_stop(self) -> str | None:
@@ -90,12 +85,22 @@ class TrainerGuard(AccelerateGuard):
         return False  # an evaluation prepares it, and does no harm
 
     @override
+    def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._follow_model_init(args)
+        return super()._prepare(original, *args, **kwargs)
+
+    @override
     def _prepare_model(self, original: Callable[..., nn.Module], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if model is self._trainer.model and not self._is_whole(model):
-            self._stop()  # model_init has made another
+        self._follow_model_init([model])
+        return super()._prepare_model(original, model, *args, **kwargs)
+
+    def _follow_model_init(self, prepared: Iterable[Any]) -> None:
+        """Start afresh if it has made another model."""
+        model = self._trainer.model
+        if any(each is model for each in prepared) and not self._is_whole(model):
+            self._stop()
             self._record.start_afresh()
             self._start(model, None, self._dtype)
-        return super()._prepare_model(original, model, *args, **kwargs)
 
     def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A script that only calls ``attach`` never closes its guard, so the run ends here."""
@@ -160,7 +165,8 @@ class TrainerGuard(AccelerateGuard):
 
     def _evaluation_loop(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        if (trainer.args.fp16_full_eval or trainer.args.bf16_full_eval) and not trainer.is_in_train:
+        casts = trainer.args.fp16_full_eval or trainer.args.bf16_full_eval
+        if casts and not (trainer.is_in_train or self._shards_in_prepare()):
             self._stop()
             self._cast_for_evaluation = True
         stage = "predict" if kwargs.get("description") == "Prediction" else "validate"
@@ -196,6 +202,7 @@ class TrainerGuard(AccelerateGuard):
                 original(folder)
             elif self._trainer.args.should_save:
                 torch.save(self.state_dict(), Path(folder, _OWN_FILE))
+        self._save_remainders(folder)
 
     @contextmanager
     def _without_incidents_if_pushed(self) -> Iterator[None]:

@@ -172,9 +172,7 @@ class Models:
 
 
 def _refuse_what_cannot_run_twice(model: nn.Module) -> None:
-    names = [type(part).__name__ for part in model.modules() if not isinstance(part, nn.DataParallel)]
     if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in model.modules()):
-        names.append("nn.DataParallel")
-    check_framework((name for name in names if name.startswith(("DeepSpeed", "nn."))), "Use DDP.")
+        check_framework(["nn.DataParallel"], "Use DDP.")
     if units_of(model):
         refuse("FSDP2 in a loop that is not edited", "Use Guard.", "a call cannot run again on one rank alone")

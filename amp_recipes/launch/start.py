@@ -71,6 +71,7 @@ class ProcessGuard:
         self._hooks.enter_context(private_modules.intercepting_all_threads(self._on_call))
         # A step that is compiled as a whole shows no module call.
         wrap_method(self._hooks, torch.optim.Optimizer, "__init__", self._on_new_optimizer)
+        after_import(self._hooks, "deepspeed.runtime.engine", self._wrap_engine)
         if not settings.get("explain"):
             for module, methods in _TRAINERS.items():
                 after_import(self._hooks, module, partial(self._wrap_trainer, methods))
@@ -116,6 +117,13 @@ class ProcessGuard:
     def _on_new_optimizer(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._started().note_optimizer()
         original(*args, **kwargs)
+
+    def _wrap_engine(self, module: Any) -> None:
+        def make(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            self._started().note_engine()
+            original(*args, **kwargs)
+
+        wrap_method(self._hooks, module.DeepSpeedEngine, "__init__", make)
 
     def _wrap_trainer(self, methods: tuple[str, ...], module: Any) -> None:
         def run(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

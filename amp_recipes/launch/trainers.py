@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from amp_recipes.incident import UsageError
-from amp_recipes.integrations.hosted import class_names
+from amp_recipes.integrations.hosted import class_names, lightning_names
 from amp_recipes.integrations.transformers import TrainerGuard
 from amp_recipes.launch.reporter import ProcessReporter, rank
 from amp_recipes.run.support import UnsupportedSetup
@@ -26,6 +26,7 @@ def _in_transformers(
     except (*_REFUSALS, AttributeError) as refusal:  # another release may lack a method that the guard replaces
         _say_refused(reporter, refusal)
         return run()
+    guard.on_refusal = lambda refusal: reporter.say_once(f"This Trainer runs as it is. {refusal}")
     guard.logs_counters = False  # the Trainer prints its log to standard output
     try:
         with guard:
@@ -36,6 +37,9 @@ def _in_transformers(
 
 def _in_lightning(trainer: Any, run: Callable[[], Any], options: Mapping[str, Any], reporter: ProcessReporter) -> Any:
     if any("amp_recipes.GuardCallback" in class_names(callback) for callback in trainer.callbacks):
+        return run()
+    if "DeepSpeedStrategy" in lightning_names(trainer.strategy):  # a refusal would come too late to start again
+        reporter.say_once("This DeepSpeed Trainer runs as it is. To guard it, add AmpGuard() to its callbacks.")
         return run()
     first_step = trainer.global_step
     guard = None

@@ -45,6 +45,7 @@ class UpdateWatch:
         *,
         given: Collection[str],
     ) -> None:
+        self.is_on = True
         self._options = options
         self._tracing = tracing
         self._reporter = reporter
@@ -60,8 +61,11 @@ class UpdateWatch:
         stack.enter_context(register_optimizer_step_post_hook(self._after_step))
         wrap_method(stack, GradScaler, "step", self._scaler_step)
 
+    def _stands_down(self) -> bool:
+        return not self.is_on or has_guarded_loop() or device_asserts.is_inside_step()
+
     def _on_backward(self, call: private_autograd.BackwardCall) -> Any:
-        if _stands_down() or not call.accumulates or private_autograd.running_node() is not None:
+        if self._stands_down() or not call.accumulates or private_autograd.running_node() is not None:
             return call.run()
         # A loop that never updates must not pile them up.
         self._losses = [*self._losses[-255:], *(root.detach().clone() for root in call.roots if root.numel() == 1)]
@@ -72,7 +76,7 @@ class UpdateWatch:
     def _scaler_step(
         self, original: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        if _stands_down() or not scaler.is_enabled():
+        if self._stands_down() or not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kwargs)
         self._tracing.scaler = scaler
         self._check(optimizer, by_scaler=True)
@@ -84,7 +88,7 @@ class UpdateWatch:
 
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _stands_down():
+        if self._stands_down():
             return None
         self._stepping.close()  # if the last step has raised
         closure = kwargs.get("closure") or next(filter(callable, args[1:2]), None)
@@ -172,10 +176,6 @@ class UpdateWatch:
             return scalars
         scale = self._tracing.scaler.scale(torch.ones_like(scalars[0]))
         return [loss.to(scale.device) / scale for loss in scalars]
-
-
-def _stands_down() -> bool:
-    return has_guarded_loop() or device_asserts.is_inside_step()
 
 
 def _are_finite(tensors: list[Tensor]) -> bool:

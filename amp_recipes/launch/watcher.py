@@ -41,6 +41,7 @@ class Watcher:
         self._tracing = StepTracing(chosen, self._models, self.reporter)
         self._hooks.callback(self._tracing.end)
         self._updates = UpdateWatch(self._hooks, chosen, self._tracing, self.reporter, given=self._given)
+        self._has_trainer = False
         self._wrappers = WeakIdKeyDictionary()  # whether each module that was called is one
         self._devices_with_mixed_dtypes: set[str] = set()
 
@@ -50,16 +51,27 @@ class Watcher:
     def note_optimizer(self) -> None:
         self._models.has_optimizer = True
 
+    def note_engine(self) -> None:
+        """DeepSpeed scales the loss and splits the update among the ranks, so nothing of that loop can be judged."""
+        self._models.close()
+        self._tracing.end()
+        self._updates.is_on = False
+
     def run_trainer(self, trainer: Any, run: Callable[[], Any]) -> Any:
         from amp_recipes.launch import trainers  # it imports the compiler, which inference can do without
 
         if has_guarded_loop():
             return run()
+        self._has_trainer = True
         self._models.close()
         return trainers.run_guarded(trainer, run, self._given, self.reporter)
 
     def on_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if has_guarded_loop() or device_asserts.is_inside_step() or is_transformed():
+            return call_module(module, args, kwargs)
+        if not self._updates.is_on:
+            if not self._has_trainer:  # which has had a guard, or a line of its own
+                self.reporter.say_once("This DeepSpeed loop runs as it is. To guard it, use Guard(engine) or attach.")
             return call_module(module, args, kwargs)
         if module not in self._wrappers:
             self._wrappers[module] = is_wrapper(module)

@@ -17,12 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp_recipes.distributed.ddp import Ddp
 from amp_recipes.distributed.ranks import Ranks
+from amp_recipes.distributed.zero import Zero
 from amp_recipes.engine.session import Session
 from amp_recipes.loop.loop import Loop
 from amp_recipes.loop.optimizer_watch import watch_optimizers
 from amp_recipes.loop.saved_state import SavedState
 from amp_recipes.loop.scaler import GuardScaler
 from amp_recipes.loop.step_functions import argument_names, by_name
+from amp_recipes.loop.zero_updates import ZeroUpdates, keep_in_checkpoints
 from amp_recipes.numerics.cpu.cuda_policy import enter_block, ready_for_blocks
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.module_tree import ModuleTree
@@ -36,6 +38,7 @@ from amp_recipes.run.run_state import RunState
 from amp_recipes.run.shows_record import ShowsRecord
 from amp_recipes.run.support import wrapper_of
 from amp_recipes.torch_hooks.device_asserts import is_lost
+from amp_recipes.torch_hooks.private_deepspeed import is_engine
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,6 +72,7 @@ class Guard(ShowsRecord):
 
     Args:
         model: It may be compiled, wrapped in DDP, or sharded by FSDP2. Half-precision weights are updated in fp32.
+            A DeepSpeed engine keeps its own dtype, scale and masters, and its ``step()`` follows the function.
         dtype: What the loop computes in: ``torch.float16``, ``torch.bfloat16`` or ``torch.float32``.
         log_dir: For ``incidents.jsonl``, saved batches and the TensorBoard dashboard.
         options: Those of :class:`AmpGuard`.
@@ -88,6 +92,8 @@ class Guard(ShowsRecord):
         if dtype not in (*HALF_DTYPES, torch.float32):
             raise ValueError(f"Guard(dtype=...) must be torch.float16, torch.bfloat16 or torch.float32; got {dtype!r}.")
         self._set_up(model, dtype, {**options, "log_dir": log_dir})
+        if is_engine(model):
+            keep_in_checkpoints(self._hooks, model, session=self._session, state=self._state)
 
     def _set_up(
         self,
@@ -112,7 +118,7 @@ class Guard(ShowsRecord):
         if (earlier := _open.get(id(tree.root))) is not None:  # as when a notebook's cell is run again
             earlier.close()
         self._given_scaler = scaler
-        self._together = together or wrapper is not None or bool(units_of(model))
+        self._together = together or wrapper is not None or bool(units_of(model)) or is_engine(model)
         ranks = Ranks(tree.device, together=self._together)
         reporter = Reporter(
             directory,
@@ -138,16 +144,22 @@ class Guard(ShowsRecord):
         """Start the session with the model as it is now. A framework that moves or wraps the model calls this again."""
         session = self._session
         tree = ModuleTree(model)
+        engine: Any = model if is_engine(model) else None
+        if engine is not None:
+            dtype, _ = engine.get_data_types()
         self._model = model
         self._dtype = dtype
         self._device = tree.device
-        in_fp16 = dtype == torch.float16 or trains_in_fp16(tree)
+        in_fp16 = engine is None and (dtype == torch.float16 or trains_in_fp16(tree))
         scaler = self._given_scaler or GradScaler(self._device.type, enabled=in_fp16)
         session.prepare(model, dtype, scaler=scaler)
         ddp = None if wrapper is None else Ddp(wrapper, self._device, session.precision.pins)
-        session.start(self._device, together=self._together, ddp=ddp)
+        zero = None if engine is None else Zero(engine, self._device)
+        session.start(self._device, together=self._together, ddp=zero or ddp)
         self._loop.start(wrapper)
         self.scaler.start(scaler)
+        if zero is not None:
+            ZeroUpdates(zero, session=session, host=self._host, loop=self._loop)
         _open[id(tree.root)] = self
 
     @property

@@ -21,7 +21,7 @@ from amp_recipes.loop.step_functions import identity_of, places_of
 from amp_recipes.loop.zero_gradients import ZeroGradients
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.nested import tensors_in
-from amp_recipes.numerics.sharding import units_of
+from amp_recipes.numerics.sharding import is_under_zero, units_of
 from amp_recipes.precision.pins import regions
 from amp_recipes.reporting.messages.phrases import as_text
 from amp_recipes.run.host import PlainHost
@@ -95,7 +95,7 @@ class Loop:
             self._session.journal.note_loss(step.batch_loss(step.current.losses[-1]))
         if explores or not work.passes:
             self._warn_of_gaps(work, step)
-        if self.skipped:
+        if self.skipped and not self._session.parallel.holds_gradients:
             self.zeros.give(weight for weight in self._weights if id(weight) in self._own)
         return work.result
 
@@ -104,7 +104,7 @@ class Loop:
         if self._session.current is not None:
             return function(*args, **kwargs)
         with self._checking_set_up():
-            if not self._session.parallel.is_sharded:  # there it rides on this batch's check, which all ranks make
+            if not self._session.parallel.gathers_weights:  # there it rides on this batch's check, which all ranks make
                 self._session.check_weights(alone=True)  # the other ranks may not evaluate at all
             call = self._in_precision(function, args, kwargs)
             work = Evaluation(self._host.stage, call, inputs, identity_of(function))
@@ -147,6 +147,12 @@ class Loop:
             self._warned.add(message)
             warn(message)
 
+    def warn_of_no_protection(self) -> None:
+        self.warn_once(
+            "A backward pass ran outside any protected function, where the guard checks and cures nothing. Put the "
+            "forward and backward passes into a function with @guard.protect."
+        )
+
     @contextmanager
     def _region(self) -> Iterator[None]:
         precision = self._session.precision
@@ -180,6 +186,11 @@ class Loop:
         if self._has_run and self.batches:
             return nullcontext()
         halved = half_weight_dtypes(self._tree) - self._session.precision.half_weight_dtypes
+        if not self._has_run and is_under_zero(self._tree.root) and not self._session.parallel.holds_gradients:
+            raise UsageError(
+                "DeepSpeed holds this model's weights, but its Guard was not given the engine. Make the Guard after "
+                "deepspeed.initialize, and pass what that returns first: Guard(engine)."
+            )
         if not self._has_run and units_of(self._tree.root) and not self._session.parallel.is_sharded:
             raise UsageError("The model was sharded after its Guard was made. Make the Guard after fully_shard.")
         if not self._has_run and (self._tree.device != self._device or halved):

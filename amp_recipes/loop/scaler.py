@@ -82,7 +82,7 @@ class GuardScaler(GradScaler):
         self._loop.refuse_if_closed()
         step = self._session.current
         if step is None or not isinstance(step.work, ProtectedCall):
-            self._warn_of_no_protection()
+            self._loop.warn_of_no_protection()
             return self._inner.scale(outputs)
         return step.work.scaled.scale(step, outputs, self._inner.scale)
 
@@ -202,7 +202,7 @@ class GuardScaler(GradScaler):
             if update.batches == loop.batches:  # its gradients come from elsewhere, or its closure will make them
                 update.due = bool(gradients) or not self.is_enabled()
                 if gradients and not has_closure:
-                    self._warn_of_no_protection()
+                    self._loop.warn_of_no_protection()
             else:
                 # With several optimizers, the batch that counted may have been another one's.
                 any_left = any(finite.peak(g) != 0 for g in gradients) if loop.skipped else bool(gradients)
@@ -258,9 +258,3 @@ class GuardScaler(GradScaler):
                 f"{call} was called inside a protected function, which may run several times for a batch. Keep the "
                 "forward and backward passes in it, and move unscaling, clipping and the update after it."
             )
-
-    def _warn_of_no_protection(self) -> None:
-        self._loop.warn_once(
-            "A backward pass ran outside any protected function, where the guard checks and cures nothing. Put the "
-            "forward and backward passes into a function with @guard.protect."
-        )

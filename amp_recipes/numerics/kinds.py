@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.torch_hooks import private_tensors
+from amp_recipes.torch_hooks import private_deepspeed, private_tensors
 from amp_recipes.torch_hooks.private_fsdp import local_shard
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
@@ -128,6 +128,22 @@ class Sharded(Kind):
         return kind_of(shard).copied(shard)
 
 
+class Zeros(Dense):
+    """ZeRO holds its memory, and in stage 3 only a part on each rank. A pin widens it at each call."""
+
+    def claims(self, tensor: Tensor) -> bool:
+        return private_deepspeed.is_zeros(tensor)
+
+    def checked(self, tensor: Tensor) -> Tensor | None:
+        return private_deepspeed.values_here(tensor)
+
+    def is_widened(self, tensor: Tensor) -> bool:
+        return False
+
+    def size(self, tensor: Tensor) -> int:
+        return private_deepspeed.whole_size(tensor)
+
+
 class Quantized(Kind):
     """bitsandbytes' packed bytes, whose dtype may be a float's. Their scales are checked, and nothing is copied."""
 
@@ -169,7 +185,7 @@ class Float8(Kind):
 UNKNOWN = Kind()
 DENSE = Dense()
 QUANTIZED = Quantized()
-KINDS = (DENSE, Absent(), Sparse(), Sharded(), QUANTIZED, Float8())  # the first that claims a tensor has it
+KINDS = (Zeros(), DENSE, Absent(), Sparse(), Sharded(), QUANTIZED, Float8())  # the first that claims a tensor has it
 
 
 def kind_of(tensor: Tensor) -> Kind:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from amp_recipes.torch_hooks import private_autograd, private_compile, private_tensors
+from amp_recipes.torch_hooks import private_autograd, private_compile, private_deepspeed, private_tensors
 from amp_recipes.torch_hooks.frames import id_of_self
 
 Scope = Literal["own", "all", "no_float8"]
@@ -23,7 +23,15 @@ ModuleChoice = Mapping[str, str] | Iterable[str]
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _RECIPES = os.path.join(_PACKAGE, "recipes", "")  # their models are blamed like any user's
-_FRAMEWORKS = ("torch", "lightning", "lightning_utilities", "lightning_fabric", "pytorch_lightning", "accelerate")
+_FRAMEWORKS = (
+    "torch",
+    "lightning",
+    "lightning_utilities",
+    "lightning_fabric",
+    "pytorch_lightning",
+    "accelerate",
+    "deepspeed",
+)
 
 
 @functools.cache
@@ -65,7 +73,7 @@ def _computes_on(tensor: Tensor) -> torch.device:
 
 
 class ModuleTree:
-    """The user's own model, without the wrappers of DDP and ``torch.compile``.
+    """The user's own model, without the wrappers of DDP, DeepSpeed and ``torch.compile``.
 
     A guard adds the step's *companions*: further modules that it runs, such as a teacher. Their paths begin with
     their names, as if they were children of the step's own code, whose path is ``""``.
@@ -82,8 +90,8 @@ class ModuleTree:
             if (original := private_compile.compiled_original(model)) is not None:
                 model = original
                 self._wholly_compiled = True
-            elif isinstance(model, DistributedDataParallel | DataParallel):
-                model = model.module
+            elif isinstance(model, DistributedDataParallel | DataParallel) or private_deepspeed.is_engine(model):
+                model = model.get_submodule("module")
             else:
                 break
         self.root = model

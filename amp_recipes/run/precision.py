@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,8 @@ from amp_recipes.distributed.ranks import warn
 from amp_recipes.numerics import kinds
 from amp_recipes.numerics.finite import HALF_DTYPES, dtype_name, is_dense
 from amp_recipes.numerics.module_tree import ModuleTree, Scope, merge_pins
-from amp_recipes.numerics.sharding import gathered_dtypes, units_of
+from amp_recipes.numerics.sharding import gathered_dtypes, is_under_zero, units_of
+from amp_recipes.precision.engine_scale import EngineScale
 from amp_recipes.precision.loss_scale import LossScale, ScaleSettings
 from amp_recipes.precision.masters import lean
 from amp_recipes.precision.masters.masters import slots_in
@@ -26,7 +27,7 @@ from amp_recipes.reporting.messages.phrases import listing, percent
 from amp_recipes.run.options import Options
 from amp_recipes.run.run_state import RunState
 from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of
-from amp_recipes.torch_hooks import private_tensors
+from amp_recipes.torch_hooks import private_deepspeed, private_tensors
 from amp_recipes.tracing.origin import Site
 from amp_recipes.tracing.suspect import Sources
 
@@ -69,10 +70,11 @@ class Precision:
         self.half_weight_dtypes = half_weight_dtypes(tree)
         chosen = {kinds.layer_kind(type(module)).computes_in(module) for module in tree.modules.values()}
         self.dtypes = self.half_weight_dtypes | (set(HALF_DTYPES) & {dtype, *chosen, *gathered_dtypes(tree).values()})
-        is_lean = options.master_weights == "auto" and torch.bfloat16 in self.half_weight_dtypes
+        master_weights = not is_under_zero(tree.root) and options.master_weights  # ZeRO has its own
+        is_lean = master_weights == "auto" and torch.bfloat16 in self.half_weight_dtypes
         is_lean &= not trains_in_fp16(tree)
         record.masters.lean = is_lean
-        has_masters = bool(options.master_weights and self.half_weight_dtypes) and not units_of(tree.root)
+        has_masters = bool(master_weights and self.half_weight_dtypes) and not units_of(tree.root)
         self.masters = record.masters if is_lean or has_masters else None
         self.brings_autocast = has_masters and not is_lean
         self.pins = Pins(tree, masters=self.masters, wrap_root=wrap_root)
@@ -208,14 +210,17 @@ def trains_in_fp16(tree: ModuleTree) -> bool:
     return torch.float16 in (*weights, *gathered_dtypes(tree).values())
 
 
-def make_loss_scale(
-    tree: ModuleTree, options: Options, dtype: torch.dtype, scaler: GradScaler | None
-) -> LossScale | None:
+def make_loss_scale(model: Any, options: Options, dtype: torch.dtype, scaler: GradScaler | None) -> LossScale | None:
     """Follow the host's ``scaler``. Without one, the guard itself scales the loss of a run in fp16."""
+    if private_deepspeed.is_engine(model):
+        if options.scale_settings != ScaleSettings():
+            warn("The loss scale's settings are ignored: DeepSpeed takes them from the fp16 section of its config.")
+        is_scaled = model.fp16_enabled() and private_deepspeed.inner_optimizer(model) is not None
+        return EngineScale(model) if is_scaled else None
     if scaler is not None:
         is_scaled = scaler.is_enabled()
     else:
-        is_scaled = options.scales_half_weights and (dtype == torch.float16 or trains_in_fp16(tree))
+        is_scaled = options.scales_half_weights and (dtype == torch.float16 or trains_in_fp16(ModuleTree(model)))
     if is_scaled:
         return LossScale(options.scale_settings, scaler)
     if options.scale_settings != ScaleSettings():

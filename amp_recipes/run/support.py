@@ -17,7 +17,7 @@ from amp_recipes.numerics.sharding import is_distributed, units_of, unsupported_
 from amp_recipes.reporting.messages.phrases import as_text, listing
 from amp_recipes.run.options import Options
 from amp_recipes.snapshot.gradients import parameters_of
-from amp_recipes.torch_hooks import private_compile
+from amp_recipes.torch_hooks import private_compile, private_deepspeed
 
 _SHARDS = "it cannot restore or pin a step whose weights are sharded in that way"
 _OTHER_FORMAT = "it cannot move layers of that format to fp32"
@@ -51,6 +51,8 @@ def refuse(name: str, ways_out: str, reason: str = _SHARDS) -> NoReturn:
 
 def check_model(model: nn.Module, tree: ModuleTree, options: Options, *, trains: bool) -> None:
     """``model`` is as it was given, with the wrappers that ``tree`` leaves out."""
+    if private_deepspeed.is_engine(model):
+        _check_engine(model, options)
     if other := unsupported_sharding(tree.root):
         refuse(other, "Shard the model with fully_shard alone (FSDP2), over all ranks.")
     _warn_of_unknown_weights(tree)
@@ -68,6 +70,14 @@ def _warn_of_unknown_weights(tree: ModuleTree) -> None:
             f"amp-recipes does not know weights such as this {type(next(iter(unknown.values()))).__name__}, so it does "
             f"not check, restore or widen {listing(list(unknown))}. What their layers compute is still checked."
         )
+
+
+def _check_engine(engine: nn.Module, options: Options) -> None:
+    if other := private_deepspeed.unsupported(engine):
+        ways_out = "Use ZeRO 1, 2 or 3 without it, in a release that amp-recipes[deepspeed] installs."
+        refuse(f"DeepSpeed's {other}", ways_out, "it is not known to leave the gradients intact in a replay")
+    if options.on_divergence == "roll_back":
+        refuse("on_divergence='roll_back' under DeepSpeed", "Use 'warn' or 'stop'.", "it cannot restore ZeRO's masters")
 
 
 def refuse_cuda_graphs(user: str) -> NoReturn:

@@ -21,7 +21,7 @@ from amp_recipes.snapshot.holders import is_library_data
 from amp_recipes.snapshot.hooks import collections_of_hooks
 from amp_recipes.snapshot.reach import Reach
 from amp_recipes.snapshot.slots import Closure, Slot
-from amp_recipes.torch_hooks import frames, private_fsdp
+from amp_recipes.torch_hooks import frames, private_deepspeed, private_fsdp
 
 _LONGEST_GAP = 1024  # calls between two looks
 
@@ -188,6 +188,8 @@ def _may_pin(companion: nn.Module, tree: ModuleTree) -> bool:
         if tree.path_of(module) is not None:
             continue
         if isinstance(module, DistributedDataParallel) or private_fsdp.is_under_fsdp(module):
+            return False
+        if private_deepspeed.is_engine(module):
             return False
         if any(other.path_of(module) is not None for other in others):
             return False

@@ -54,6 +54,12 @@ def multiply_gradients(weights: Iterable[Tensor], factor: float) -> None:
         foreach.multiply([g if g.is_sparse else local_shard(g).data for g in _gradients_of(weights)], factor)
 
 
+def sample_of(gradient: Tensor) -> Tensor:
+    """Return a copy of up to 256 evenly spaced values, in fp32 on the CPU."""
+    values = gradient.detach().flatten()
+    return values[:: math.ceil(len(values) / 256) or 1].to("cpu", torch.float32, copy=True)
+
+
 def _gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for weight in weights if (gradient := weight.grad) is not None]
 
@@ -85,6 +91,11 @@ class Gradients:
         self._in_fp32 = in_fp32
         self._marked: dict[int, Tensor] = {}
         self._set_aside: dict[int, Tensor] = {}
+
+    @property
+    def exist(self) -> bool:
+        """Whether the step has any to compute."""
+        return bool(self.weights)
 
     def present(self) -> list[Tensor]:
         return _gradients_of(self.weights)
@@ -167,10 +178,9 @@ class Gradients:
                 attach_gradient(weight, gradient)
 
     def sample(self, scale: float) -> Tensor:
-        """Return up to 256 evenly spaced values of each gradient, unscaled: enough to compare two runs of a step."""
+        """Return a few values of each gradient, unscaled: enough to compare two runs of a step."""
         parts = [torch.zeros(0)]
         for weight in self.weights:
             if weight.grad is not None and not weight.grad.is_sparse and not weight.is_complex():
-                values = local_shard(weight.grad).detach().flatten()
-                parts.append(values[:: math.ceil(len(values) / 256) or 1].float().cpu() / scale)
+                parts.append(sample_of(local_shard(weight.grad)) / scale)
         return torch.cat(parts)

@@ -18,7 +18,7 @@ from amp_recipes.snapshot.saved_objects import LONG, SMALL, SavedObjects
 from amp_recipes.snapshot.scan import FEW, Changes, Part, Scanner, ScanResult
 from amp_recipes.snapshot.settled import SettledModules
 from amp_recipes.snapshot.slots import Slot
-from amp_recipes.torch_hooks import private_fsdp, private_tensors
+from amp_recipes.torch_hooks import private_deepspeed, private_fsdp, private_tensors
 
 _NOT_STATE = private_tensors.MODULE_INTERNALS | private_tensors.METRIC_INTERNALS
 _MOST_RESULTS = 16
@@ -86,6 +86,7 @@ class ModelState:
             for prefix, module in prefixed
             for key, weight in private_tensors.own_parameters(module).items()
             if weight is not None and is_dense(weight) and not private_fsdp.is_under_fsdp(module)  # it frees them
+            if not private_deepspeed.is_partitioned(weight)
         ]
         biases: list[Any] = [module.bias for module in modules.values() if kinds.layer_kind(type(module)).is_quantized]
         self._cast_biases = [bias for bias in biases if bias is not None and not bias.requires_grad]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp_recipes.torch_hooks import private_deepspeed
+
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 METRIC_INTERNALS = frozenset({"_defaults", "_persistent", "_reductions"})  # torchmetrics' constant tables
 DATA = vars(torch._C.TensorBase)["data"]  # the property, for a subclass that overrides it
@@ -91,7 +93,8 @@ def inside_function_transform() -> bool:
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return _as_dict(module._parameters)
+    held = module._parameters
+    return dict(held.items()) if private_deepspeed.gathers_when_read(module) else _as_dict(held)
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

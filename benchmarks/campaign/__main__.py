@@ -15,7 +15,7 @@ def run_faults(options: argparse.Namespace) -> int:
     """Print the table of the faults, and return the number of failed runs."""
     runs: list[Judgement] = []
     start = time.process_time()
-    with closing(Campaign(options.seed, options.timeout, options.fsdp)) as campaign:
+    with closing(Campaign(options.seed, options.timeout, options.fsdp, options.zero)) as campaign:
         for count, number in enumerate(options.only or range(options.draws), 1):
             for run in campaign.judge(number):
                 runs.append(run)
@@ -53,17 +53,20 @@ def main() -> int:
     parser.add_argument("--pairs", type=int, default=120, help="of twins; each is one guarded and one unguarded run")
     parser.add_argument("--only", type=int, nargs="+", metavar="N", help="repeat just the draws or pairs so numbered")
     parser.add_argument("--fsdp", type=int, choices=(2, 4), help="run just the faults, sharded over that many ranks")
+    parser.add_argument("--zero", type=int, choices=(1, 2, 3), help="run just the faults, under that ZeRO stage")
     parser.add_argument("--timeout", type=float, default=30, help="seconds after which a run counts as hung")
     parser.add_argument("--verbose", action="store_true", help="print the misses that are out of reach, and every pair")
     options = parser.parse_args()
     if options.draws < 1 or options.pairs < 1 or options.timeout <= 0:
         parser.error("--draws, --pairs and --timeout must be above 0")
-    if options.fsdp and options.part == "twins":
-        parser.error("the twins run on one rank; leave out --fsdp or --part")
+    if options.fsdp and options.zero:
+        parser.error("choose one of --fsdp and --zero")
+    if (options.fsdp or options.zero) and options.part == "twins":
+        parser.error("the twins run on one rank; leave out --fsdp, --zero or --part")
     failed = 0
     if options.part != "twins":
         failed += run_faults(options)
-    if options.part != "faults" and not options.fsdp:
+    if options.part != "faults" and not (options.fsdp or options.zero):
         failed += run_twins(options)
     return 1 if failed else 0
 

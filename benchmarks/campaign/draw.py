@@ -15,20 +15,23 @@ CAUSES = ("precision", "kernel", "transient", "data", "math", "state", "optimize
 TWO_RANKS_EVERY = 10  # shares no factor with the number of causes, so each of them gets its turn
 
 
-def draw(seed: int, number: int, places_of: Callable[[Setup], list[Places]], fsdp: int | None) -> tuple[Setup, Fault]:
-    """``places_of`` answers for each rank, and ``fsdp`` is the number of ranks of a sharded run."""
+def draw(
+    seed: int, number: int, places_of: Callable[[Setup], list[Places]], fsdp: int | None, zero: int | None = None
+) -> tuple[Setup, Fault]:
+    """``places_of`` answers for each rank, ``fsdp`` is the number of ranks of a sharded run, and ``zero`` its stage."""
     rng, cause = random.Random(f"{seed} {number}"), CAUSES[number % len(CAUSES)]
-    precisions = SHARDED_PRECISIONS if fsdp else PRECISIONS
+    precisions = SHARDED_PRECISIONS if fsdp else ("16-true", "bf16-true") if zero else PRECISIONS
     setup = Setup(
         architecture=rng.choice(list(ARCHITECTURES)),
         precision=rng.choice([name for name in precisions if (cause, name) != ("precision", "32-true")]),
         optimizer=rng.choice(["sgd", "adam"]),
         batches=rng.randint(3, 6),
         accumulation=rng.randint(1, 3),
-        ranks=fsdp or (2 if number % TWO_RANKS_EVERY == 0 else 1),
+        ranks=fsdp or (2 if zero or number % TWO_RANKS_EVERY == 0 else 1),
         missing_targets=rng.random() < 0.3,
         seed=rng.randrange(2**30),
         layout=rng.choice([name for name in LAYOUTS if name != "hybrid" or fsdp == 4]) if fsdp else None,
+        zero=zero,
     )
     phase: Phase = "backward" if rng.random() < 0.5 else "forward"
     fault = Fault(
@@ -44,7 +47,9 @@ def draw(seed: int, number: int, places_of: Callable[[Setup], list[Places]], fsd
     if setup.dtype == torch.float16 and rng.random() < 0.3:
         setup = replace(setup, loss_scale=HIGH_SCALE)
     surveyed = Setup(setup.architecture, setup.precision, batches=1, ranks=fsdp or 1, layout="plain" if fsdp else None)
-    return setup, _placed(fault, setup, places_of(surveyed)[fault.rank if fsdp else 0], rng)
+    if zero:
+        surveyed = replace(surveyed, ranks=2, zero=zero)
+    return setup, _placed(fault, setup, places_of(surveyed)[fault.rank if surveyed.ranks > 1 else 0], rng)
 
 
 def _placed(fault: Fault, setup: Setup, places: Places, rng: random.Random) -> Fault:

@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
 from amp_recipes.numerics.sharding import units_of
+from amp_recipes.torch_hooks.private_deepspeed import is_zeros, values_here
 from benchmarks.campaign.device import SimulatedBadOp, corrupt, visiting_results
 from benchmarks.campaign.hazards import add_hazard
 from benchmarks.campaign.models import SAMPLES, Batch
@@ -38,9 +39,10 @@ class SimulatedFault(Callback):
             self._installed.callback(lambda: bad_op.struck and self._strike())
             self._installed.enter_context(visiting_results(pl_module, [fault.form], bad_op))
         elif fault.cause == "optimizer":
-            self._installed.enter_context(trainer.optimizers[0].register_step_post_hook(self._corrupt_update))
+            optimizer = getattr(trainer.optimizers[0], "optimizer", trainer.optimizers[0])  # ZeRO's wraps the real one
+            self._installed.enter_context(optimizer.register_step_post_hook(self._corrupt_update))
         elif fault.cause == "state":
-            corrupt(pl_module.state_dict()[fault.form], fault)
+            corrupt(values_here(pl_module.state_dict(keep_vars=True)[fault.form]), fault)
             self._strike()
         elif fault.cause == "data":
             unknown_sample = fault.spot % SAMPLES | 1
@@ -64,5 +66,7 @@ class SimulatedFault(Callback):
             return  # a sharded checkpoint makes the optimizer's state by a step of size 0
         name, _, key = self._fault.form.partition(":")
         weight = self._model.get_parameter(name)
+        if is_zeros(weight):  # this rank's part of all masters stands for it
+            (weight,) = optimizer.param_groups[0]["params"]
         corrupt(optimizer.state[weight][key] if key else weight, self._fault)
         self._strike()

@@ -72,6 +72,15 @@ def differences(ours: list[Result], reference: list[Result]) -> dict[str, str]:
     return findings
 
 
+def _non_finite(fault: Fault, results: list[Result]) -> dict[str, str]:
+    """All but the tensor into which the fault itself was written."""
+    for rank, result in enumerate(results):
+        for name, values in result.state.items():
+            if name != fault.form and not np.isfinite(values).all():
+                return {"non-finite state": f"{name} on rank {rank}"}
+    return {}
+
+
 def _is_pinned(fault: Fault) -> bool:
     return fault.cause == "precision" or (fault.cause == "kernel" and fault.dtype != torch.float32)
 
@@ -153,10 +162,12 @@ class Campaign:
     Args:
         timeout: The number of seconds after which a run counts as hung.
         fsdp: The number of ranks over which FSDP2 shards every run, if it does.
+        zero: The stage of DeepSpeed's ZeRO under which every run is, on two ranks. No unguarded run does by hand what
+            the guard does there, so the state after a fault need only be finite.
     """
 
-    def __init__(self, seed: int, timeout: float, fsdp: int | None = None) -> None:
-        self._seed, self._fsdp = seed, fsdp
+    def __init__(self, seed: int, timeout: float, fsdp: int | None = None, zero: int | None = None) -> None:
+        self._seed, self._fsdp, self._zero = seed, fsdp, zero
         self._workers = {size: Workers(size, timeout) for size in ((fsdp,) if fsdp else (1, 2))}
         self._places = functools.cache(self._survey)
         self._train = functools.lru_cache(maxsize=8)(self._train_now)
@@ -171,7 +182,7 @@ class Campaign:
 
     def judge(self, number: int) -> list[Judgement]:
         """The draw without its fault, and with it."""
-        setup, fault = draw(self._seed, number, self._places, self._fsdp)
+        setup, fault = draw(self._seed, number, self._places, self._fsdp, self._zero)
         judgements = [Judgement(number, setup, None, HEALTHY), Judgement(number, setup, fault, _row(fault))]
         for judgement in judgements:
             try:
@@ -213,6 +224,9 @@ class Campaign:
             job, self._train(Job(job.setup, guarded=True))
         ):
             judgement.row = BESIDE_OVERFLOW
+        if job.setup.zero:
+            judgement.findings = _non_finite(fault, results) | _check_incidents(job.setup, fault, results)
+            return
         for reference in _same_but_for_rounding(_reference_for(job, results), fault):
             if not (found := differences(results, self._train(reference))):
                 break

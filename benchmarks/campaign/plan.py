@@ -30,6 +30,7 @@ class Setup:
     Attributes:
         missing_targets: NaN marks the missing values of one field, and the loss masks them.
         layout: How FSDP2 shards it; None if it does not.
+        zero: The stage of DeepSpeed's ZeRO; None without it.
     """
 
     architecture: str
@@ -42,6 +43,7 @@ class Setup:
     loss_scale: float = SAFE_SCALE
     seed: int = 0
     layout: str | None = None
+    zero: int | None = None
 
     @property
     def dtype(self) -> torch.dtype:

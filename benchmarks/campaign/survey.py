@@ -10,12 +10,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from amp_recipes.torch_hooks.private_deepspeed import values_here
 from amp_recipes.torch_hooks.private_fsdp import local_shard
 from benchmarks.campaign.device import OPS, visiting_results
-from benchmarks.campaign.models import make_batches
+from benchmarks.campaign.models import Task, make_batches
 from benchmarks.campaign.plan import Job, Phase, Setup
 from benchmarks.campaign.reference import ReferenceTask
-from benchmarks.campaign.training import make_trainer
+from benchmarks.campaign.training import make_trainer, surroundings
 
 
 class OpCall(NamedTuple):
@@ -61,7 +62,7 @@ class _Surveyor(Callback):
             kept = result.untyped_storage().data_ptr() in saved and torch.equal(result, copy)
             self.places.calls.append(OpCall(*key, counts[key], kept))
             counts[key] += 1
-        self.places.weights = [name for name, w in pl_module.named_parameters() if local_shard(w).numel()]
+        self.places.weights = [name for name, w in pl_module.named_parameters() if local_shard(values_here(w)).numel()]
         # Running statistics do not reach the result of a training step.
         self.places.buffers = [n for n, b in pl_module.named_buffers() if b.is_floating_point() and "running" not in n]
 
@@ -77,9 +78,12 @@ class _Surveyor(Callback):
 
 
 def survey(setup: Setup, rank: int) -> Places:
-    task, surveyor = ReferenceTask(Job(setup)), _Surveyor()
-    make_trainer(setup, callbacks=[surveyor], reference=True).fit(task, make_batches(setup, rank))
+    task, surveyor = Task(setup) if setup.zero else ReferenceTask(Job(setup)), _Surveyor()
+    with surroundings(setup):
+        make_trainer(setup, callbacks=[surveyor], reference=True).fit(task, make_batches(setup, rank))
     for path, module in task.named_modules():
-        if setup.half_weights and isinstance(module, torch.nn.LayerNorm):  # all its code runs in fp32
+        if (
+            setup.half_weights and not setup.zero and isinstance(module, torch.nn.LayerNorm)
+        ):  # all its code runs in fp32
             surveyor.places.outputs[path] = torch.float32
     return surveyor.places

@@ -1,5 +1,6 @@
 """Run one job through a real Trainer, on one rank, and record where it ended."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +12,15 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_recipes import AmpGuard, CpuFp16, Incident, NumericsError
+from amp_recipes.torch_hooks.private_deepspeed import is_zeros, values_here
 from amp_recipes.torch_hooks.private_fsdp import local_shard
+from amp_recipes.torch_hooks.private_tensors import widen_metric_states
 from benchmarks.campaign.injection import SimulatedFault
 from benchmarks.campaign.models import Task, make_batches
 from benchmarks.campaign.plan import Job, Setup
 from benchmarks.campaign.reference import ReferenceTask
 from benchmarks.campaign.sharding import Sharding, gradients_of
+from benchmarks.campaign.zero import DeepSpeedOnCpus, deepspeed_on_these_ranks, state_on_this_rank, zero_config
 
 State = dict[str, np.ndarray]
 
@@ -65,6 +69,19 @@ class _Checkpoints(CheckpointIO):
         raise FileNotFoundError(path)
 
 
+class _Zero(DeepSpeedOnCpus):
+    """It hands its checkpoints to the ``CheckpointIO``, as other strategies do."""
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return {name: values_here(value) for name, value in self.lightning_module.state_dict(keep_vars=True).items()}
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return state_on_this_rank(self.model)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self.checkpoint_io.save_checkpoint(checkpoint, filepath)
+
+
 class _Recorder(Callback):
     def __init__(self, job: Job, result: Result, guard: AmpGuard | None) -> None:
         self._job, self._result, self._guard = job, result, guard
@@ -72,6 +89,8 @@ class _Recorder(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         torch.manual_seed(self._job.setup.seed + trainer.global_rank)
+        if self._job.setup.zero:  # as the guard does; the other references have their metric in fp32 anyway
+            widen_metric_states(pl_module.get_submodule("error"))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         job, fault = self._job, self._job.fault
@@ -108,13 +127,18 @@ class _Recorder(Callback):
 
     def _record(self, trainer: Trainer, task: Any, **others: Any) -> None:
         metric = {f"metric.{name}": value for name, value in task.error.metric_state.items()}
-        weights, optimizer = trainer.strategy.lightning_module_state_dict(), trainer.optimizers[0].state_dict()
+        weights, optimizer = trainer.strategy.lightning_module_state_dict(), trainer.optimizers[0]
+        optimizer = state_on_this_rank(trainer.model) if self._job.setup.zero else optimizer.state_dict()
         self._result.state = _as_state(weights, optimizer, samples_seen=task.samples_seen, **metric, **others)
 
 
 class _Onlooker(Callback):
     def __init__(self, result: Result) -> None:
         self._result, self._batch = result, 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for weight in filter(is_zeros, pl_module.parameters()):  # ZeRO takes each gradient as soon as it is made
+            weight.register_hook(lambda gradient: self._look("backward", [gradient]))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._batch = batch_idx
@@ -143,16 +167,19 @@ def make_trainer(
 ) -> Trainer:
     """For a ``reference``, mixed precision stands in for half-precision weights with masters."""
     precision: Any = {"16-policy": "16-mixed", "bf16-policy": "32-true"}.get(setup.precision, setup.precision)
-    if setup.half_weights and reference:
+    if setup.half_weights and reference and not setup.zero:
         precision = precision.replace("true", "mixed")
     if precision == "16-mixed":
         scaler = torch.amp.GradScaler("cpu", init_scale=setup.loss_scale)
         plugin = MixedPrecision("16-mixed", "cpu", scaler) if setup.half_weights else CpuFp16(scaler=scaler)
         precision, plugins = None, (*plugins, plugin)
+    strategy: Any = Sharding(setup.ranks, 1) if setup.layout else "ddp" if setup.ranks > 1 else "auto"
+    if setup.zero:
+        strategy = _Zero(config=zero_config(setup.zero, setup.dtype, scale=setup.loss_scale))
     return Trainer(
         accelerator="cpu",
         devices=setup.ranks,
-        strategy=Sharding(setup.ranks, 1) if setup.layout else "ddp" if setup.ranks > 1 else "auto",
+        strategy=strategy,
         precision=precision,
         plugins=[*plugins, LightningEnvironment()],
         callbacks=callbacks,
@@ -166,11 +193,15 @@ def make_trainer(
     )
 
 
+def surroundings(setup: Setup) -> AbstractContextManager[Any]:
+    return deepspeed_on_these_ranks() if setup.zero else nullcontext()
+
+
 def train(job: Job, rank: int) -> Result:
     setup, result = job.setup, Result()
-    task = Task(setup) if job.guarded else ReferenceTask(job)
+    task = Task(setup) if job.guarded or setup.zero else ReferenceTask(job)
     faults = [SimulatedFault(job.fault, task)] if job.fault is not None and job.strikes else []
-    scale = setup.loss_scale if setup.precision == "16-true" else None
+    scale = setup.loss_scale if setup.precision == "16-true" and not setup.zero else None
     # The reference has the arithmetic of masters, and no unguarded run has that of the lean update.
     guards = [AmpGuard(init_scale=scale, master_weights=True)] if job.guarded else []
     callbacks = [*faults, _Recorder(job, result, guards[0] if guards else None), *guards]
@@ -178,7 +209,8 @@ def train(job: Job, rank: int) -> Result:
         callbacks.append(_Onlooker(result))
     trainer = make_trainer(setup, callbacks=callbacks, plugins=(_Checkpoints(result),), reference=not job.guarded)
     try:
-        trainer.fit(task, make_batches(setup, rank))
+        with surroundings(setup):
+            trainer.fit(task, make_batches(setup, rank))
     except (NumericsError, _EndOfReference):
         result.stopped = True
     for guard in guards:

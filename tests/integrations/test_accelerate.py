@@ -111,10 +111,9 @@ def test_attaching_after_prepare_is_refused(prepared):
         attach(accelerator, model)
 
 
-@pytest.mark.parametrize("name", ["DeepSpeed", "FSDP"])
-def test_sharding_is_refused_by_name(name):
+def test_fsdp1_is_refused_by_name():
     accelerator = make_accelerator("no")
-    accelerator.state.distributed_type = DistributedType[name.upper()]  # neither can start on a CPU
+    accelerator.state.distributed_type = DistributedType.FSDP  # it cannot start on a CPU
     accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=1)
-    with pytest.raises(ValueError, match=f"does not support {name}"):
+    with pytest.raises(ValueError, match="does not support FSDP1"):
         attach(accelerator, vit())

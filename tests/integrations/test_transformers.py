@@ -351,14 +351,10 @@ def test_a_closed_guard_leaves_a_trainer_that_works(trainer_of):
     assert trainer.train().training_loss < first and not logged(trainer, "amp/nonfinite_events")
 
 
-@pytest.mark.parametrize(
-    ("argument", "value", "name"),
-    [("deepspeed", "zero.json", "DeepSpeed"), ("fsdp", True, "FSDP"), ("_n_gpu", 2, "nn.DataParallel")],
-)
-def test_other_ways_to_use_several_devices_are_refused_by_name(trainer_of, argument, value, name):
+def test_data_parallel_is_refused_by_name(trainer_of):
     trainer = trainer_of(llama(), texts())
-    setattr(trainer.args, argument, value)  # none of them can start on a CPU
-    with pytest.raises(ValueError, match=f"does not support {name}"):
+    trainer.args._n_gpu = 2  # it cannot start on a CPU
+    with pytest.raises(ValueError, match=r"does not support nn\.DataParallel"):
         attach(trainer)
 
 

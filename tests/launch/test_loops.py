@@ -310,11 +310,12 @@ def test_an_audit_finds_rounding(launched):
 
 
 def test_a_model_that_cannot_be_guarded_runs_after_one_line(launched, capsys):
-    model = type("DeepSpeedEngine", (nn.Sequential,), {})(*network())
+    model = network()
+    model[0]._is_fsdp_managed_module = True  # as FSDP1 marks its modules
     losses, incidents = launched(lambda: train(model))
     assert losses == train(network()) and not incidents
     (line,) = capsys.readouterr().err.splitlines()
-    assert "runs as it is" in line and "DeepSpeed" in line
+    assert "runs as it is" in line and "FSDP1" in line
 
 
 @pytest.mark.cpu_only("TorchScript does not know the simulated device")

@@ -4,7 +4,7 @@ Only objects of this Trainer are patched, never classes. Callback hooks would no
 the Tuner suspends them. Three more are replaced for a moment in each step: the closure's ``closure`` and the results'
 ``log`` (`private.py`), and the scaler's ``step`` (`optimizer.py`). Manual optimization adds the scaler's methods and
 the optimizers' ``step`` (`by_hand.py`). After a run, only the Trainer's ``save_checkpoint`` may stay replaced
-(`checkpoint.py`).
+(`checkpoint.py`). A DeepSpeed engine's are in `deepspeed.py`.
 """
 
 from collections.abc import Callable
@@ -17,12 +17,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from amp_recipes.distributed.zero import Zero
 from amp_recipes.engine.session import Session
 from amp_recipes.incident import NumericsError
-from amp_recipes.integrations.hosted import dtype_named, writes_one_file
+from amp_recipes.integrations.hosted import dtype_named, lightning_names, writes_one_file
 from amp_recipes.integrations.lightning import checkpoint, private, spawn
 from amp_recipes.integrations.lightning.averaging import feed_averaged_models, widen_averaged_models
 from amp_recipes.integrations.lightning.ddp import TrainerDdp
+from amp_recipes.integrations.lightning.deepspeed import follow_engine, zero_engine_of
 from amp_recipes.integrations.lightning.host import TrainerHost
 from amp_recipes.integrations.lightning.loggers import TrainerReporter
 from amp_recipes.integrations.lightning.package import class_of
@@ -32,6 +34,7 @@ from amp_recipes.integrations.lightning.support import check_trainer, refuse_fp1
 from amp_recipes.precision.masters.optimizer_state import loading_whole
 from amp_recipes.run.options import Options
 from amp_recipes.run.precision import half_weight_dtypes
+from amp_recipes.run.remainder_files import read_remainders
 from amp_recipes.run.run_state import RunState
 from amp_recipes.run.support import UnsupportedSetup
 from amp_recipes.torch_hooks.patching import patch
@@ -51,6 +54,7 @@ class Attachment:
         self._record = record
         self._module = trainer.lightning_module
         self._fitting = trainer.state.fn == "fit"
+        self._has_deepspeed = "DeepSpeedStrategy" in lightning_names(trainer.strategy)
         self._stopped_alone = False
         record.begin_run(self._module)
         self._host = TrainerHost(trainer, callbacks[0])
@@ -103,6 +107,8 @@ class Attachment:
         patch(stack, strategy, "training_step", steps.training_step)
         patch(stack, strategy, "backward", steps.backward)
         patch(stack, plugin, "backward", steps.differentiate)
+        if isinstance(self.session.parallel, Zero):
+            return follow_engine(self.session, self.session.parallel)
         patch(stack, plugin, "optimizer_step", steps.optimizer_step)
         if precision.half_weight_dtypes:
             feed_averaged_models(stack, trainer, precision.masters)  # the averaging callbacks' transfers
@@ -153,11 +159,14 @@ class Attachment:
         narrows = self._options.master_weights and class_of(self._trainer.precision_plugin, "plugins.HalfPrecision")
         with self._record.masters.narrowing(self._module) if narrows else nullcontext():
             module = original(module)
-        self._prepare()
+        if not self._has_deepspeed:  # which casts the weights once more, and then takes them
+            self._prepare()
         return module
 
     def _set_up_strategy(self, original: Callable[[Trainer], None], trainer: Trainer) -> None:
         original(trainer)
+        if self._has_deepspeed:
+            self._prepare()
         if not self.session.prepared:
             raise UnsupportedSetup(
                 f"amp-recipes does not support {type(trainer.strategy).__name__}: its setup does not call the "
@@ -172,7 +181,8 @@ class Attachment:
     def _prepare(self) -> None:
         dtype = dtype_named(str(self._trainer.precision))
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        self.session.prepare(self._module, dtype, scaler=scaler, trains=self._fitting, wrap_root=False)
+        model = zero_engine_of(self._trainer) or self._module
+        self.session.prepare(model, dtype, scaler=scaler, trains=self._fitting, wrap_root=False)
 
     def _start(self) -> None:
         trainer = self._trainer
@@ -180,8 +190,10 @@ class Attachment:
         masters = session.precision.masters
         model = trainer.strategy.model
         ddp = TrainerDdp(trainer, model, session.precision.pins) if isinstance(model, DistributedDataParallel) else None
+        device = trainer.strategy.root_device
+        zero = Zero(model, device) if zero_engine_of(trainer) else None
         together = trainer.world_size > 1
-        session.start(trainer.strategy.root_device, together=together, ddp=ddp, constants=private.MODULE_CONSTANTS)
+        session.start(device, together=together, ddp=zero or ddp, constants=private.MODULE_CONSTANTS)
         self._patch_steps(self._step_patches)
         if not self._fitting:
             return
@@ -218,7 +230,7 @@ class Attachment:
         original(loaded, *args, **kwargs)
         if self._fitting and self._trainer.ckpt_path:
             self.session.resumed_from(self._trainer.ckpt_path, self._module, step=loaded.get("global_step", 0))
-            checkpoint.read_remainders(self._record, self._trainer, self._trainer.ckpt_path)
+            read_remainders(self._record, self._module, self._trainer.ckpt_path)
         if self._options.master_weights and "state_dict" in loaded:  # a sharded one has gone straight to the model
             widen_averaged_models(self._trainer)  # their state is loaded next
             weights = checkpoint.trained_weights(loaded) if self._fitting else loaded["state_dict"]

@@ -6,13 +6,10 @@ That key is not under "callbacks": a Trainer without the guard would warn of it,
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from amp_recipes._stored import FORMAT_VERSION
 from amp_recipes.checkpoints.files import folder_of, unused
 from amp_recipes.incident import NumericsError
 from amp_recipes.numerics.finite import HALF_DTYPES
@@ -20,11 +17,10 @@ from amp_recipes.numerics.module_tree import merge_pins
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.precision.pins.modes import pins_of
 from amp_recipes.precision.pins.pin_file import write_beside_weights
+from amp_recipes.run import remainder_files
 from amp_recipes.run.run_state import RunState
 from amp_recipes.run.state_format import KEY, checked_record
 from amp_recipes.torch_hooks.patching import patch
-
-_REMAINDERS = "amp_recipes_rank_{rank}.pt"
 
 
 def trained_weights(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,21 +42,8 @@ def write_pins(trainer: Trainer, record: RunState, filepath: Any) -> None:
 
 
 def write_remainders(record: RunState, trainer: Trainer, folder: Any) -> None:
-    """A sharded checkpoint takes the guard's key from rank zero alone, so each rank adds a file for its own shards."""
-    if not units_of(trainer.lightning_module):
-        return
-    remainders = record.masters.state_dict(trainer.lightning_module, ())["remainders"]
-    folder = Path(trainer.strategy.broadcast(folder))
-    if remainders and folder.is_dir():
-        state = {"format_version": FORMAT_VERSION, "remainders": remainders}
-        torch.save(state, folder / _REMAINDERS.format(rank=trainer.global_rank))
-
-
-def read_remainders(record: RunState, trainer: Trainer, folder: Any) -> None:
-    if not units_of(trainer.lightning_module):
-        return
-    if (path := Path(folder, _REMAINDERS.format(rank=trainer.global_rank))).is_file():
-        record.masters.load_state_dict(trainer.lightning_module, torch.load(path, weights_only=True))
+    if units_of(trainer.lightning_module):
+        remainder_files.write_remainders(record, trainer.lightning_module, trainer.strategy.broadcast(folder))
 
 
 class SavesAfterRun:

@@ -16,6 +16,10 @@ _WAYS_OUT = (
 
 def check_trainer(trainer: Trainer) -> None:
     names = lightning_names(trainer.strategy)
+    if "DeepSpeedStrategy" in names:  # the rest shows once its engine is there
+        if not trainer.lightning_module.automatic_optimization:
+            refuse("manual optimization under DeepSpeed", _WAYS_OUT, "its update would fall within the step")
+        return
     check_framework(names, _WAYS_OUT)
     if _STRATEGIES.isdisjoint(names):
         refuse(type(trainer.strategy).__name__, _WAYS_OUT, "it cannot tell how that strategy runs a step")

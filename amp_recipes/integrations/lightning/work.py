@@ -13,6 +13,7 @@ from amp_recipes.engine import checks
 from amp_recipes.engine.evaluation import Evaluation
 from amp_recipes.engine.missing_loss import MissingLoss
 from amp_recipes.engine.step import Step, Work
+from amp_recipes.integrations.lightning.deepspeed import zero_engine_of
 from amp_recipes.integrations.lightning.held_logs import HeldLogs
 from amp_recipes.integrations.lightning.private import is_batch_iterator
 from amp_recipes.run.precision import Precision
@@ -104,7 +105,8 @@ class TrainingWork(Work):
         arguments[name] = self._batches.argument
         self.inputs = self._batches.inputs
         self.spared = self._batches.spared
-        self.weights = parameters_of(trainer.optimizers)
+        engine = zero_engine_of(trainer)  # whose optimizer holds only masters
+        self.weights = parameters_of(trainer.optimizers) if engine is None else list(engine.parameters())
         self.missing_loss = MissingLoss()
 
     @override
@@ -122,7 +124,8 @@ class TrainingWork(Work):
 
     def differentiate(self, step: Step, original: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Here the gradients are checked, before any hook can touch them."""
-        if step.trial is None and step.loss_scale is not None and step.loss_scale.scaler is None:
+        has_own_scale = step.loss_scale is not None and step.loss_scale.scaler is None
+        if step.trial is None and has_own_scale and not step.setup.parallel.holds_gradients:
             loss = loss.float() * step.scale
         self.run_backward(step, loss, lambda: original(loss, *args, **kwargs))
 

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from amp_recipes.numerics import kinds
+from amp_recipes.numerics import kinds, sharding
 from amp_recipes.numerics.finite import HALF_DTYPES, is_dense, is_packed
 from amp_recipes.numerics.former_memory import FormerMemory
 from amp_recipes.numerics.module_tree import ModuleTree, ancestors
@@ -122,7 +122,7 @@ def half_modules(tree: ModuleTree, gathered: Mapping[str, torch.dtype]) -> dict[
     dtypes: dict[str, set[torch.dtype]] = {}
     for path, module in tree.modules.items():
         is_norm = isinstance(module, NORMS)
-        with_buffers = is_norm and not private_fsdp.is_under_fsdp(module)
+        with_buffers = is_norm and not sharding.is_managed(module)
         tensors = _widenable(module).values() if with_buffers else own_weights(module)
         found = {gathered.get(path, tensor.dtype) for tensor in tensors if tensor.is_floating_point()}
         mode = mode_of(module)

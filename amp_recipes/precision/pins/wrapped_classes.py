@@ -118,8 +118,8 @@ def call_in_mode(module: nn.Module, method: Callable[..., Any], /, *args: Any, *
         if next(module.parameters()).is_cpu:  # where autocast keeps to its own dtype
             return regions.call_in_half(torch.bfloat16, method, args, kwargs)
         return regions.call_in_half(None, functools.partial(regions.call_in_bf16, method), (args, kwargs), {})
-    if private_fsdp.is_under_fsdp(module):
-        whole = kind != "own" or isinstance(module, nn.MultiheadAttention)
+    whole = kind != "own" or isinstance(module, nn.MultiheadAttention)
+    if private_fsdp.is_under_fsdp(module) or (weights is not None and sharding.has_narrow_weights(module, whole)):
         method = functools.partial(sharding.call_with_wide_weights, module, whole, method)
     if kind == "norm":
         return regions.call_norm(method, args, kwargs)

@@ -184,11 +184,10 @@ def test_an_overflow_on_one_rank_and_nan_on_the_other_leave_them_equal(pair, man
     assert first[1:] == second[1:] == ({"net.0": "all"}, [("precision", 0), ("data", 1)])
 
 
-@pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy"])
-def test_its_sharding_strategies_are_refused_by_name(name):
+def test_its_fsdp1_strategy_is_refused_by_name():
     refusing = trainer(guard := AmpGuard(), package=pl)
-    refusing._accelerator_connector.strategy = object.__new__(getattr(pl.strategies, name))  # none can run here
-    with pytest.raises(UnsupportedSetup, match=f"does not support {name}"):
+    refusing._accelerator_connector.strategy = object.__new__(pl.strategies.FSDPStrategy)  # it cannot run here
+    with pytest.raises(UnsupportedSetup, match="does not support FSDPStrategy"):
         guard.setup(refusing, module(pl), "fit")
 
 

@@ -18,7 +18,7 @@ def bare(kind):
 
 
 @each_guard
-@pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"])
+@pytest.mark.parametrize("name", ["FSDPStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"])
 def test_a_strategy_that_shards_or_runs_elsewhere_is_refused(make_guard, name):
     trainer = make_trainer(guard := make_guard(), precision="32-true")
     trainer._accelerator_connector.strategy = bare(getattr(strategies, name))
