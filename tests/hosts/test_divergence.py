@@ -7,11 +7,16 @@ import pytest
 from amp_recipes import NumericsError
 from tests.divergence.runs import adam, batches, final_loss, spike
 from tests.hosts.driver import assert_same_training
+from tests.hosts.plain_driver import PlainLoop
 from tests.toys import mlp
 
 
 def ruined(host, **options):
     return host(mlp(), precision="bf16-mixed", make_optimizer=adam, scheduler=spike(22), **options)
+
+
+def loss_before_the_spike():
+    return final_loss(PlainLoop(mlp(), precision="32-true", make_optimizer=adam, options=None).train(batches(16)).net)
 
 
 def test_by_default_it_is_reported_once_and_no_number_changes(host):
@@ -31,7 +36,7 @@ def test_it_stops_the_run_on_request(host):
 def test_a_rollback_undoes_it_and_the_scheduler_never_sees_the_lower_rate(host):
     run = ruined(host, options={"on_divergence": "roll_back"}).train(batches(32))
     assert run.incidents == [(28, "divergence", None, "rolled_back")]
-    assert final_loss(run.net) < 0.3
+    assert final_loss(run.net) < loss_before_the_spike()
     assert run.optimizer.param_groups[0]["lr"] == 0.02
 
 
@@ -40,7 +45,7 @@ def test_a_resumed_run_rolls_back_its_very_first_update(host, tmp_path):
     ruined(host, options=options).train(data[:22], save_to=saved)
     run = ruined(host, options=options).train(data[22:], resume_from=saved)
     assert [(cause, action) for _, cause, _, action in run.incidents] == [("divergence", "rolled_back")]
-    assert final_loss(run.net) < 0.3
+    assert final_loss(run.net) < loss_before_the_spike()
 
 
 def test_with_accumulation_the_message_gives_the_loss_undivided(host):
