@@ -7,8 +7,7 @@ import time
 from contextlib import contextmanager
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # All in milliseconds
 TO_START = 0.01  # from a launch to the start of its kernel
@@ -29,6 +28,7 @@ class Clocks(TorchDispatchMode):
 
     Args:
         python_clock: Returns the host's time. What passes between two ops counts as Python.
+        a_trap: What it takes of that time to bring an op here, which is no one's Python. See :func:`time_a_trap`.
         bytes_of: Returns the size of what a tensor stands for, so that a tiny model can play a large one.
 
     Attributes:
@@ -36,9 +36,10 @@ class Clocks(TorchDispatchMode):
         device: When the device will have done all that is queued, after standing ``idle`` for that long.
     """
 
-    def __init__(self, python_clock=thread_ms, bytes_of=lambda tensor: tensor.nbytes):
+    def __init__(self, python_clock=thread_ms, a_trap=0.0, bytes_of=lambda tensor: tensor.nbytes):
         super().__init__()
         self._python_clock = python_clock
+        self._a_trap = a_trap
         self._bytes_of = bytes_of
         self._last = None
         self.host = self.python = self.device = self.idle = 0.0
@@ -51,7 +52,7 @@ class Clocks(TorchDispatchMode):
     @contextmanager
     def standing_for(self, host_ms, device_ms):
         """What runs inside takes these times, whatever it is."""
-        with self._stopped():
+        with self._stopped(), _disable_current_modes():
             self._queue(host_ms, device_ms)
             yield
 
@@ -59,19 +60,22 @@ class Clocks(TorchDispatchMode):
         self.host = max(self.host, self.device) + A_READ
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if self._last is None:
-            return op(*args, **(kwargs or {}))
+        self._last += self._a_trap
         with self._stopped():
             result = op(*args, **(kwargs or {}))
-            tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
-            on_device = [tensor for tensor in tensors if not tensor.is_cpu]
-            name = op.overloadpacket.__name__
-            if on_device and (name == "_local_scalar_dense" or (name == "_to_copy" and result.is_cpu)):
-                self.reads += 1
-                self.wait()
-            elif on_device and not op.is_view and name not in _NO_KERNEL:
-                self._queue(A_LAUNCH + A_LISTED_TENSOR * len(tensors), sum(map(self._bytes_of, on_device)) / BYTES_A_MS)
+            self._count(op, args, result)
             return result
+
+    def _count(self, op, args, result):
+        listed = (each if isinstance(each, list | tuple) else [each] for each in (*args, result))
+        tensors = [leaf for each in listed for leaf in each if isinstance(leaf, torch.Tensor)]
+        on_device = [tensor for tensor in tensors if not tensor.is_cpu]
+        name = op.overloadpacket.__name__
+        if on_device and (name == "_local_scalar_dense" or (name == "_to_copy" and result.is_cpu)):
+            self.reads += 1
+            self.wait()
+        elif on_device and not op.is_view and name not in _NO_KERNEL:
+            self._queue(A_LAUNCH + A_LISTED_TENSOR * len(tensors), sum(map(self._bytes_of, on_device)) / BYTES_A_MS)
 
     @contextmanager
     def _stopped(self):
@@ -90,3 +94,16 @@ class Clocks(TorchDispatchMode):
         end = max(start + device_ms, self.host + TO_START)  # its last kernel cannot end before it is launched
         self.idle += end - self.device - device_ms
         self.device = end
+
+
+def time_a_trap(ops=200):
+    """Return the milliseconds that an op takes to reach ``Clocks`` and to come back, beyond its time without it."""
+    tensor = torch.ones(4, device="sim:0")
+    extra = []
+    for _ in range(5):
+        with Clocks() as clocks:
+            list(map(torch.Tensor.detach, [tensor] * ops))
+        began = thread_ms()
+        list(map(torch.Tensor.detach, [tensor] * ops))
+        extra.append((clocks.python - (thread_ms() - began)) / ops)
+    return min(extra)
