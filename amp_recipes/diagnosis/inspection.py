@@ -113,7 +113,7 @@ class Inspection:
 
     def finite_probes(self, results: Sequence[Tensor]) -> list[Tensor]:
         """Return scalars on the device, of which one is not finite if :meth:`forward` would find anything."""
-        checked = [*self._without_masks(results), *self._snapshot.checked(metrics=self._evaluating)]
+        checked = [*self._without_masks(results), *self._snapshot.checked_together(metrics=self._evaluating)]
         found = finite.finite_probes(checked) if checked else []
         return found if self._outputs is None else found + self._outputs.finite_probes()
 

@@ -134,7 +134,9 @@ class Reads:
             check.report_corrupt_update(ranks)
         if training:
             is_healthy = math.isfinite(sums.loss + sums.others) and not sums.raised
-            if is_healthy and not math.isfinite(written):  # otherwise the diagnosis finds the weight
+            if not is_healthy:
+                check.after_failure(ranks)
+            elif not math.isfinite(written):  # otherwise the diagnosis finds the weight
                 check.report_bad_weight(ranks)
             self.readings.report(rest[len(own) :], ranks.size, parallel.shards)
         return sums
@@ -148,6 +150,8 @@ class Reads:
         zeros = self.underflow.probes(gradients)
         falls = self._falls.probes(weights, scale) if self._falls else ()
         total, *sums = ranks.sum_scalars(squares, *zeros, *falls)
+        if not math.isfinite(total):
+            self._weight_check.after_failure(ranks)
         if self.underflow.judge(total, *sums[: len(zeros)]):
             setup.journal.underflow(setup.host.step)
         norm = math.sqrt(total * setup.parallel.shards / ranks.size) / scale

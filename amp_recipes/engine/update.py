@@ -75,7 +75,7 @@ class Updates:
 
     def finish(self, optimizer: Optimizer) -> None:
         """Begin the check of the new weights."""
-        self._weight_check.after_update(optimizer)
+        self._weight_check.after_update(optimizer, is_urgent=self._divergence.can_roll_back)
         self._divergence.note_update(optimizer)
         if self._divergence.can_roll_back:  # a read of its own, so that the run goes back between two steps
             self._weight_check.read_pending(self._setup.parallel.ranks, can_roll_back=True)

@@ -1,7 +1,7 @@
-"""Check the weights before the first step and after each update, without a read of its own."""
+"""Check the weights before the first step and after updates, without a read of its own."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -22,10 +22,15 @@ from amp_recipes.tracing.origin import Origin, OriginKind, Site
 # The optimizer's state is larger than the weights, and overflows only when a gradient's square does.
 _HUGE_GRADIENT = 1e15
 _STATE_EVERY = 100
+_WEIGHTS_EVERY = 16  # updates, unless the model is small or the run has just begun
+_FEW_WEIGHTS = 32
+_FEW_ELEMENTS = 2**20
 
 
 class WeightCheck:
     """The check's result rides on the next step's first read, and is forced before a checkpoint or an evaluation.
+
+    A bad weight nearly always shows in the next loss, so most updates of a large model are checked only on a failure.
 
     Args:
         settle: Acts on a verdict, which as a rule stops the run.
@@ -44,6 +49,7 @@ class WeightCheck:
         self._updates = 0
         self._last_update = now(setup.host)
         self._state_checked = True
+        self._unchecked: dict[int, list[Tensor]] = {}  # by optimizer, the weights of updates since the last check
         self._masks: set[int] = set()  # the ids of the weights that held -inf from the start
         self._updated: list[Tensor] = []
         self._writes_at_update = 0
@@ -58,22 +64,35 @@ class WeightCheck:
             self.report_bad_weight(ranks)
             self._masks = {id(weight) for weight in weights if not finite.is_finite(weight)}
 
-    def after_update(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer, *, is_urgent: bool) -> None:
         setup = self._setup
-        weights = [w for w in setup.parallel.weights_of(optimizer) if id(w) not in self._masks]
-        if not setup.parallel.holds_gradients:
-            weights = [weight for weight in weights if weight.grad is not None]
-        self._updated = weights
-        self._writes_at_update = private_tensors.write_count(weights)
+        weights = setup.parallel.weights_of(optimizer)
         has_masters = setup.precision.masters is not None or setup.parallel.holds_gradients
         half_state = bool(setup.precision.half_weight_dtypes) and not has_masters
         self._state_checked = half_state or self._updates % _STATE_EVERY == 0 or self.gradient_norm > _HUGE_GRADIENT
-        state = [tensor for _, _, tensor in self._state_of(optimizer)] if self._state_checked else []
-        self._pending += finite.finite_probes(weights + state)
+        is_due = self._updates < _WEIGHTS_EVERY or self._updates % _WEIGHTS_EVERY == 0
         self._updates += 1
         self._last_update = now(setup.host)
+        is_checked = is_urgent or is_due or self._state_checked or setup.parallel.is_sharded or _is_small(weights)
+        if is_checked:
+            is_held = setup.parallel.holds_gradients
+            weights = [w for w in weights if (is_held or w.grad is not None) and id(w) not in self._masks]
+        self._updated = weights
+        self._writes_at_update = private_tensors.write_count(weights)
+        if not is_checked:
+            self._unchecked[id(optimizer)] = weights
+            return
+        state = [tensor for _, _, tensor in self._state_of(optimizer)] if self._state_checked else []
+        self._pending += finite.finite_probes(self._take_unchecked(weights) + state)
         if setup.parallel.is_sharded and setup.host.saves_on_one_rank:
             self._share_with_other_shards()
+
+    def after_failure(self, ranks: Ranks) -> None:
+        """Stop if an update without a check has corrupted a weight. A collective."""
+        is_written = bool(self._unchecked) and private_tensors.write_count(self._updated) != self._writes_at_update
+        probes = [] if is_written else finite.finite_probes(self._take_unchecked())  # then the diagnosis finds it
+        if not math.isfinite(ranks.sum_scalars(probes)[0]):
+            self.report_corrupt_update(ranks)
 
     def take_pending(self) -> list[Tensor]:
         """Return scalars whose sum is finite if the updates since the last call have corrupted nothing."""
@@ -83,6 +102,8 @@ class WeightCheck:
 
     def written(self) -> list[Tensor]:
         """Return scalars that check the weights of the last update again, if other code has written to them since."""
+        if self._unchecked:
+            return []
         updated = self._updated
         self._updated = []
         if not updated or private_tensors.write_count(updated) == self._writes_at_update:
@@ -92,6 +113,7 @@ class WeightCheck:
     def forget(self) -> None:
         """Other weights have been loaded."""
         self._pending = []
+        self._unchecked = {}
         self._by_shard = None
 
     def check_now(self, ranks: Ranks) -> None:
@@ -101,6 +123,7 @@ class WeightCheck:
             self._pending += finite.finite_probes(state)
         elif not self._pending:
             return
+        self._pending += finite.finite_probes(self._take_unchecked())
         self._state_checked = True
         self.read_pending(ranks)
 
@@ -128,6 +151,11 @@ class WeightCheck:
         for rank, origin in zip(ranks.members, ranks.gather(self._first_bad_weight()), strict=True):
             if origin is not None:
                 return self._report(Cause.STATE, origin, rank, now(self._setup.host))
+
+    def _take_unchecked(self, further: Sequence[Tensor] = ()) -> list[Tensor]:
+        weights = {id(weight): weight for each in (*self._unchecked.values(), further) for weight in each}
+        self._unchecked = {}
+        return [weight for key, weight in weights.items() if key not in self._masks]
 
     def _report(self, cause: Cause, origin: Origin, rank: int, moment: Moment, *, can_roll_back: bool = False) -> None:
         setup = self._setup
@@ -174,3 +202,7 @@ class WeightCheck:
                     # bitsandbytes' paged state looks like CPU memory, and reading it would pull it off the device.
                     if isinstance(value, Tensor) and not getattr(value, "is_paged", False):
                         yield weight, key, value
+
+
+def _is_small(weights: list[Tensor]) -> bool:
+    return len(weights) <= _FEW_WEIGHTS and sum(map(Tensor.numel, weights)) <= _FEW_ELEMENTS

@@ -18,6 +18,7 @@ from amp_recipes.engine.step import Step
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.protected_call import ProtectedCall
 from amp_recipes.loop.step_functions import identity_of, places_of
+from amp_recipes.loop.trained_weights import TrainedWeights
 from amp_recipes.loop.zero_gradients import ZeroGradients
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.nested import tensors_in
@@ -52,8 +53,9 @@ class Loop:
         self._wrapper = wrapper
         self._tree = self._session.state.tree
         self._device = self._session.state.device
-        self._weights: list[Tensor] = list(self._tree.root.parameters())
-        self._own = set(map(id, self._weights))
+        is_alone = self._session.parallel.ranks.size == 1
+        self._weights = TrainedWeights(self._tree.root.parameters(), leaves_out_frozen=is_alone)
+        self._own = set(map(id, self._tree.root.parameters()))
         self._explored: set[object] = set()
         self._checked: list[int] = []
         self._has_run = False
@@ -96,7 +98,7 @@ class Loop:
         if explores or not work.passes:
             self._warn_of_gaps(work, step)
         if self.skipped and not self._session.parallel.holds_gradients:
-            self.zeros.give(weight for weight in self._weights if id(weight) in self._own)
+            self.zeros.give(weight for weight in self._weights.all if id(weight) in self._own)
         return work.result
 
     @torch.compiler.disable
@@ -125,12 +127,12 @@ class Loop:
 
     def holds_any(self, weights: Iterable[Tensor]) -> bool:
         """Between batches only the model's own count: the others, as a GAN's critic's, may have a loop of their own."""
-        held = self._own if self._session.current is None else set(map(id, self._weights))
+        held = self._own if self._session.current is None else self._own | set(map(id, self._weights.all))
         return not held.isdisjoint(map(id, weights))
 
     def adopt(self, weights: Iterable[Tensor]) -> None:
         """Check and restore the gradients of these too."""
-        self._weights[:] = {id(weight): weight for weight in (*self._weights, *weights)}.values()
+        self._weights.add(weights)
         self._own = set(map(id, self._tree.root.parameters()))
         self._session.state.refresh()  # they may be those of new modules
 
@@ -236,7 +238,7 @@ class Loop:
             self.adopt(work.found)
         if not work.passes and work.result is None and self._explored:
             return  # it has passed over this batch on purpose
-        trains = work.passes and self.holds_any(weight for weight in self._weights if weight.grad is not None)
+        trains = work.passes and self.holds_any(weight for weight in self._weights.all if weight.grad is not None)
         if step.counted and not trains and not self._session.parallel.whole_gradients():
             self.warn_once(
                 "The protected function gave no gradient to the Guard's model, so nothing of the training is "

@@ -15,6 +15,7 @@ from amp_recipes.engine.checks import ScaledLosses
 from amp_recipes.engine.missing_loss import MissingLoss
 from amp_recipes.engine.step import Abandon, Step, Work
 from amp_recipes.incident import UsageError
+from amp_recipes.loop.trained_weights import TrainedWeights
 from amp_recipes.numerics.autograd_graph import nodes_behind
 from amp_recipes.numerics.nested import map_tensors, tensors_in
 from amp_recipes.torch_hooks import private_autograd, private_tensors
@@ -40,7 +41,7 @@ class ProtectedCall(Work):
         self,
         call: Callable[[], Any],
         inputs: Mapping[str, Any],
-        weights: Sequence[Tensor],
+        weights: TrainedWeights,
         wrapper: DistributedDataParallel | None,
         *,
         kind: Hashable,
@@ -49,7 +50,8 @@ class ProtectedCall(Work):
     ) -> None:
         self._call = call
         self.inputs = inputs
-        self.weights = weights
+        self._trained = weights
+        self.weights = weights.all
         self.kind = kind
         self.loss_factor = loss_factor
         self._wrapper = wrapper
@@ -83,6 +85,7 @@ class ProtectedCall(Work):
         finally:
             self.scaled = ScaledLosses()
             if not (self.passes or self._marked):
+                step.gradients.weights += self._trained.take_in_thawed()
                 step.mark_gradients()
             self._marked = True  # a replay starts from the mark, and perhaps at another scale
         if not self.passes:  # it may have seen a NaN itself, and returned early
@@ -104,17 +107,19 @@ class ProtectedCall(Work):
                     "gradients. Write guard.scaler.scale(loss).backward(), or the host's accelerator.backward(loss) "
                     "or fabric.backward(loss). If the loop is not in fp16, give the Guard its dtype."
                 )
+        step.gradients.weights += self._trained.take_in_thawed()
         if call.accumulates and self._explores:  # or each replay would add to the further weights' gradients
             self.found += step.gradients.adopt(nodes_behind(call.roots))
         self._mark_gradients(step, call)  # before the check, which another rank's exception cuts short
-        self._check_losses(step, call.roots)
         if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's
+            self._check_losses(step, call.roots)
             gradients = call.run()
             checks.check_gradients(step, gradients)
             return gradients
         if self._wrapper is not None and step.trial is None:  # a rank may run a trial alone
             self.syncs_gradients = self._wrapper.require_backward_grad_sync
         with checks.backward_pass(step, *call.roots):
+            self._check_losses(step, call.roots)  # only now, so that the gradients are copied while the device is busy
             call.run()
         if step.loss_scale is not None:  # only an enabled scaler has a read to save
             self.checked = private_tensors.stamps(step.gradients.present())

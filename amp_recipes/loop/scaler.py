@@ -22,7 +22,7 @@ from amp_recipes.numerics import finite
 from amp_recipes.run.host import PlainHost
 from amp_recipes.run.state_format import KEY, check_scaler
 from amp_recipes.run.support import check_optimizer
-from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of, widen_gradients
+from amp_recipes.snapshot.gradients import gradients_of, match_gradient_dtypes, parameters_of, widen_gradients
 from amp_recipes.torch_hooks import private_training
 
 
@@ -198,16 +198,17 @@ class GuardScaler(GradScaler):
             update = _PendingUpdate()
             self._pending[optimizer] = update
         if update.due is None:
-            gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+            has_gradients = next(gradients_of(weights), None) is not None
             if update.batches == loop.batches:  # its gradients come from elsewhere, or its closure will make them
-                update.due = bool(gradients) or not self.is_enabled()
-                if gradients and not has_closure:
+                update.due = has_gradients or not self.is_enabled()
+                if has_gradients and not has_closure:
                     self._loop.warn_of_no_protection()
             else:
                 # With several optimizers, the batch that counted may have been another one's.
-                any_left = any(finite.peak(g) != 0 for g in gradients) if loop.skipped else bool(gradients)
+                any_left = any(map(finite.peak, gradients_of(weights))) if loop.skipped else has_gradients
                 update.due = loop.counted > update.counted and any_left
-            update.checked = self.is_enabled() and update.batches != loop.batches and loop.has_checked(gradients)
+            is_fresh = self.is_enabled() and update.batches != loop.batches
+            update.checked = is_fresh and loop.has_checked(list(gradients_of(weights)))
             self._surely_finite &= update.checked or not update.due
         if update.size != len(weights):
             update.size = len(weights)

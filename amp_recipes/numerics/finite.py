@@ -20,7 +20,7 @@ FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, 
 _SMALL = 2**14  # up to this many elements, copying tensors together costs less than a call for each
 _JOINED = 16  # of those at a time, or the copy could be as large as a model's shard
 _PLACE = attrgetter("device", "dtype")
-_FORM = attrgetter("__class__", "dtype", "layout", "is_cpu", "is_nested", "is_meta")
+_FORM = attrgetter("__class__", "dtype", "layout", "device", "is_nested")
 _NORM_DROPS_NAN = ("mps",)  # its inf norm is a plain maximum, unlike its amax
 
 
@@ -39,10 +39,11 @@ def is_packed(tensor: Tensor) -> bool:
 def fusable_groups(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Group dense tensors by device and dtype. Those with gaps go apart, or their whole group would not be fused."""
     for group in _grouped_by(_PLACE, list(tensors)).values():
-        if all(map(Tensor.is_contiguous, group)):
-            yield group
-        else:
-            yield from _grouped_by(is_packed, group).values()
+        yield from _apart_from_gaps(group)
+
+
+def _apart_from_gaps(group: list[Tensor]) -> Iterable[list[Tensor]]:
+    return [group] if all(map(Tensor.is_contiguous, group)) else _grouped_by(is_packed, group).values()
 
 
 def _grouped_by(key: Callable[[Tensor], Any], tensors: list[Tensor]) -> dict[Any, list[Tensor]]:
@@ -90,7 +91,7 @@ def finite_probes(tensors: Iterable[Tensor]) -> list[Tensor]:
         joined = private_tensors.flatten_all(small[start : start + _JOINED])
         found.append(joined.sum(dtype=torch.float32) if joined.dtype in HALF_DTYPES else joined.sum())
     if accelerated:
-        found += [peaks.sum() for peaks in largest_magnitudes(accelerated)]
+        found += [peaks.sum() for peaks in _peaks_of_groups(accelerated)]
     return found
 
 
@@ -105,33 +106,41 @@ def squared_norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     # A CPU widens half-precision values first, so those go in pieces.
     alone = ([part] for whole in large for part in (slicing.pieces(whole) if whole.dtype in HALF_DTYPES else [whole]))
     norms: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for group in itertools.chain(joined, alone, fusable_groups(accelerated)):
+    for group in itertools.chain(joined, alone, accelerated):
         found = private_tensors.norms(group)
         norms.setdefault((found[0].device, found[0].dtype), []).extend(found)
     return [vector.dot(vector) for vector in map(torch.stack, norms.values())]
 
 
-def _by_size(tensors: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """Sort the tensors' real values into the CPU's small ones, its large ones, and those on accelerators."""
-    small: list[Tensor] = []
-    large: list[Tensor] = []
-    accelerated: list[Tensor] = []
-    for (kind, dtype, layout, is_cpu, *special), group in _grouped_by(_FORM, list(tensors)).items():
-        is_real = kind in ORDINARY_TYPES and dtype in _REAL_DTYPES and layout is torch.strided and not any(special)
-        if not (is_real and all(map(Tensor.numel, group)) and not any(map(private_tensors.is_implicit_zero, group))):
-            group = [values for values in map(real_values, group) if values is not None]
-        if is_cpu:
-            small += [values for values in group if values.numel() <= _SMALL]
-            large += [values for values in group if values.numel() > _SMALL]
+def _by_size(tensors: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor], list[list[Tensor]]]:
+    """Sort the tensors' real values into the CPU's small ones, its large ones, and fusable groups on accelerators."""
+    on_cpu: list[Tensor] = []
+    accelerated: list[list[Tensor]] = []
+    unusual: list[Tensor] = []
+    for (kind, dtype, layout, device, is_nested), group in _grouped_by(_FORM, list(tensors)).items():
+        is_real = kind in ORDINARY_TYPES and dtype in _REAL_DTYPES and layout is torch.strided
+        is_plain = is_real and not is_nested and device.type != "meta"
+        if not (is_plain and all(map(Tensor.numel, group)) and not any(map(private_tensors.is_implicit_zero, group))):
+            unusual += [values for values in map(real_values, group) if values is not None]
+        elif device.type == "cpu":
+            on_cpu += group
         else:
-            accelerated += group
-    return small, large, accelerated
+            accelerated += _apart_from_gaps(group)
+    if unusual:
+        on_cpu += [values for values in unusual if values.is_cpu]
+        accelerated += fusable_groups(values for values in unusual if not values.is_cpu)
+    small = [values for values in on_cpu if values.numel() <= _SMALL]
+    return small, [values for values in on_cpu if values.numel() > _SMALL], accelerated
 
 
 def largest_magnitudes(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return the peaks of dense, real tensors on accelerators: a vector or two for each device, in no order."""
+    return _peaks_of_groups(fusable_groups(tensors))
+
+
+def _peaks_of_groups(groups: Iterable[list[Tensor]]) -> list[Tensor]:
     peaks: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for group in fusable_groups(tensors):
+    for group in groups:
         device = group[0].device
         dtype = group[0].dtype
         wide = torch.float32 if dtype in HALF_DTYPES else dtype  # CUDA stacks mixed dtypes one tensor at a time

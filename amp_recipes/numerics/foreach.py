@@ -6,6 +6,7 @@ So do the tensors of a CPU, which has no launches to save.
 """
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from amp_recipes.numerics.finite import HALF_DTYPES, is_dense, is_packed
 from amp_recipes.torch_hooks import private_tensors
 
+_FORM = attrgetter("__class__", "device", "dtype")
 _ROOM_AN_ELEMENT = 1.2
 _MOST_ROOM = 2**27  # bytes that a batch may take in passing
 _CPU_BATCH = 2**15  # elements; a larger tensor is a batch of its own
@@ -58,7 +60,7 @@ def copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None = Non
     targets = []
     sources = []
     for tensor, dtype in zip(tensors, dtypes or [tensor.dtype for tensor in tensors], strict=True):
-        if can_fuse(tensor) and not tensor.requires_grad:
+        if len(tensors) > 1 and can_fuse(tensor) and not tensor.requires_grad:
             made.append(torch.empty_like(tensor, dtype=dtype))
             targets.append(made[-1])
             sources.append(tensor)
@@ -67,6 +69,14 @@ def copies(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype] | None = Non
     for group in _grouped(targets, sources):
         private_tensors.copy_all(*group)
     return made
+
+
+@torch.no_grad()
+def clones(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return a detached copy of each floating-point tensor. If they are all alike, no Python runs for each."""
+    if len(set(map(_FORM, tensors))) == 1 and type(tensors[0]) is Tensor and not tensors[0].is_cpu:
+        return private_tensors.clone_all(tensors)
+    return copies([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
 
 
 def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

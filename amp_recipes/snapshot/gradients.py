@@ -60,6 +60,10 @@ def sample_of(gradient: Tensor) -> Tensor:
     return values[:: math.ceil(len(values) / 256) or 1].to("cpu", torch.float32, copy=True)
 
 
+def gradients_of(weights: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (gradient for weight in weights if (gradient := weight.grad) is not None)
+
+
 def _gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for weight in weights if (gradient := weight.grad) is not None]
 
@@ -132,24 +136,27 @@ class Gradients:
             factor: What the gradients so far must be multiplied by, to match the coming ones.
             reduced: Whether DDP will average ``.grad``, which must then hold the whole sum, in the weight's dtype.
         """
-        holding = [weight for weight in self.weights if weight.grad is not None]
-        if not holding:
+        staying = [weight for weight in self.weights if weight.grad is not None]
+        if not staying:
             return
-        in_fp32 = self._in_fp32 and not reduced
-        apart = [weight for weight in holding if in_fp32 and weight.dtype in HALF_DTYPES]
-        staying = [weight for weight in holding if not (in_fp32 and weight.dtype in HALF_DTYPES)]
-        if factor == 1.0:
-            widen_gradients(apart)
-        else:
-            _replace_by_products(apart, factor, widen=True)
+        if self._in_fp32 and not reduced:
+            self._put_aside([weight for weight in staying if weight.dtype in HALF_DTYPES], factor)
+            staying = [weight for weight in staying if weight.dtype not in HALF_DTYPES]
+        if factor != 1.0:
             _replace_by_products(staying, factor, widen=False)
         match_gradient_dtypes(staying)
-        for weight, gradient in zip(apart, _gradients_of(apart), strict=True):
+        marked = self._marked
+        endangered = {id(weight): marked[id(weight)] for weight in staying if weight.grad is marked.get(id(weight))}
+        marked.update(zip(endangered, foreach.clones(list(endangered.values())), strict=True))
+
+    def _put_aside(self, weights: list[Tensor], factor: float) -> None:
+        if factor == 1.0:
+            widen_gradients(weights)
+        else:
+            _replace_by_products(weights, factor, widen=True)
+        for weight, gradient in zip(weights, _gradients_of(weights), strict=True):
             self._set_aside[id(weight)] = gradient
             weight.grad = None
-        endangered = [id(weight) for weight in staying if weight.grad is self._marked.get(id(weight))]
-        copies = foreach.copies([self._marked[key].detach() for key in endangered])
-        self._marked.update(zip(endangered, copies, strict=True))
 
     def after_backward(self, *, widen: bool) -> None:
         """Add what was set aside. With ``widen``, the gradients of half-precision weights become fp32 in any case."""

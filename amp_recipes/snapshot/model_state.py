@@ -12,18 +12,20 @@ from amp_recipes.numerics import kinds
 from amp_recipes.numerics.finite import is_dense
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import ATOMS, named_tensors
+from amp_recipes.snapshot.buffers import Buffers
 from amp_recipes.snapshot.companions import Companions
 from amp_recipes.snapshot.holders import MEMORY, holder_for, holder_of
 from amp_recipes.snapshot.saved_objects import LONG, SMALL, SavedObjects
 from amp_recipes.snapshot.scan import FEW, Changes, Part, Scanner, ScanResult
 from amp_recipes.snapshot.settled import SettledModules
 from amp_recipes.snapshot.slots import Slot
+from amp_recipes.snapshot.weights import Weights
 from amp_recipes.torch_hooks import private_deepspeed, private_fsdp, private_tensors
 
 _NOT_STATE = private_tensors.MODULE_INTERNALS | private_tensors.METRIC_INTERNALS
 _MOST_RESULTS = 16
 _LONGEST_GAP = 1024  # steps between two scans, unless they are costly
-_SETTLING_STEPS = 32  # after a settled module has changed, as by eval(), until the copy is made anew
+_SETTLING_STEPS = 2  # before the attributes are copied for good; a first step may still add some
 _CHEAP_SCAN = 25_000
 _COST_A_STEP = 200  # microseconds; what a scan costs beyond the first is spread out
 
@@ -39,6 +41,7 @@ class ModelState:
     Attributes:
         exempt: Names of buffers that are non-finite by design, such as masks, and are not checked.
         steps: The training steps that have begun.
+        buffers: Those of the modules that are not ``settled``.
         metrics: The states of torchmetrics' metrics.
     """
 
@@ -62,6 +65,8 @@ class ModelState:
         self._next_scan = 0
         self._scanned = False
         self._own_dicts: list[dict[Any, Any]] = []
+        self._restless: set[str] = set()
+        self._moved_weights: set[str] = set()
         self.refresh()
 
     def refresh(self) -> None:
@@ -78,10 +83,10 @@ class ModelState:
         self._attributes = [(prefix, vars(module)) for prefix, module in custom.items()]
         buffers = ((prefix, private_tensors.own_buffers(module)) for prefix, module in prefixed)
         self._all_buffers = [(prefix, holder) for prefix, holder in buffers if holder or prefix in custom]
-        self._settled = SettledModules({}, (), ())
-        self._settle_in = 2  # steps; a first one may still add attributes
+        self.settled = SettledModules({}, self._restless)
+        self._settled_for = -_SETTLING_STEPS
         self._list_unsettled()
-        self._weights = [
+        weights = [
             Part(prefix + key, 0, weight)
             for prefix, module in prefixed
             for key, weight in private_tensors.own_parameters(module).items()
@@ -90,6 +95,7 @@ class ModelState:
         ]
         biases: list[Any] = [module.bias for module in modules.values() if kinds.layer_kind(type(module)).is_quantized]
         self._cast_biases = [bias for bias in biases if bias is not None and not bias.requires_grad]
+        self.weights = Weights(weights, self.changes, self._moved_weights)
         self.metrics = [
             Slot(prefix + key, vars(module), key)
             for prefix, module in custom.items()
@@ -99,9 +105,6 @@ class ModelState:
     def keep_too(self, entries: dict[Any, Any]) -> None:
         """Have each snapshot keep the entries of a dict of the guard's own."""
         self._own_dicts.append(entries)
-
-    def buffers(self) -> list[Slot]:
-        return [Slot(prefix + key, holder, key) for prefix, holder in self._buffers for key in holder]
 
     def attributes(self, *, settled: bool = True) -> list[Slot]:
         """Return the attributes that hold more than a number or a text, perhaps not those of ``settled`` modules."""
@@ -119,27 +122,20 @@ class ModelState:
         return dict(pair for tensors in found for pair in tensors[-_MOST_RESULTS:])
 
     def keep(self, slots: list[Slot], saved: SavedObjects) -> list[Part]:
-        """Keep what is small or known to change, and return the tensors that were left out."""
-        saved.include(self._settled.saved)
+        """Keep what is small or known to change, and return the tensors in ``slots`` that were left out."""
         saved.keep_dicts(self._holders + self._own_dicts)
         for bias in self._cast_biases:
             saved.keep_holder(bias, MEMORY)
         for slot in self.metrics:
             if isinstance(state := slot.holder[slot.key], Tensor):
                 saved.keep(state)
-        written = self.changes.written
-        if written:
-            for name, _, weight in self._weights:
-                if (name, weight.shape) in written and id(weight) not in saved.held:
-                    saved.keep_array(weight)
-        left_out = self._weights.copy()
         held = saved.held
+        for _, _, weight in self.weights.written:
+            if id(weight) not in held:
+                saved.keep_array(weight)
+        left_out: list[Part] = []
         for name, holder, key in slots:
-            value = holder[key]
-            if type(value) is Tensor and id(value) not in held and is_dense(value) and value.numel() <= SMALL:
-                saved.keep_dense(value)  # as most buffers are
-            else:
-                left_out += self.keep_within(name, value, saved)
+            left_out += self.keep_within(name, holder[key], saved)
         left_out += self.scanner.tensors()
         return [part for part in left_out if id(part.value) not in held]
 
@@ -149,11 +145,11 @@ class ModelState:
         if self._companions_seen != self.companions.version:
             self.refresh()
             self._scanned = False
-        self._follow_settled()
+        self.weights.begin_step()
         return not self._scanned or self.steps > self._next_scan
 
     def scan(self, slots: list[Slot], held: set[int], *, after_failure: bool = False) -> ScanResult:
-        roots = [(w.name, w.value) for w in self._weights] + [(s.name, s.holder.get(s.key)) for s in slots]
+        roots = [(w.name, w.value) for w in self.weights.all] + [(s.name, s.holder.get(s.key)) for s in slots]
         found = self.scanner.run(roots, held, after_failure=after_failure)
         for part in found.changed:
             self.changes.add(part)
@@ -163,19 +159,23 @@ class ModelState:
         self._next_scan = step + (gap if step > 0 else 1)
         return found
 
-    def _follow_settled(self) -> None:
-        self._settle_in -= 1
-        if self._settle_in == 0:
-            self._settled = SettledModules(self._custom, self._not_state, self.spared)
+    def follow_settled(self, *, survey: bool) -> bool:
+        """Bring ``settled`` up to date before a step, and return whether in a survey. A new copy has many more."""
+        self._settled_for += 1
+        survey |= self._settled_for.bit_count() <= 1
+        before = self.settled.prefixes
+        if self._settled_for == 0:
+            self.settled = SettledModules.of(self._custom, self._not_state, self.spared, self._restless)
+        else:
+            self.settled = self.settled.before_step(survey=survey)
+        if len(self.settled.prefixes) != len(before):
             self._list_unsettled()
-        elif self._settled.drop_changed():
-            self._settle_in = _SETTLING_STEPS if self._settle_in < 0 else self._settle_in
-            self._list_unsettled()
+        return survey
 
     def _list_unsettled(self) -> None:
-        self._unsettled = [each for each in self._attributes if each[0] not in self._settled.prefixes]
-        self._buffers = [each for each in self._all_buffers if each[0] not in self._settled.prefixes]
-        self._holders = [holder for _, holder in self._buffers + self._unsettled]
+        self._unsettled = [each for each in self._attributes if each[0] not in self.settled.prefixes]
+        self._holders = [holder for _, holder in self._unsettled]
+        self.buffers = Buffers([each for each in self._all_buffers if each[0] not in self.settled.prefixes])
 
     def _has_attributes(self, module: nn.Module) -> bool:
         """Return whether attributes may hold state. torch's own layers use buffers, unless the user has added some."""

@@ -1,5 +1,6 @@
 """Remember Python objects and tensors, and restore them in place, so that every reference to them stays good."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -16,7 +17,7 @@ from amp_recipes.torch_hooks import private_tensors
 
 LONG = 4096  # items; copying a longer container at every step would show in its time
 SMALL = 2**14  # elements; up to here a copy costs less than the call that makes it
-_JOINED_DTYPES = (torch.float32, torch.int64)  # those of most buffers; autocast may refuse to join half precision
+JOINED_DTYPES = (torch.float32, torch.int64)  # those of most buffers; autocast may refuse to join half precision
 
 
 class SavedObjects:
@@ -68,22 +69,27 @@ class SavedObjects:
         """Keep which object is in ``slot``, but not what is inside that."""
         self._undo.append((Slot.write, slot, slot.read()))
 
-    def keep_entries(self, mapping: dict[Any, Any]) -> None:
-        self.keep_holder(mapping, DICT)
+    def keep_entries(self, mapping: dict[Any, Any], entries: dict[Any, Any] | None = None) -> None:
+        """Have ``mapping`` restored to ``entries``, by default to those that it has now."""
+        self.held.add(id(mapping))
+        self._undo.append((DICT.restore, mapping, dict(mapping) if entries is None else entries))
 
     def keep_dicts(self, mappings: Collection[dict[Any, Any]]) -> None:
         """Keep the entries of many dicts, at less cost than :meth:`keep_entries` for each."""
         self.held.update(map(id, mappings))
-        self._undo += [(DICT.restore, mapping, dict(mapping)) for mapping in mappings]
+        self._undo += zip(itertools.repeat(DICT.restore), mappings, map(dict, mappings))
 
     def include(self, other: "SavedObjects") -> None:
         """Restore the containers that ``other`` has kept too."""
         self.held |= other.held
         self._undo += other._undo
 
-    def keep_dense(self, tensor: Tensor) -> None:
-        self.held.add(id(tensor))
-        self._unsealed.append(tensor)
+    def keep_joined(self, tensors: list[Tensor], shapes: list[torch.Size], joined: Tensor) -> None:
+        """Have ``tensors``, which require no gradient, restored to their parts of ``joined``, a flat copy of them."""
+        keys = list(map(id, tensors))
+        self.held.update(keys)
+        self.copied.update(keys)
+        self._joined.append((tensors, shapes, joined))
 
     def keep_length(self, container: Any) -> None:
         """Keep only the length of a long container, which is enough to undo appending."""
@@ -107,7 +113,7 @@ class SavedObjects:
         others: list[Tensor] = []
         small: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for t in self._unsealed:
-            plain = type(t) is Tensor and t.dtype in _JOINED_DTYPES and not t.requires_grad and t.is_contiguous()
+            plain = type(t) is Tensor and t.dtype in JOINED_DTYPES and not t.requires_grad and t.is_contiguous()
             if plain and t.numel() <= SMALL:
                 small.setdefault((t.device, t.dtype), []).append(t)
             else:
@@ -115,7 +121,7 @@ class SavedObjects:
         self._unsealed = []
         for group in small.values():
             if len(group) > 2:
-                self._joined.append((group, [t.shape for t in group], private_tensors.flatten_all(group)))
+                self.keep_joined(group, [t.shape for t in group], private_tensors.flatten_all(group))
             else:
                 others += group
         copies = foreach.copies([tensor.detach() if tensor.requires_grad else tensor for tensor in others])

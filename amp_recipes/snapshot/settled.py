@@ -1,5 +1,7 @@
 """Most modules' attributes are settings that never change, so one copy of them serves for many steps."""
 
+from __future__ import annotations
+
 import itertools
 import operator
 from collections import deque
@@ -9,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from amp_recipes.numerics import nested
-from amp_recipes.snapshot.holders import GENERATORS, holder_of
+from amp_recipes.numerics import finite, nested
+from amp_recipes.snapshot.holders import GENERATORS, holder_of, is_guards_module, is_library_class
 from amp_recipes.snapshot.iterators import is_plain_iterator
 from amp_recipes.snapshot.saved_objects import SavedObjects
 from amp_recipes.snapshot.scan import FEW
@@ -27,7 +29,7 @@ class _Contents(NamedTuple):
     items: list[Any]
 
     @classmethod
-    def of(cls, views: list[Collection[Any]]) -> "_Contents":
+    def of(cls, views: list[Collection[Any]]) -> _Contents:
         return cls(views, list(map(len, views)), list(itertools.chain.from_iterable(views)))
 
     def are_the_same(self) -> bool:
@@ -36,51 +38,109 @@ class _Contents(NamedTuple):
         return list(map(len, self.views)) == self.lengths and all(map(operator.is_, now, self.items))
 
 
+class _Module(NamedTuple):
+    """One module's attributes, as they were.
+
+    Attributes:
+        own: Its dict, which had ``entries``.
+        held: The containers in them, by ``id``: of each, live views.
+        saved: A copy of those containers, which had ``contents``.
+    """
+
+    own: dict[str, Any]
+    entries: dict[str, Any]
+    held: dict[int, list[Collection[Any]]]
+    saved: SavedObjects
+    contents: _Contents
+    is_users: bool
+
+    def in_its_mode(self) -> _Module:
+        """Return the copy with the module's present ``training``, which every validation changes."""
+        if (mode := self.own.get("training")) is self.entries.get("training"):
+            return self
+        return self._replace(entries=self.entries | {"training": mode})
+
+    def is_the_same(self) -> bool:
+        same_keys = self.own.keys() == self.entries.keys()
+        same_values = all(map(operator.is_, self.own.values(), self.entries.values()))
+        return same_keys and same_values and self.contents.are_the_same()
+
+
 class SettledModules:
     """A copy of the attributes of those modules that hold no buffer, tensor, array, generator or iterator.
 
+    The user's own modules are compared with it before every step. A library's, of which an adapter brings hundreds,
+    are compared only in a *survey*, and after a failure.
+
     Args:
-        modules: By their prefixes.
-        not_state: The names of attributes that are not looked into.
-        spared: Objects whose changes are never undone.
+        restless: The prefixes of the modules that were seen to change. It is added to, and outlasts this object.
 
     Attributes:
         prefixes: Those of the modules that the copy covers.
-        saved: The copy. It is right for a step if :meth:`drop_changed` has come before it.
     """
 
-    def __init__(self, modules: Mapping[str, nn.Module], not_state: Collection[str], spared: Iterable[Any]) -> None:
-        self._spared = list(spared)
-        self._modules: dict[str, tuple[list[Any], _Contents]] = {}
-        for prefix, module in modules.items():
-            own = vars(module)
-            held = [value for key, value in own.items() if key not in not_state]
-            containers = _containers_in([*held, private_tensors.own_buffers(module)], self._spared)
-            if containers is not None:
-                views = [own.values(), *itertools.chain.from_iterable(map(_views_of, containers))]
-                self._modules[prefix] = ([own, *containers], _Contents.of(views))
-        self._copy()
+    def __init__(self, modules: dict[str, _Module], restless: set[str]) -> None:
+        self._modules = modules
+        self._restless = restless
+        self.prefixes = modules.keys()
+        views: dict[int, list[Collection[Any]]] = {}  # many modules share one config
+        for module in modules.values():
+            if module.is_users:
+                views |= {id(module.own): [module.own.values()], **module.held}
+        self._users = _Contents.of(list(itertools.chain.from_iterable(views.values())))
 
-    def drop_changed(self) -> bool:
-        """Leave out the modules that have changed since the copy was made, and return whether there were any."""
-        if self._contents.are_the_same():
-            return False
-        self._modules = {prefix: each for prefix, each in self._modules.items() if each[1].are_the_same()}
-        self._copy()
-        return True
+    @classmethod
+    def of(
+        cls, modules: Mapping[str, nn.Module], not_state: Collection[str], spared: Iterable[Any], restless: set[str]
+    ) -> SettledModules:
+        """Copy ``modules``, by their prefixes, but for the attributes named in ``not_state`` and what is ``spared``."""
+        spared = list(spared)
+        copies = {prefix: _copy(each, not_state, spared) for prefix, each in modules.items() if prefix not in restless}
+        return cls({prefix: copy for prefix, copy in copies.items() if copy is not None}, restless)
 
-    def _copy(self) -> None:
-        self.prefixes = self._modules.keys()
-        self.saved = SavedObjects(self._spared)
-        views: list[Collection[Any]] = []
-        for (own, *containers), _ in self._modules.values():
-            self.saved.keep_entries(own)
-            views.append(own.values())
-            for container in containers:
-                if id(container) not in self.saved.held and (holder := holder_of(container)) is not None:
-                    self.saved.keep_holder(container, holder)
-                    views += _views_of(container)
-        self._contents = _Contents.of(views)
+    def before_step(self, *, survey: bool) -> SettledModules:
+        """Return a copy that is right for the step, without the modules that have changed: as a rule, this one."""
+        if not survey and self._users.are_the_same():
+            return self
+        modules = {prefix: module.in_its_mode() for prefix, module in self._modules.items()}
+        self._restless.update(prefix for prefix, module in modules.items() if not module.is_the_same())
+        return SettledModules({p: module for p, module in modules.items() if p not in self._restless}, self._restless)
+
+    def keep(self, saved: SavedObjects, *, surveyed: bool) -> None:
+        """Have ``saved`` restore the modules. It may be called after the step has run.
+
+        Unless the step was ``surveyed``, a library's module may have changed before it. So that stays as it is now,
+        unless it has taken in non-finite values.
+        """
+        for prefix, module in self._modules.items():
+            if not (surveyed or module.is_users):
+                module = module.in_its_mode()
+                if not module.is_the_same():
+                    self._restless.add(prefix)
+                    new = [value for key, value in module.own.items() if key not in private_tensors.MODULE_INTERNALS]
+                    if all(map(finite.is_finite, nested.tensors_in(new))):
+                        saved.keep_entries(module.own)
+                        saved.keep(new, library_objects=False)
+                        continue
+            saved.keep_entries(module.own, module.entries)
+            saved.include(module.saved)
+        saved.seal()
+
+
+def _copy(module: nn.Module, not_state: Collection[str], spared: list[Any]) -> _Module | None:
+    own = vars(module)
+    values = [value for key, value in own.items() if key not in not_state]
+    containers = _containers_in([*values, private_tensors.own_buffers(module)], spared)
+    if containers is None:
+        return None
+    saved = SavedObjects()
+    for container in containers:
+        if (holder := holder_of(container)) is not None:
+            saved.keep_holder(container, holder)
+    held = {id(container): _views_of(container) for container in containers}
+    contents = _Contents.of(list(itertools.chain.from_iterable(held.values())))
+    is_users = not all(is_library_class(kind) for kind in type(module).__mro__ if not is_guards_module(kind.__module__))
+    return _Module(own, dict(own), held, saved, contents, is_users)
 
 
 def _containers_in(values: list[Any], spared: list[Any]) -> list[Any] | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from amp_recipes.snapshot.outside_state import OutsideState
 from amp_recipes.snapshot.random_state import RandomState
 from amp_recipes.snapshot.saved_objects import SavedObjects
 from amp_recipes.snapshot.scan import Part, ScanResult
+from amp_recipes.snapshot.settled import SettledModules
 from amp_recipes.snapshot.slots import Slot
 from amp_recipes.torch_hooks import private_autograd, private_ops, private_tensors
 
@@ -47,8 +49,10 @@ class Snapshot:
         self._iterators: list[tuple[str, Slot, RewindableIterator]] = []
         self.outside = OutsideState(state, entry)  # first, since it may find further modules
         scan_is_due = state.begin_step(training=training)
+        is_surveyed = state.follow_settled(survey=scan_is_due or self.outside.is_looked_at)
+        self._settled: SettledModules | None = state.settled
+        self._quiet_weights = state.weights.quiet
         self.random = RandomState(*state.devices)
-        buffers = state.buffers()
         attributes = state.attributes(settled=False)
         self._stand_in_for_iterators(attributes, prefix="self.")
         self._stand_in_for_iterators(self.outside.iterators)
@@ -56,15 +60,20 @@ class Snapshot:
         self.memento.held.update(id(iterator.source) for _, _, iterator in self._iterators)  # they only go forward
         for part in entry.inputs.values():
             self.memento.keep(part)
-        self._slots = buffers + attributes
-        self._uncopied = state.keep(self._slots, self.memento)
+        buffers = state.buffers.keep(self.memento)
+        self._buffers = buffers
+        self._slots = buffers.slots + attributes
+        others = [buffers.slots[index] for index in buffers.others]
+        self._uncopied = state.weights.watched + state.keep(others + attributes, self.memento)
+        if is_surveyed:
+            self._take_in_the_rest(surveyed=True)
         if scan_is_due:
             self._scan = state.scan(self._slots, self.memento.held)
-            self._uncopied = state.keep(self._slots, self.memento)  # it may have found further changes
+            left_out = state.keep(self._slots, self.memento)  # it may have found further changes
+            self._uncopied = [part for part in state.weights.all + left_out if id(part.value) not in self.memento.held]
         self.memento.seal()
         self.outside.keep(spared=self.memento.held)
         self._watch_outside_tensors()
-        self._buffers = [(slot, slot.holder[slot.key]) for slot in buffers]
         self._metrics = [(slot, slot.holder[slot.key]) for slot in state.metrics]
 
     @contextmanager
@@ -74,7 +83,7 @@ class Snapshot:
             yield
             return
         self._attempted = True
-        tensors = [part.value for part in self._uncopied]
+        tensors = list(map(attrgetter("value"), self._uncopied))
         if self._training and self._scan is not None:
             self._watched = self._state.steps == 1 or not all(tensor.requires_grad for tensor in tensors)
         self._watched |= self.outside.is_looked_at and self._has_outside_tensors
@@ -116,6 +125,7 @@ class Snapshot:
 
     def restore(self, *, parameters: bool = True, random: bool = True) -> None:
         self.was_restored = True
+        self._take_in_the_rest(surveyed=False)
         self.outside.restore()
         if self._attempted and not self._has_failed:
             self._has_failed = True
@@ -156,6 +166,14 @@ class Snapshot:
         """Return the buffers, and perhaps the metrics' states, as they are now."""
         return [now for _, _, now in self._changeable(metrics)]
 
+    def checked_together(self, *, metrics: bool) -> list[Tensor]:
+        """Return the values of :meth:`checked`, in few tensors."""
+        exempt = self._state.exempt
+        has_exempt = bool(exempt) and any(slot.name in exempt for slot in self._buffers.slots)
+        if has_exempt or (joined := self._buffers.joined_now()) is None:
+            return self.checked(metrics=metrics)
+        return joined + [now for _, _, now in self._changeable(metrics, self._buffers.others)]
+
     def corrupt(self, *, metrics: bool) -> dict[str, Tensor]:
         """Return the buffers and metric states that the step made non-finite. Exempt those that were so before."""
         found = {}
@@ -174,6 +192,13 @@ class Snapshot:
         for slot, tensor in self._metrics:
             if id(slot.holder) in holders and (before := self.memento.value_of(tensor)) is not None:
                 slot.holder[slot.key] = before.clone()
+
+    def _take_in_the_rest(self, *, surveyed: bool) -> None:
+        """Add what seldom changes, and so is left out of a healthy step's snapshot."""
+        if self._settled is not None:
+            self._settled.keep(self.memento, surveyed=surveyed)
+            self._settled = None
+            self._uncopied = self._uncopied + self._quiet_weights
 
     def _stand_in_for_iterators(self, slots: Iterable[Slot], prefix: str = "") -> None:
         """Have a second stream of batches give the same ones again in a replay."""
@@ -202,13 +227,15 @@ class Snapshot:
         if not self._watched and self._scan is not None and id(part.value) not in self._scan.exact:
             self.left[part.name] = None
 
-    def _changeable(self, metrics: bool) -> list[tuple[str, Tensor, Tensor]]:
+    def _changeable(self, metrics: bool, positions: list[int] | None = None) -> list[tuple[str, Tensor, Tensor]]:
         """Return the name of each slot whose tensor has a copy, that tensor, and the one that is in the slot now."""
         copied = self.memento.copied
         exempt = self._state.exempt
+        _, slots, values, *_ = self._buffers
+        buffers = [(slots[index], values[index]) for index in (range(len(slots)) if positions is None else positions)]
         return [
             (name, tensor, now)
-            for (name, holder, key), tensor in (self._buffers + self._metrics if metrics else self._buffers)
+            for (name, holder, key), tensor in (buffers + self._metrics if metrics else buffers)
             if id(tensor) in copied and isinstance(now := holder.get(key), Tensor) and name not in exempt
         ]
 

@@ -1,5 +1,6 @@
 """Private API of torch's tensors and modules."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ from amp_recipes.torch_hooks import private_deepspeed
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 METRIC_INTERNALS = frozenset({"_defaults", "_persistent", "_reductions"})  # torchmetrics' constant tables
+_VERSION = operator.attrgetter("_version")
 DATA = vars(torch._C.TensorBase)["data"]  # the property, for a subclass that overrides it
 
 
@@ -48,6 +50,15 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def clone_all(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return copies of floating-point tensors, allocated and filled in one call. A product with 1 is exact."""
+    return torch._foreach_mul(list(tensors), 1)
+
+
+def any_requires_grad(tensors: list[Tensor]) -> bool:
+    return torch._C._any_requires_grad(tensors)
+
+
 def add_all(targets: Sequence[Tensor], others: Sequence[Tensor]) -> None:
     torch._foreach_add_(list(targets), list(others))
 
@@ -71,7 +82,7 @@ def inner_tensors(wrapper: Any) -> list[Tensor]:
 def stamps(tensors: Sequence[Tensor]) -> list[int]:
     """Return a number for each tensor that changes with a write or new memory, unless through ``.data``."""
     with suppress(RuntimeError):  # asking each tensor for its kind first would double the time
-        return [t.data_ptr() + t._version for t in tensors]
+        return list(map(operator.add, map(Tensor.data_ptr, tensors), map(_VERSION, tensors)))
     return [(id(t) if t.is_sparse else t.data_ptr()) + (0 if t.is_inference() else t._version) for t in tensors]
 
 

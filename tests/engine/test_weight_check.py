@@ -4,8 +4,8 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from amp_recipes import AmpGuard, NonFiniteCheck, NumericsError
-from tests.toys import Toy, fit, mlp, regression, summary
+from amp_recipes import AmpGuard, Guard, NonFiniteCheck, NumericsError
+from tests.toys import DEVICE, Toy, fit, mlp, regression, summary
 
 
 def corrupted_at(step, corrupt):
@@ -73,3 +73,17 @@ def test_a_weight_that_is_non_finite_by_design_is_not_the_optimizers_doing():
     model.forbidden = torch.nn.Parameter(torch.tensor([0, 0, 0, -torch.inf]))
     assert fit(model, guard).global_step == 6
     assert guard.incidents == []
+
+
+@pytest.mark.parametrize(("corrupted", "count", "named"), [(0, 40, 20), (-1, 40, 32), (-1, 24, 23)])
+def test_a_large_models_update_is_checked_on_a_failure_at_every_16th_and_at_the_end(corrupted, count, named):
+    """Only the first weight shows in the loss."""
+    model = torch.nn.ParameterList(torch.ones(1) for _ in range(40)).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    optimizer.register_step_post_hook(lambda *_: model[corrupted].data.fill_(torch.inf) if update == 20 else None)
+    with pytest.raises(NumericsError) as caught, Guard(model, dtype=torch.bfloat16, audit_every=0) as guard:
+        for update in range(count):  # noqa: B007
+            optimizer.zero_grad()
+            guard.run(lambda: (model[0] + model[-1].tanh()).sum().backward())
+            guard.scaler.step(optimizer)
+    assert (caught.value.incident.cause, caught.value.incident.step) == ("optimizer", named)

@@ -94,3 +94,42 @@ def python_calls(adapters):
 
 def test_further_settled_modules_add_no_python_call_to_a_healthy_step():
     assert python_calls(100) == python_calls(10) > 0
+
+
+def library_module():
+    """It is written here, but counts as a library's."""
+    return type("Layer", (nn.Module,), {"__module__": "torch.utils", "forward": lambda self, x: x})()
+
+
+def beside_a_library_module(each_step=lambda layer: None):
+    layer = library_module()
+    layer.calls, layer.cache = 0, None
+    model = nn.Sequential(nn.Linear(2, 1), layer).to(DEVICE)
+    guard = Guard(model, dtype=torch.bfloat16, audit_every=0)
+
+    def step(value=1.0, inside=each_step):
+        guard.run(lambda x: (inside(model[1]), model(x).sum().backward()), torch.full((2,), value, device=DEVICE))
+
+    for _ in range(12):
+        step()
+    return layer, guard, step
+
+
+def test_a_librarys_module_that_changes_in_every_step_is_restored_after_each_failure():
+    layer, guard, step = beside_a_library_module(lambda layer: setattr(layer, "calls", layer.calls + 1))
+    with guard:
+        for value in (torch.nan, *[1.0] * 6, torch.nan):
+            step(value)
+    assert layer.calls == 12 + 6
+
+
+def test_a_librarys_module_keeps_what_was_set_between_steps_but_not_a_failed_steps_nan():
+    layer, guard, step = beside_a_library_module()
+    with guard:
+        step(torch.nan, lambda layer: setattr(layer, "cache", torch.tensor(torch.nan)))
+        assert layer.cache is None
+    layer, guard, step = beside_a_library_module()
+    with guard:
+        layer.eval().calls = 7
+        step(torch.nan)
+        assert (guard.skipped, layer.training, layer.calls) == (True, False, 7)

@@ -1,5 +1,6 @@
 """Each test fails when a private part of torch that the package uses moves, or changes its meaning."""
 
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -18,6 +19,7 @@ from amp_recipes.torch_hooks import (
     private_ddp,
     private_ops,
     private_tensors,
+    private_threads,
     private_training,
 )
 
@@ -310,3 +312,24 @@ def test_a_writer_whose_event_files_were_dropped_no_longer_touches_them(tmp_path
     writer.close()
     assert files not in vars(writer).values()
     files.close()
+
+
+def test_many_tensors_are_cloned_and_asked_for_gradients_in_one_call():
+    values = torch.tensor([-0.0, 1e-40, torch.inf])
+    (clone,) = private_tensors.clone_all([values])
+    assert torch.equal(clone.view(torch.int32), values.view(torch.int32)) and clone.data_ptr() != values.data_ptr()
+    assert not private_tensors.any_requires_grad([values, clone])
+    assert private_tensors.any_requires_grad([values, clone.requires_grad_()])
+
+
+def test_a_thread_tells_its_target_its_frame_and_its_cpu_time():
+    release = threading.Event()
+    thread = threading.Thread(target=release.wait)
+    thread.start()
+    try:
+        assert private_threads.module_of_target(thread) == "threading"
+        assert "threading" in [frame.f_globals["__name__"] for frame in private_threads.frames_of_others()]
+        assert private_threads.cpu_time(thread.native_id) > 0
+    finally:
+        release.set()
+        thread.join()
