@@ -46,6 +46,11 @@ class GradientHistory:
         self.outliers.append(batch)
         del self.outliers[:-_MOST_OUTLIERS]
 
+    def agree_on_outliers(self, by_rank: list[list[int]]) -> None:
+        """Take in those that each rank has skipped by itself."""
+        self.outliers = sorted(set().union(*by_rank))[-_MOST_OUTLIERS:]
+        self._drops = {}
+
     def worst_drops(self, batch: int, drops: float, batches_an_update: int) -> float:
         """Note how many updates a GradScaler would drop for ``batch``, and return the most for one update's batches."""
         self._drops = {earlier: n for earlier, n in self._drops.items() if batch - earlier < batches_an_update}

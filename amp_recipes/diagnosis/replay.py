@@ -117,7 +117,8 @@ def replay_alone(step: Replayable, trial: Trial) -> Outcome:
 
 def agreed(step: Replayable, outcome: Outcome) -> Outcome:
     """Exchange this rank's ``outcome`` with the others, and return the one that all go by."""
-    outcome = Outcome(out_of_memory=outcome.out_of_memory) if step.ranks.rank in step.skipping else outcome
+    if step.ranks.rank in step.skipping:  # its gradients are those of earlier batches, whose sum may yet overflow
+        outcome = Outcome(out_of_memory=outcome.out_of_memory, bad_gradients=outcome.bad_gradients)
     outcomes = step.ranks.gather(replace(outcome, rank=step.ranks.rank))
     if step.is_sharded:  # a bad value lands in one rank's shard, whichever rank made it
         bad = tuple(dict.fromkeys(path for each in outcomes for path in each.bad_gradients))

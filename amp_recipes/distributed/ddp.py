@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -27,15 +28,20 @@ from amp_recipes.torch_hooks.patching import patch
 from amp_recipes.torch_hooks.private_compile import never_compiled
 
 
-@never_compiled
-def _note_call(wrapper: DistributedDataParallel, _: Any) -> None:
-    if dist.is_initialized():
-        roll_call().note_joinable({"buckets": torch.is_grad_enabled(), "buffers": wrapper.will_sync_module_buffers()})
-
-
 def _refuse_to_share_buffers(wrapper: DistributedDataParallel, _: Any) -> None:
     if wrapper.will_sync_module_buffers():
         raise CollectiveReached
+
+
+_calls: WeakKeyDictionary[DistributedDataParallel, list[bool]] = WeakKeyDictionary()  # whether each will average
+
+
+@never_compiled
+def _note_call(wrapper: DistributedDataParallel, _: Any) -> None:
+    if torch.is_grad_enabled() and wrapper in _calls:
+        _calls[wrapper].append(wrapper.require_backward_grad_sync)
+    if dist.is_initialized():
+        roll_call().note_joinable({"buckets": torch.is_grad_enabled(), "buffers": wrapper.will_sync_module_buffers()})
 
 
 class Ddp(Parallel):
@@ -55,6 +61,7 @@ class Ddp(Parallel):
         self._shared_pins = pins.mapping
         self._retired = False
         self._bypassed = False
+        self._has_averaged = False
         self._watch = wrapper.register_forward_pre_hook(_note_call)
         self._hook_states: list[HookState] = []
 
@@ -73,6 +80,35 @@ class Ddp(Parallel):
     def needs_rebuild(self) -> bool:
         return self._retired or self._retyped != self._pins.retyped
 
+    @property
+    @override
+    def averages(self) -> bool | None:
+        calls = _calls.get(self.wrapper)
+        return any(calls) if calls else None
+
+    @property
+    @override
+    def talks_before_forward(self) -> bool:
+        agrees_on_buckets = self._has_averaged and private_ddp.will_rebuild_buckets(self.wrapper)
+        return agrees_on_buckets or self.wrapper.static_graph or self.shares_buffers
+
+    @property
+    @override
+    def is_retired(self) -> bool:
+        return self._retired
+
+    @override
+    def retire(self) -> None:
+        if not self._retired:
+            private_ddp.detach_reducer(self.wrapper)
+            self._retired = True
+
+    @override
+    def hold_back_unshared_pins(self) -> bool:
+        if has_retyped := self._retyped != self._pins.retyped:
+            self._pins.apply(self._shared_pins)
+        return has_retyped
+
     @override
     def share_buffers(self, saved: SavedObjects) -> None:
         copies = [saved.value_of(buffer) for buffer in self.wrapper.modules_buffers]
@@ -82,10 +118,16 @@ class Ddp(Parallel):
     @override
     def begin_run(self, *, trains: bool) -> None:
         super().begin_run(trains=trains)
+        _calls[self.wrapper] = []
         if trains and not self._bypassed:
             for state in self._hook_states:
                 state.keep()
             self._find_hooks()
+
+    @override
+    def end_run(self) -> None:
+        super().end_run()
+        self._has_averaged |= any(_calls.pop(self.wrapper, ()))
 
     @override
     @contextmanager
@@ -128,15 +170,16 @@ class Ddp(Parallel):
 
     @override
     @contextmanager
-    def _without_wrapper(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
+    def _without_wrapper(self, *, backward: bool, abandoned: bool, alone: bool) -> Iterator[None]:
         wrapper = self.wrapper
         if backward and (abandoned or wrapper.static_graph or wrapper.find_unused_parameters):
-            self._retire()
+            self.retire()
         elif abandoned:
             wrapper.require_forward_param_sync = False  # as on the ranks whose evaluation step came to its end
-        if backward:
+        if backward and not alone:
             for state in self._hook_states:
                 state.restore()
+        self._has_averaged |= bool(self.averages) and not self._bypassed
         was_bypassed = self._bypassed
         self._bypassed = True
         try:
@@ -144,6 +187,7 @@ class Ddp(Parallel):
                 yield
         finally:
             self._bypassed = was_bypassed
+            _calls.pop(wrapper, None)  # the reducer has not seen them
 
     @override
     def _join(self, name: Any) -> None:
@@ -173,7 +217,7 @@ class Ddp(Parallel):
             self._hook_states.append(HookState(hook, state, self.wrapper))
 
     def _replace_reducer(self) -> None:
-        self._retire()
+        self.retire()
         self._watch.remove()
         self._find_hooks()
         for hook_state in self._hook_states:
@@ -186,10 +230,7 @@ class Ddp(Parallel):
                     self.wrapper.register_comm_hook(state, hook)
         self._watch = self.wrapper.register_forward_pre_hook(_note_call)
         self._retired = False
+        self._has_averaged = False
+        _calls.pop(self.wrapper, None)
         self._retyped = self._pins.retyped
         self._shared_pins = self._pins.mapping
-
-    def _retire(self) -> None:
-        if not self._retired:
-            private_ddp.detach_reducer(self.wrapper)
-            self._retired = True

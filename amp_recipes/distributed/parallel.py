@@ -54,6 +54,28 @@ class Parallel:
     def needs_rebuild(self) -> bool:
         return False
 
+    @property
+    def averages(self) -> bool | None:
+        """Whether the wrapper averages the gradients of the present run; None if that has not called it."""
+        return None
+
+    @property
+    def talks_before_forward(self) -> bool:
+        """Whether the wrapper may communicate as the next step begins, even if that does not average."""
+        return False
+
+    @property
+    def is_retired(self) -> bool:
+        """Whether the gradients must be averaged by hand until :meth:`rebuild`."""
+        return False
+
+    def retire(self) -> None:
+        """Keep the wrapper out of backward passes until :meth:`rebuild`."""
+
+    def hold_back_unshared_pins(self) -> bool:
+        """Give the tensors the dtypes that they have on the other ranks, and return whether that took pins off."""
+        return False
+
     def share_buffers(self, saved: SavedObjects) -> None:
         """Give the saved copies of the buffers rank zero's values, as the wrapper does to the buffers."""
 
@@ -125,15 +147,16 @@ class Parallel:
         return lambda factor: None
 
     @contextmanager
-    def replaying(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
+    def replaying(self, *, backward: bool, abandoned: bool, alone: bool = False) -> Iterator[None]:
         """Run steps without the wrapper. A rank that falls out of step in them raises its own error.
 
         Args:
             backward: Whether backward passes will run, which some reducers count even when they are not expecting any.
             abandoned: Whether a forward pass through the wrapper was left without its backward pass, or raised.
+            alone: Whether the other ranks take no part, so that the step has not touched what they have in common.
         """
         try:
-            with self._without_wrapper(backward=backward, abandoned=abandoned):
+            with self._without_wrapper(backward=backward, abandoned=abandoned and not alone, alone=alone):
                 yield
         except OutOfStep as out_of_step:
             raise out_of_step.error from out_of_step.error.__cause__
@@ -154,7 +177,7 @@ class Parallel:
     def release(self) -> None:
         """Leave the wrapper fit for use without the guard. It is no collective: a rank may be on its way out."""
 
-    def _without_wrapper(self, *, backward: bool, abandoned: bool) -> AbstractContextManager[None]:
+    def _without_wrapper(self, *, backward: bool, abandoned: bool, alone: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
     def _join(self, name: Any) -> None:

@@ -47,13 +47,21 @@ class Ranks:
     def members(self) -> Sequence[int]:
         return range(self.size) if self.size > 1 else (self.rank,)
 
-    def sum_scalars(self, *groups: Sequence[Tensor | float]) -> list[float]:
-        """Sum each group of scalars over all ranks. One small collective, and one read from the device."""
+    def sum_scalars(self, *groups: Sequence[Tensor | float], shared: int | None = None) -> list[float]:
+        """Sum each group of scalars over all ranks. One small collective, and one read from the device.
+
+        Args:
+            shared: If given, the groups after so many are summed on this rank alone.
+        """
         if self.size == 1:
             return self._sums(groups)
-        totals = self._stack([self._total(group) for group in groups])
+        numbers = [sum(scalar for scalar in group if not isinstance(scalar, Tensor)) for group in groups]
+        totals = torch.tensor(numbers, dtype=torch.float32, device="cpu").to(self.device, non_blocking=True)
+        for index, group in enumerate(groups):
+            if scalars := [scalar for scalar in group if isinstance(scalar, Tensor)]:
+                totals[index].add_(self._stack(scalars).float().sum())
         with roll_call().checking(SUM):
-            dist.all_reduce(totals)
+            dist.all_reduce(totals[:shared])
             return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
@@ -111,11 +119,6 @@ class Ranks:
             for index, value in zip(owners, self._stack(scalars).tolist(), strict=True):
                 sums[index] += value
         return sums
-
-    def _total(self, group: Sequence[Tensor | float]) -> Tensor:
-        number = sum(s for s in group if not isinstance(s, Tensor))
-        start = torch.full((), number, dtype=torch.float32, device=self.device)
-        return self._stack([start, *(s for s in group if isinstance(s, Tensor))]).float().sum()
 
     def _stack(self, scalars: list[Tensor]) -> Tensor:
         return torch.stack([s if s.device == self.device else s.to(self.device) for s in scalars])

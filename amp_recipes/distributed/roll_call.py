@@ -65,6 +65,10 @@ class RollCall:
         self._in_step = False
         self._listening = False
         self._alert = False
+        self._in_checks = 0  # collectives
+
+    def collectives_outside_checks(self) -> int:
+        return sum(collectives_by_group().values()) - self._in_checks
 
     def begin_step(self) -> None:
         """Answer calls until :meth:`end_step`."""
@@ -90,11 +94,13 @@ class RollCall:
     def checking(self, kind: str) -> Iterator[None]:
         """Wrap a check, so that a rank that calls can learn that this one waits in it."""
         stretch = self._stretch
-        stretch.at_check = (collectives_by_group(), kind)
+        before = collectives_by_group()
+        stretch.at_check = (before, kind)
         try:
             yield
         finally:
             self._stretch = _Stretch(stretch.checks + 1, collectives_by_group())
+            self._in_checks += sum(self._stretch.start.values()) - sum(before.values())
 
     def all_arrive(self, kind: str, join: Callable[[Any], None]) -> bool:
         """Return, after an exception, whether it is certain that all ranks make a check of this ``kind`` next.

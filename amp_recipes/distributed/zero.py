@@ -161,7 +161,7 @@ class Zero(Parallel):
 
     @override
     @contextmanager
-    def _without_wrapper(self, *, backward: bool, abandoned: bool) -> Iterator[None]:
+    def _without_wrapper(self, *, backward: bool, abandoned: bool, alone: bool) -> Iterator[None]:
         self._raised |= abandoned
         yield
 

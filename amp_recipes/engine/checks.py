@@ -36,7 +36,6 @@ def watching_outputs(step: Step) -> AbstractContextManager[None]:
 
 def check_results(step: Step, results: Mapping[str, Tensor]) -> None:
     """Check an evaluation's results, which are given by name, the buffers and the metrics."""
-    step.join_if_communicated()
     with step.unobserved():
         tensors = list(results.values())
         _check_forward(step, tensors, others=tensors)
@@ -46,7 +45,12 @@ def check_results(step: Step, results: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def backward_pass(
-    step: Step, *losses: Tensor, scaled: bool = True, last: bool = False, widen: bool = False
+    step: Step,
+    *losses: Tensor,
+    scaled: bool = True,
+    last: bool = False,
+    widen: bool = False,
+    check: Callable[[], None] | None = None,
 ) -> Iterator[None]:
     """Go around a backward pass: protect the gradients so far, and check the new ones.
 
@@ -54,25 +58,31 @@ def backward_pass(
         scaled: Whether the losses carry the loss scale.
         last: Whether the step is over if this pass is healthy, so that nothing need be kept to restore it.
         widen: Whether half-precision gradients become fp32 at once, since more will be added to them.
+        check: Checks the losses, if that is yet to do. The gradients are then copied while the device is still busy.
     """
+    step.join_if_needed()
     gradients = step.gradients
     scale = step.scale if scaled else 1.0
     removed_scale = scale if step.work.unscales_gradients else 1.0
     with step.unobserved():
         gradients.before_backward(factor=removed_scale, reduced=step.averages)
+    if check is not None:
+        check()
     with ExitStack() as stack:
         sampled = step.trial is not None and step.trial.sample
         stack.enter_context(step.setup.parallel.backward_pass(counts=step.may_count, sampled=sampled))
         if step.trial is None and step.current.inspection.tracer is None:
             stack.enter_context(step.reads.underflow.watching(losses))
-        if step.trial is None and step.ranks.rank in step.skipping:
+        if step.ranks.rank in step.skipping:
             stack.enter_context(gradients.discarding())
         if torch.is_anomaly_enabled():
             stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
         yield
     with step.unobserved():
-        _check_gradients(step, (), scale)
-        if step.may_count and step.recovering and step.averages:  # replays go round DDP
+        by_hand = step.recovering or step.setup.parallel.is_retired  # replays go round DDP
+        waits = step.work.ends_with_check and step.ranks.size > 1 and not (by_hand or step.is_sharded)
+        _check_gradients(step, (), scale, waits=waits)
+        if step.may_count and by_hand and step.averages:
             step.ranks.average_gradients(gradients.weights)
         if not last:
             step.current.recoverable = True  # the other ranks will wait in a further check
@@ -98,7 +108,8 @@ def check_gradients(step: Step, returned: Sequence[Tensor | None] = ()) -> None:
     step.current.recoverable = True
 
 
-def _check_gradients(step: Step, returned: Sequence[Tensor], scale: float) -> None:
+def _check_gradients(step: Step, returned: Sequence[Tensor], scale: float, *, waits: bool = False) -> None:
+    """If it ``waits``, the other ranks hear of the result in the next check of a loss."""
     attempt = step.current
     inspection = attempt.inspection
     parallel = step.setup.parallel
@@ -109,6 +120,12 @@ def _check_gradients(step: Step, returned: Sequence[Tensor], scale: float) -> No
             inspection.gradients(step.gradients.weights, returned, held)
             (squared,) = parallel.alone.sum_scalars(finite.squared_norms(gradients))
             attempt.gradient_norms.append(math.sqrt(squared) / scale)
+        return
+    if waits:
+        norm = step.reads.after_backward(parallel.alone, gradients, step.gradients.weights, scale, audit_found=False)
+        attempt.unshared_norm = norm
+        if not math.isfinite(norm):
+            inspection.gradients(step.gradients.weights, returned, held)
         return
     audit_found = step.auditing and not attempt.failed and step.audits.needs_replays(inspection)
     norm = step.reads.after_backward(step.ranks, gradients, step.gradients.weights, scale, audit_found=audit_found)
@@ -136,6 +153,7 @@ def _check_forward(
 ) -> None:
     attempt = step.current
     inspection = attempt.inspection
+    step.join_if_needed()
     if inspection.tracer is not None and inspection.tracer.reference is not None:
         inspection.tracer.reference.end_pass([*results, *step.snapshot.checked(metrics=True)])
     if attempt.trial is not None:
@@ -147,12 +165,16 @@ def _check_forward(
 
     judged = inspection.judges_forward and step.ranks.rank not in step.skipping
     has_news = bool(step.setup.precision.batch_cast.changes) and step.setup.options.replay
+    norm = attempt.unshared_norm
+    attempt.unshared_norm = None
     sums = step.reads.after_forward(
         step.ranks,
         losses=losses if judged else (),
         others=inspection.finite_probes(others) if judged else (),
+        norm=norm,
         training=not step.evaluating,
-        audit_found=has_news or (step.auditing and step.audits.needs_replays(inspection)),
+        # It may have failed while it was still alone.
+        audit_found=attempt.failed or has_news or (step.auditing and step.audits.needs_replays(inspection)),
     )
     if sums.raised:
         attempt.failed = True
@@ -163,10 +185,13 @@ def _check_forward(
         attempt.losses.append(sums.loss / scale)
     if sums.audit_found:  # it takes the way of a failure
         attempt.failed = True
-    if not math.isfinite(sums.loss + sums.others):
-        if judged:
+    if norm is not None:
+        attempt.gradient_norms.append(math.sqrt(sums.square / step.ranks.size))
+    if not math.isfinite(sums.loss + sums.others + sums.square):
+        if judged and not math.isfinite(sums.loss + sums.others):
             inspection.forward(results)
-        attempt.failed |= any(step.ranks.gather(not inspection.found.forward_ok))
+        found = inspection.found
+        attempt.failed |= any(step.ranks.gather(not (found.forward_ok if norm is None else found.ok)))
 
 
 class ScaledLosses:

@@ -135,11 +135,13 @@ class DivergenceWatch:
         if rollbacks is None or not rollbacks.has_point or self._update is not None or self._host.tuning:
             return
         if self._record.rule.wants_probe(rollbacks.stretch, urgent=self._record.course.diverging) and self._may_compare:
+            step.ranks = self._setup.parallel.ranks
             step.mark_gradients()
             with self._setup.parallel.replaying(backward=False, abandoned=False):
                 self._old_loss = rollbacks.old_loss(step)
 
-    def after_batch(self, step: Step, check_weights: Callable[[], None]) -> None:
+    def after_batch(self, step: Step, earlier: list[float], check_weights: Callable[[], None]) -> None:
+        """After one that the ranks took together. ``earlier`` are the losses of those that they took alone."""
         losses = step.current.losses
         history = self._record.course
         rollbacks = self._rollbacks
@@ -151,7 +153,7 @@ class DivergenceWatch:
         is_first = self._update is None
         update = self._update or _Update(step.number, step.position, self._host.checkpoints.latest)
         self._update = update
-        update.losses.append(loss)
+        update.losses += [*earlier, loss]
         update.passes = max(update.passes, len(losses))
         if self._old_loss is not None:
             self._record.rule.note_probe(step.batch_loss(losses[0]), step.batch_loss(self._old_loss))

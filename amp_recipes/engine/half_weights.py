@@ -46,7 +46,6 @@ class HalfWeights:
 
     def after_batch(self) -> None:
         """After one that has left gradients. The ranks' state is equal, so all of them find the same stall."""
-        self._precision.accumulated += 1
         if self._watches and (stall := self._stalled.after_batch(self._setup.host.optimizers)):
             name, dtype, share, others, added_bytes = stall
             message = messages.stalled(name, dtype_name(dtype), share, others=others, added_bytes=added_bytes)
@@ -61,8 +60,6 @@ class HalfWeights:
         setup = self._setup
         masters = setup.record.masters
         with_masters = self._precision.needs_masters(optimizer)
-        self._precision.most_accumulated = max(self._precision.most_accumulated, self._precision.accumulated)
-        self._precision.accumulated = 0
         setup.journal.at_summary(self._last_check)
         with self.noting_memory(), ExitStack() as stack:
             self._prepare(optimizer, with_masters=with_masters)

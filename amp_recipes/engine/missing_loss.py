@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from amp_recipes.distributed.ranks import Ranks
 from amp_recipes.engine.checks import check_loss
 from amp_recipes.engine.step import Step
-from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.torch_hooks import private_autograd
 from amp_recipes.torch_hooks.process_settings import without_compiling
 from amp_recipes.tracing.tested_values import TestedValues
@@ -39,7 +39,7 @@ class _Habit:
         return True
 
 
-_habits: WeakKeyDictionary[ModelState, _Habit] = WeakKeyDictionary()
+_habits: WeakKeyDictionary[Ranks, _Habit] = WeakKeyDictionary()  # ranks that look together must remember the same
 
 
 class MissingLoss:
@@ -78,7 +78,7 @@ class MissingLoss:
         with inspection.unobserved():
             hidden = [] if tested is None or has_trained else tested.non_finite()
         if hidden:
-            _habits.pop(step.state, None)
+            _habits.pop(step.ranks, None)
         losses = hidden or returned
         check_loss(step, losses)
         inspection.gradients((), losses)  # so that having no gradients does not count as having good ones
@@ -86,6 +86,6 @@ class MissingLoss:
             return
         if step.current.failed:
             self._went_missing = True
-        elif any(step.ranks.gather(self._computed)) and _habits.setdefault(step.state, _Habit()).look_is_due():
+        elif any(step.ranks.gather(self._computed)) and _habits.setdefault(step.ranks, _Habit()).look_is_due():
             self._went_missing = True
             step.current.failed = True  # with nothing to explain, the recovery only runs it again

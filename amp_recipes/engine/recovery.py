@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from amp_recipes.diagnosis.diagnostician import Diagnostician, guess
@@ -11,7 +11,8 @@ from amp_recipes.diagnosis.outcome import Outcome, Trial
 from amp_recipes.diagnosis.pin_search import WHOLE_MODEL
 from amp_recipes.diagnosis.replay import MemoryShort, agreed, bad_fields, replay, replay_alone
 from amp_recipes.diagnosis.verdict import Verdict
-from amp_recipes.distributed.ranks import CollectiveReached, OutOfStep
+from amp_recipes.distributed.ranks import SUM, CollectiveReached, OutOfStep
+from amp_recipes.engine.apart import Apart
 from amp_recipes.engine.divergence_watch import DivergenceWatch
 from amp_recipes.engine.explanations import audit_gave_way, replay_left, replay_repeated, whole_numbers_changed
 from amp_recipes.engine.outliers import judge_rescue
@@ -33,19 +34,31 @@ class Recovery:
     """Sees one failed step through. Every rank of the step takes the same path, since they share each outcome."""
 
     def __init__(
-        self, step: Step, *, diagnostician: Diagnostician, divergence: DivergenceWatch, remedies: Remedies
+        self,
+        step: Step,
+        *,
+        diagnosticians: Mapping[tuple[bool, int], Diagnostician],
+        divergence: DivergenceWatch,
+        remedies: Remedies,
+        apart: Apart,
     ) -> None:
         self._step = step
         self._setup = step.setup
         self._parallel = step.setup.parallel
         self._record = step.setup.record
         self._policy: Policy = step.setup.options
-        self._diagnostician = diagnostician
+        self._diagnosticians = diagnosticians
+        self._apart = apart
         self._divergence = divergence
         self._remedies = remedies
         self._retries = 0
         self._had_incident = False
         self._said_left: set[str] = set()
+
+    @property
+    def _diagnostician(self) -> Diagnostician:
+        """Ranks that take a step together must remember the same."""
+        return self._diagnosticians[self._step.evaluating, self._step.ranks.size]
 
     def recover(self, attempt: Attempt) -> None:
         step = self._step
@@ -53,13 +66,11 @@ class Recovery:
         step.recovering = True
         self._record.replaying = True
         try:
-            abandoned = step.abandoned and step.ranks is self._parallel.ranks  # alone, it has not touched the wrapper
-            with self._parallel.replaying(backward=not step.evaluating, abandoned=abandoned):
-                try:
-                    self._until_it_ends(attempt)
-                except OutOfStep as out_of_step:
-                    out_of_step.error = attempt.error or out_of_step.error  # what it would raise without the guard
-                    raise
+            if step.ranks.size < self._parallel.ranks.size:
+                with self._replaying(attempt):
+                    self._mind_the_others(attempt)
+            with self._replaying(attempt):
+                self._until_it_ends(attempt)
         except BaseException as error:  # as after Ctrl-C, when a checkpoint may follow
             put_down_to(attempt.error, error)
             with suppress(Exception):  # the device may be lost
@@ -73,6 +84,17 @@ class Recovery:
         if self._policy.replay and not self._had_incident:
             self._say_what_ran_again()
 
+    @contextmanager
+    def _replaying(self, attempt: Attempt) -> Iterator[None]:
+        step = self._step
+        alone = step.ranks is not self._parallel.ranks
+        with self._parallel.replaying(backward=not step.evaluating, abandoned=step.abandoned, alone=alone):
+            try:
+                yield
+            except OutOfStep as out_of_step:
+                out_of_step.error = attempt.error or out_of_step.error  # what it would raise without the guard
+                raise
+
     def _say_what_ran_again(self) -> None:
         """Say it once for each name, after replays that found nothing, as those of an audit may."""
         said = self._step.state.companions.said_to_repeat
@@ -84,9 +106,6 @@ class Recovery:
         step = self._step
         drawn = RandomState(*step.state.devices)
         draws_anew = step.snapshot.random.would_draw_anew()
-        among_others = step.ranks.size < self._parallel.ranks.size
-        if attempt.error is not None and among_others and not self._runs_alone(attempt):
-            raise attempt.error  # the other ranks wait in a collective of the step's own
         for round_number in itertools.count():
             failure = self._failure_of(attempt)
             if round_number == 0 and any(step.ranks.gather(draws_anew)):
@@ -94,7 +113,8 @@ class Recovery:
             if round_number == 0 and failure.forward_ok and not failure.ok and self._must_not_run_again():
                 # A sound forward pass has left its mark, as without the guard. Do what a GradScaler does.
                 self._policy = replace(self._policy, replay=False)
-            verdict = self._overflow_of_sum(failure, attempt)
+            has_new_pins = step.reads.carried.heard_news and self._apart.share()
+            verdict = Verdict(Outcome()) if has_new_pins and self._policy.replay else None  # they may be its cure
             verdict = verdict or self._verdict_on(failure, hopeless=round_number >= _MOST_ROUNDS + step.ranks.size)
             if verdict.cause is None and verdict.scale is not None and self._parallel.leave_overflow(verdict.scale):
                 verdict = Verdict(Outcome())
@@ -122,16 +142,36 @@ class Recovery:
             if not attempt.failed:
                 return
 
+    def _mind_the_others(self, attempt: Attempt) -> None:
+        """A step that began alone may have a collective after all, of which a replay would make one too many."""
+        step = self._step
+        error = attempt.error
+        has_communicated = step.is_alone and step.has_communicated
+        if has_communicated:
+            self._policy = replace(self._policy, replay=False)
+        if error is None or (not has_communicated and self._runs_alone(attempt)):
+            return
+        if not (step.is_alone and self._parallel.averages):
+            raise error  # the other ranks wait in a collective of the step's own
+        step.ranks = self._parallel.ranks  # it has raised before it could see that DDP would average
+        if not step.catch_up(error, SUM):
+            raise error
+
     def _runs_alone(self, attempt: Attempt) -> bool:
-        """Whether the evaluation that raised can run on this rank without meeting a collective."""
+        """Whether the step that raised can run on this rank without meeting a collective."""
         step = self._step
         pins = {} if attempt.inspection.found.out_of_memory else WHOLE_MODEL
         try:
             with self._parallel.refusing_collectives():
                 dirty = bool(bad_fields(step)) and replay_alone(step, Trial(trace=True)).blames_data
-                return replay_alone(step, Trial(pins, eager=True, clean_batch=dirty)).error is None
+                trial = Trial(pins, backward=step.is_alone, eager=True, clean_batch=dirty)
+                has_ended = replay_alone(step, trial).error is None
         except CollectiveReached:
             return False
+        if not step.is_alone:
+            return has_ended
+        averages = self._parallel.averages
+        return not averages and (has_ended or averages is False or not step.work.syncs_gradients)
 
     def _failure_of(self, attempt: Attempt) -> Outcome:
         """What the failed attempt showed, on any rank. The step is restored."""
@@ -139,6 +179,8 @@ class Recovery:
         if attempt.error is not None:
             # The other ranks wait in their next check.
             step.reads.after_forward(step.ranks, training=not step.evaluating, raised=True)
+        if step.abandoned and not step.evaluating:  # a rank that raised may not have come to its function's no_sync
+            step.work.syncs_gradients = all(step.ranks.gather(step.work.syncs_gradients))
         step.failure = attempt
         outcome = attempt.inspection.outcome()
         if step.shares_buffers and step.ranks.size > 1:  # DDP did so after the snapshot, and replays go round DDP
@@ -163,16 +205,6 @@ class Recovery:
             self._setup.journal.say(step.number, audit_gave_way(step.work.stage))
             return Outcome()
         return replace(outcome, suspects=tuple(s for s in outcome.suspects if s.line not in step.audits.reported))
-
-    def _overflow_of_sum(self, failure: Outcome, attempt: Attempt) -> Verdict | None:
-        """A rank that skips its batch still has the sum of earlier ones, which may overflow when it is narrowed."""
-        step = self._step
-        overflows_here = step.ranks.rank in step.skipping and bool(attempt.inspection.found.bad_gradients)
-        if not (failure.ok and step.skipping and any(step.ranks.gather(overflows_here))):
-            return None
-        if step.loss_scale is not None and (lower := step.loss_scale.lower_values()):
-            return Verdict(failure, scale=lower[0])
-        return Verdict(replace(failure, bad_gradients=("",)), ranks=tuple(step.ranks.members))
 
     def _verdict_on(self, failure: Outcome, *, hopeless: bool) -> Verdict:
         if (verdict := self._whole_numbers_kept(failure)) is not None:
@@ -236,11 +268,12 @@ class Recovery:
     def _decide(self, verdict: Verdict) -> Decision:
         step = self._step
         skips_bad_updates = step.loss_scale is not None or self._parallel.holds_gradients
+        has_diverged = verdict.cause is Cause.DIVERGENCE and not step.is_alone  # the ranks go back together
         facts = Facts(
             training=not step.evaluating,
             tuning=self._setup.host.tuning,
             has_masters=self._setup.precision.brings_autocast,
-            can_roll_back=verdict.cause is Cause.DIVERGENCE and math.isfinite(self._divergence.old_loss(step)),
+            can_roll_back=has_diverged and math.isfinite(self._divergence.old_loss(step)),
             rollbacks=self._record.rollbacks,
             is_sharded=step.is_sharded,
             fp32_share=step.pins.share(verdict.pins),

@@ -68,13 +68,13 @@ class Remedies:
         if step.work.stage == CALL:
             done = explanations.what_became_of_call(verdict, remedy, decision.facts, left=[*left, *repeated])
         advice = step.pin_advice if "" in verdict.pins else None
-        if verdict.cause is Cause.DIVERGENCE:
+        if verdict.cause is Cause.DIVERGENCE and not step.is_alone:
             done, advice = self._end_divergence(remedy, done, step.ranks)
         incident = self._write(verdict, remedy, Moment(step.number, step.position), step.work.stage, done, advice)
         if remedy is Remedy.STOP_UNRESTORED:
             self._record.ruined_by = incident
         # A step that raised has no result with which to wait for the other ranks.
-        stops_at_once = remedy.action is Action.STOPPED and error is not None
+        stops_at_once = remedy.action is Action.STOPPED and error is not None and step.evaluating
         shared = step.ranks.size == self._setup.parallel.ranks.size or stops_at_once
         self._journal.publish(incident, step.work.batch if incident.rank == step.ranks.rank else None, shared=shared)
 
@@ -89,6 +89,8 @@ class Remedies:
             done = "The run was stopped." if stops else "Nothing was changed; the run goes on."
             done, advice = self._end_divergence(remedy, done, self._setup.parallel.ranks)
         elif verdict.cause is Cause.OPTIMIZER:
+            # A rank may have found the bad weight alone already.
+            self._journal.unshared = [each for each in self._journal.unshared if each.cause is not Cause.STATE]
             if self._record.course.rise is not None:
                 verdict = replace(verdict, remark=messages.story(self._record.course, (), None))
             has_masters = self._setup.precision.masters is not None or self._setup.parallel.holds_gradients
@@ -142,12 +144,16 @@ class Remedies:
         elif remedy is Remedy.LOWER_SCALE:
             assert step.loss_scale is not None and verdict.scale is not None
             step.loss_scale.set(verdict.scale)
-            self._journal.note_scale(step.loss_scale)
+            if not step.is_alone:
+                self._journal.note_scale(step.loss_scale)
             if not decision.policy.replay:
                 for _ in step.ranks.members:
                     record.count_skip(None)
         elif remedy.action in (Action.SKIPPED, Action.ROLLED_BACK) or remedy is Remedy.STOP_OUT_OF_PATIENCE:
-            self._skip(step, verdict, everywhere=remedy in (Remedy.SKIP_EVERYWHERE, Remedy.ROLL_BACK))
+            is_futile = step.skipping.issuperset(verdict.ranks)  # what fails is the sum of earlier batches
+            self._skip(step, verdict, everywhere=is_futile or remedy in (Remedy.SKIP_EVERYWHERE, Remedy.ROLL_BACK))
+        elif remedy.action is Action.STOPPED and step.is_alone:  # it waits for the other ranks
+            step.skipping.add(step.ranks.rank)
         elif remedy is not Remedy.RETRY and not verdict.failure.ok:  # tolerated, or a stop that waits for other ranks
             step.tolerated.update(verdict.ranks)
 

@@ -18,6 +18,7 @@ from amp_recipes.diagnosis.diagnostician import Diagnostician
 from amp_recipes.distributed.fsdp import Fsdp
 from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.engine import saves
+from amp_recipes.engine.apart import Apart
 from amp_recipes.engine.divergence_watch import DivergenceWatch
 from amp_recipes.engine.explanations import window_dropped
 from amp_recipes.engine.findings import Findings
@@ -25,7 +26,7 @@ from amp_recipes.engine.half_weights import HalfWeights
 from amp_recipes.engine.reads import Readings, Reads
 from amp_recipes.engine.recovery import Recovery
 from amp_recipes.engine.remedies import Remedies
-from amp_recipes.engine.step import Step, Work
+from amp_recipes.engine.step import Attempt, Step, Work
 from amp_recipes.engine.update import Updates
 from amp_recipes.engine.weight_check import WeightCheck
 from amp_recipes.incident import NumericsError
@@ -145,6 +146,7 @@ class Session:
         self._weights = WeightCheck(setup, settle=self._remedies.resolve_between_steps)
         readings = Readings(self._host, self.journal)
         self._reads = Reads(setup, weight_check=self._weights, readings=readings, audits=self._audits)
+        self._apart = Apart(setup, carried=self._reads.carried, audits=self._audits)
         self.updates = Updates(
             setup,
             weight_check=self._weights,
@@ -152,7 +154,7 @@ class Session:
             divergence=self._divergence,
             half_weights=self._half_weights,
         )
-        # By whether a step evaluates, and by how many ranks take it: those must remember the same.
+        # By whether a step evaluates, and by how many ranks take it.
         self._diagnosticians: dict[tuple[bool, int], Diagnostician] = defaultdict(
             partial(Diagnostician, judge_audit=judge_audit)
         )
@@ -223,15 +225,7 @@ class Session:
 
     def pool_evaluation(self) -> None:
         """Give every rank the pins and the incidents that the others found alone. A collective."""
-        ranks = self.parallel.ranks
-        record = self.record
-        found = ranks.gather((self.journal.take_unshared(), record.pinned()))
-        for _, (modules, fields, without_tf32) in found:
-            if (modules, fields, without_tf32) != record.pinned():
-                self.precision.pin(modules, fields, without_tf32=without_tf32)
-        if any(ranks.gather(self.parallel.needs_rebuild)):
-            self.parallel.rebuild(list(self.state.tree.root.parameters()))
-        self.journal.publish_shared([incident for incidents, _ in found for incident in incidents])
+        self._apart.share(rebuilds=True)
 
     def check_logged(self, stage: str, values: Mapping[str, Any]) -> None:
         """Report what was logged outside the steps and is not finite. A collective."""
@@ -299,6 +293,8 @@ class Session:
 
     def _begin_training(self) -> None:
         self._has_trained = True
+        if self.parallel.wraps and not self.parallel.is_sharded:  # a checkpoint may have brought pins
+            self.pool_evaluation()
         self._weights.before_training()
         self._divergence.follow_record()
         if self.precision.scale is not None:
@@ -307,7 +303,9 @@ class Session:
     @device_asserts.keeping_first_error
     def _run(self, work: Work) -> Step:
         self._half_weights.before_step()
-        step = Step(work, self._setup, reads=self._reads, audits=self._audits)
+        alone = work.stage == "train" and self._apart.before_step(work)
+        accumulation = self.updates.accumulation
+        step = Step(work, self._setup, reads=self._reads, audits=self._audits, accumulation=accumulation, alone=alone)
         outer = self.current
         self.current = step
         try:
@@ -315,11 +313,9 @@ class Session:
                 self._divergence.probe(step)
             attempt = step.attempt()
             if attempt.failed:
-                diagnostician = self._diagnosticians[step.evaluating, step.ranks.size]
-                recovery = Recovery(
-                    step, diagnostician=diagnostician, divergence=self._divergence, remedies=self._remedies
-                )
-                recovery.recover(attempt)
+                self._recover(step, attempt)
+            if not step.evaluating:
+                self._apart.after_step(step)
         except (KeyboardInterrupt, SystemExit, NumericsError):  # a checkpoint may follow
             with suppress(Exception):  # the device may be lost
                 step.restore()
@@ -333,17 +329,30 @@ class Session:
             self.precision.batch_cast.release()
         return step
 
+    def _recover(self, step: Step, attempt: Attempt) -> None:
+        recovery = Recovery(
+            step,
+            diagnosticians=self._diagnosticians,
+            divergence=self._divergence,
+            remedies=self._remedies,
+            apart=self._apart,
+        )
+        with self._apart.recovering(step):
+            recovery.recover(attempt)
+
     def _after_training(self, step: Step) -> None:
-        self._divergence.after_batch(step, partial(self.check_weights, alone=True))
+        if not step.is_alone:  # the histories are the same on all ranks
+            losses, norms = self._reads.carried.take_batches()
+            self._divergence.after_batch(step, losses, partial(self.check_weights, alone=True))
+            norms += filter(math.isfinite, step.current.gradient_norms) if step.counted else ()
+            self.record.gradients.note(norms)
         report = self._audits.end_batch(step.pins.mapping)
         self.record.count_batch(counted=step.counted, skipping=step.skipping)
         if dropped := self.parallel.take_dropped_batches():
             self.record.skipped_batches += dropped * step.ranks.size
             self.journal.say(step.number, window_dropped(dropped))
         if step.counted:
-            self.record.gradients.note(list(filter(math.isfinite, step.current.gradient_norms)))
+            self.updates.accumulation.batches += 1
             if report is not None:
                 self.journal.audit(step.number, report)
             self._half_weights.after_batch()
-        if step.recovering and self.parallel.needs_rebuild:
-            self.parallel.rebuild(step.gradients.weights)

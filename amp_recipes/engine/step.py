@@ -16,6 +16,8 @@ from amp_recipes.diagnosis.inspection import Inspection, may_be_numerical
 from amp_recipes.diagnosis.outcome import Outcome, Trial
 from amp_recipes.diagnosis.replay import bad_fields
 from amp_recipes.distributed.ranks import GATHER, SUM, OutOfStep, RankFailed, is_from_collective
+from amp_recipes.distributed.roll_call import roll_call
+from amp_recipes.engine.accumulation import Accumulation
 from amp_recipes.engine.explanations import audit_took_long
 from amp_recipes.engine.reads import Reads
 from amp_recipes.numerics.nested import named_tensors
@@ -25,7 +27,6 @@ from amp_recipes.run.setup import Setup
 from amp_recipes.snapshot.companions import Entry
 from amp_recipes.snapshot.slots import Slot
 from amp_recipes.snapshot.snapshot import Snapshot
-from amp_recipes.torch_hooks import private_ddp
 from amp_recipes.torch_hooks.device_asserts import is_lost
 from amp_recipes.tracing.tracer import tracing
 
@@ -44,6 +45,8 @@ class Work(ABC):
         syncs_gradients: False while gradients are accumulated without averaging them over the ranks.
         loss_factor: By which the host has divided the loss, for accumulation.
         unscales_gradients: Whether the gradients are unscaled after each backward pass, not at the update.
+        may_run_alone: Whether a rank can do without the others if the wrapper averages nothing in it.
+        ends_with_check: Whether on several ranks a ``check_loss`` follows each backward pass before any update does.
     """
 
     inputs: Mapping[str, Any]
@@ -56,6 +59,13 @@ class Work(ABC):
     syncs_gradients = True
     loss_factor = 1
     unscales_gradients = False
+    may_run_alone = False
+    ends_with_check = False
+
+    @property
+    def kind_for_ranks(self) -> Hashable:
+        """A function may turn the averaging off by itself, or be called with it off."""
+        return self.kind, self.syncs_gradients
 
     @property
     def batch(self) -> Any:
@@ -92,6 +102,7 @@ class Attempt:
         recoverable: Whether an exception could still be undone, and the other ranks be told of it.
         losses: One for each backward pass: the sum over the ranks, or in a trial this rank's own.
         gradient_norms: Unscaled, one for each backward pass: that of all ranks, or in a trial this rank's own.
+        unshared_norm: That of the latest pass on this rank, if it waits for the next check of a loss.
         results: What a trial of an evaluation has returned and logged, by the names that messages use.
     """
 
@@ -102,6 +113,7 @@ class Attempt:
     recoverable: bool = True
     losses: list[float] = field(default_factory=list)
     gradient_norms: list[float] = field(default_factory=list)
+    unshared_norm: float | None = None
     results: Mapping[str, Tensor] = field(default_factory=dict)
 
 
@@ -122,12 +134,16 @@ class Step:
 
     current: Attempt
 
-    def __init__(self, work: Work, setup: Setup, *, reads: Reads, audits: Audits) -> None:
+    def __init__(
+        self, work: Work, setup: Setup, *, reads: Reads, audits: Audits, accumulation: Accumulation, alone: bool
+    ) -> None:
         parallel = setup.parallel
         self.work = work
         self.setup = setup
         self.reads = reads
         self.audits = audits
+        self.kind = work.kind_for_ranks
+        self._accumulation = accumulation
         self.state = setup.state
         self.pins = setup.precision.pins
         self.number = setup.host.step
@@ -136,14 +152,15 @@ class Step:
         self.loss_scale = None if self.evaluating else setup.precision.scale
 
         # Ranks may evaluate unequal numbers of batches, so each is on its own until a collective shows otherwise.
-        self.ranks = parallel.alone if self.evaluating and not parallel.gathers_weights else parallel.ranks
+        self.ranks = parallel.alone if alone or (self.evaluating and not parallel.gathers_weights) else parallel.ranks
         self.is_sharded = parallel.is_sharded
         self.shares_buffers = parallel.shares_buffers
-        self._collectives = private_ddp.collectives_so_far() if parallel.ranks.size > 1 else None
+        self._wrapper_talks = parallel.talks_before_forward
+        self._collectives = roll_call().collectives_outside_checks() if parallel.ranks.size > 1 else None
 
         entry = Entry(work.function, work.inputs, work.kind, work.arguments)
         self.snapshot = Snapshot(self.state, entry, training=bool(work.weights), spared=work.spared)
-        self.gradients = parallel.gradients_of(work.weights, in_fp32=setup.precision.sums_in_fp32)
+        self.gradients = parallel.gradients_of(work.weights, in_fp32=accumulation.sums_in_fp32)
         self._settings = None if self.evaluating else save_settings(setup.host)
         self._restore_whole_gradients = None if self.evaluating else parallel.keep_whole_gradients()
         self._first_scale = self._scale_for(None)
@@ -192,9 +209,25 @@ class Step:
         return self.ranks.size > 1 and not (self.evaluating or self.is_sharded) and self.work.syncs_gradients
 
     @property
+    def is_alone(self) -> bool:
+        """Whether it trains, and the other ranks take no part in its checks."""
+        return not self.evaluating and self.ranks is not self.setup.parallel.ranks
+
+    @property
+    def has_communicated(self) -> bool:
+        """Whether there has been a collective in it that was not the guard's."""
+        return self._collectives is not None and self._collectives != roll_call().collectives_outside_checks()
+
+    @property
+    def could_have_been_alone(self) -> bool:
+        """Whether it was healthy, and the wrapper had no part in any collective that it made."""
+        is_unaveraged = self.work.may_run_alone and self.ranks.size > 1 and not self.recovering
+        return is_unaveraged and self.setup.parallel.averages is False and not self._wrapper_talks
+
+    @property
     def batches_an_update(self) -> int:
         """How many the host accumulates, as it says or as was seen."""
-        return max(self.work.loss_factor, self.setup.precision.most_accumulated)
+        return max(self.work.loss_factor, self._accumulation.most)
 
     @property
     def has_converged(self) -> bool:
@@ -227,13 +260,13 @@ class Step:
         except Abandon:
             pass
         except BaseException as error:
-            self.join_if_communicated()
+            self.join_if_needed()
             if not (attempt.recoverable and self._may_recover_from(error)):
                 self.setup.parallel.leave()
                 raise
             inspection.error(error)
             inspection.release(error)
-            if not self._catch_up(error, SUM):
+            if not self.catch_up(error, SUM):
                 raise
             attempt.error = error
             attempt.failed = True
@@ -267,12 +300,14 @@ class Step:
             self.ranks.average_gradients(self.gradients.weights)
         self.setup.parallel.reduce_whole_gradients()
 
-    def join_if_communicated(self) -> None:
-        """If an evaluation took part in a collective, all ranks are in it, and must replay it together."""
-        if self._collectives is None or self.recovering:
+    def join_if_needed(self) -> None:
+        """If DDP averages after all, or an evaluation took part in a collective, all ranks are in the step."""
+        if self.recovering or self.ranks is self.setup.parallel.ranks:
             return
-        if private_ddp.collectives_so_far() != self._collectives:
+        if self.has_communicated if self.evaluating else self.setup.parallel.averages:
             self.ranks = self.setup.parallel.ranks
+            self.current.losses.clear()  # what it has read so far differs from rank to rank
+            self.current.gradient_norms.clear()
 
     def end_trial_if_another_rank_raised(self) -> None:
         if self.setup.parallel.any_trial_raised(self.ranks, here=False):
@@ -294,7 +329,7 @@ class Step:
                 self.work.run(self)
             except (Exception, SystemExit) as error:
                 with self.unobserved():
-                    if not self._catch_up(error, GATHER):
+                    if not self.catch_up(error, GATHER):
                         raise OutOfStep(error) from None
                     parallel.any_trial_raised(self.ranks, here=True)
                 raise
@@ -306,7 +341,7 @@ class Step:
                     parallel.reshard()
 
     def fail_together(self, error: Exception, *, out_of_memory: bool = False) -> NoReturn:
-        if not self._catch_up(error, GATHER):
+        if not self.catch_up(error, GATHER):
             raise OutOfStep(error) from None
         failure = RankFailed(f"{type(error).__name__}: {error}", out_of_memory)
         self.ranks.gather(failure)
@@ -353,7 +388,7 @@ class Step:
         if len(inspection.overflows()) > before:
             self.pin_advice = advice
 
-    def _catch_up(self, error: BaseException, check: str) -> bool:
+    def catch_up(self, error: BaseException, check: str) -> bool:
         """Whether all ranks are sure to make that kind of ``check`` next, though this one has raised."""
         if self.ranks.size == 1:
             return True

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch.optim import Optimizer
 
 from amp_recipes.distributed.zero import Zero
+from amp_recipes.engine.accumulation import Accumulation
 from amp_recipes.engine.divergence_watch import DivergenceWatch
 from amp_recipes.engine.explanations import below_minimum
 from amp_recipes.engine.half_weights import HalfWeights
@@ -33,11 +34,13 @@ class Updates:
         self._readings = readings
         self._divergence = divergence
         self._half_weights = half_weights
+        self.accumulation = Accumulation(setup)
 
     @contextmanager
     def applying(self, optimizer: Optimizer) -> Iterator[None]:
         """Make the update of half-precision weights in fp32, and hold the cap on the learning rate."""
         self._divergence.before_update()
+        self.accumulation.end()
         with interrupts.deferred(), ExitStack() as stack:
             stack.enter_context(self._half_weights.updating(optimizer))
             self._cap_and_measure(stack, optimizer)
@@ -46,6 +49,7 @@ class Updates:
     def begin_direct_step(self, stack: ExitStack, optimizer: Optimizer) -> None:
         """In place of :meth:`applying`, for a step that is seen only through its hooks. It lasts as ``stack`` does."""
         self._divergence.before_update()
+        self.accumulation.end()
         if not self._setup.precision.needs_masters(optimizer):
             stack.enter_context(self._half_weights.updating(optimizer))
         self._cap_and_measure(stack, optimizer)

@@ -73,7 +73,6 @@ class Loop:
         if explores := identity not in self._explored:
             self._check_first_call(function, inputs)
         with self._checking_set_up():
-            self._pool_evaluation()
             work = ProtectedCall(
                 self._in_precision(function, args, kwargs),
                 inputs,
@@ -175,14 +174,6 @@ class Loop:
         convert = self._session.precision.step_arguments
         return call
 
-    def _pool_evaluation(self) -> None:
-        """One more small collective in each step: a rank cannot know whether another has evaluated and pinned."""
-        parallel = self._session.parallel
-        if parallel.ranks.size > 1 or parallel.needs_rebuild:
-            news = bool(self._session.journal.unshared) or parallel.needs_rebuild
-            if parallel.ranks.sum_scalars([float(news)])[0]:
-                self._session.pool_evaluation()
-
     def _checking_set_up(self) -> AbstractContextManager[Any]:
         self.refuse_if_closed()
         if self._has_run and self.batches:
@@ -239,7 +230,7 @@ class Loop:
         if not work.passes and work.result is None and self._explored:
             return  # it has passed over this batch on purpose
         trains = work.passes and self.holds_any(weight for weight in self._weights.all if weight.grad is not None)
-        if step.counted and not trains and not self._session.parallel.whole_gradients():
+        if step.counted and not step.is_dropped and not trains and not self._session.parallel.whole_gradients():
             self.warn_once(
                 "The protected function gave no gradient to the Guard's model, so nothing of the training is "
                 "protected. It must call that model and hold the backward pass; for inference use guard.evaluate."

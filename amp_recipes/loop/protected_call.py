@@ -37,6 +37,9 @@ class ProtectedCall(Work):
         checked: The stamps of the gradients as they passed their last check.
     """
 
+    may_run_alone = True
+    ends_with_check = True
+
     def __init__(
         self,
         call: Callable[[], Any],
@@ -91,7 +94,7 @@ class ProtectedCall(Work):
         if not self.passes:  # it may have seen a NaN itself, and returned early
             self._missing_loss.check(step, _numbers_in(result))
         elif step.trial is None and step.ranks.size > 1:
-            checks.check_loss(step, [])  # another rank may have raised since the last backward pass
+            checks.check_loss(step, [])  # the last pass's gradients, and any exception since on another rank
         if step.trial is None:
             self.result = map_tensors(result, Tensor.detach) if step.failed else result
 
@@ -118,8 +121,7 @@ class ProtectedCall(Work):
             return gradients
         if self._wrapper is not None and step.trial is None:  # a rank may run a trial alone
             self.syncs_gradients = self._wrapper.require_backward_grad_sync
-        with checks.backward_pass(step, *call.roots):
-            self._check_losses(step, call.roots)  # only now, so that the gradients are copied while the device is busy
+        with checks.backward_pass(step, *call.roots, check=partial(self._check_losses, step, call.roots)):
             call.run()
         if step.loss_scale is not None:  # only an enabled scaler has a read to save
             self.checked = private_tensors.stamps(step.gradients.present())

@@ -32,7 +32,6 @@ from amp_recipes.tracing.origin import Site
 from amp_recipes.tracing.suspect import Sources
 
 T = TypeVar("T")
-_SHORT_SUM = 32  # batches; a sum of so many in bf16 is off by under 1% as a rule, and it stalls at 256
 _SMALL_WEIGHT = 2**12  # elements; the roundings of a larger one average out
 
 
@@ -48,8 +47,6 @@ class Precision:
         masters: None unless they are asked for and the model has half-precision weights.
         brings_autocast: Whether the half-precision weights run under autocast even without a pin.
         dtypes: The half-precision dtypes in which the model computes.
-        accumulated: The batches that have left gradients since the last update.
-        most_accumulated: The most that any update has had.
     """
 
     def __init__(
@@ -65,8 +62,6 @@ class Precision:
         self._options = options
         self._record = record
         self.scale = scale
-        self.accumulated = 0
-        self.most_accumulated = 1
         self.half_weight_dtypes = half_weight_dtypes(tree)
         chosen = {kinds.layer_kind(type(module)).computes_in(module) for module in tree.modules.values()}
         self.dtypes = self.half_weight_dtypes | (set(HALF_DTYPES) & {dtype, *chosen, *gathered_dtypes(tree).values()})
@@ -115,12 +110,6 @@ class Precision:
     def meets_fp32(self) -> bool:
         """Whether fp32 values meet the half-precision weights in this step, even without a pin."""
         return self.brings_autocast or self.batch_cast.is_wide
-
-    @property
-    def sums_in_fp32(self) -> bool:
-        """Whether half-precision gradients are accumulated in fp32, which takes more than their size again."""
-        is_short = self._record.masters.lean and self.scale is None and self.accumulated < _SHORT_SUM
-        return self.masters is not None and not is_short
 
     def needs_masters(self, optimizer: Optimizer) -> bool:
         """Whether masters stand in for its weights. A loss scale needs them, since it is taken off in fp32."""

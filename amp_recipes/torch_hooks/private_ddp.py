@@ -20,6 +20,11 @@ def communicate_as_before_forward(ddp: DistributedDataParallel, *, buckets: bool
         ddp._sync_buffers()
 
 
+def will_rebuild_buckets(ddp: DistributedDataParallel) -> bool:
+    """Whether the ranks are yet to agree on the buckets, as they do in the forward pass after their first average."""
+    return not (ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph))
+
+
 def steps_an_optimizer(hook: Any) -> bool:
     """Whether ``hook`` is the one by which DDP updates the weights during the backward pass."""
     return getattr(hook, "__module__", "").endswith(".optimizer_overlap_hooks")
@@ -38,7 +43,7 @@ def detach_reducer(ddp: DistributedDataParallel) -> None:
 def renew_reducer(ddp: DistributedDataParallel) -> DistributedDataParallel:
     """Give ``ddp`` a new reducer for its weights as they are now, as unpickling it does. Its hooks are dropped."""
     fresh = {"_comm_hooks": [], "_static_graph_delay_allreduce_enqueued": False, "require_forward_param_sync": True}
-    ddp.__setstate__(ddp.__getstate__() | fresh)
+    ddp.__setstate__(ddp.__getstate__() | fresh | {"_has_rebuilt_buckets": False})
     return ddp
 
 

@@ -93,7 +93,17 @@ def _row(fault: Fault) -> str:
 
 def _without_guard(job: Job, results: list[Result]) -> Job:
     """Any loss scale at which the gradients fit is right, so where the guard had to choose one, follow it."""
-    return replace(job, guarded=False, scales=() if job.setup.loss_scale == SAFE_SCALE else tuple(results[0].scales))
+    scales = tuple(
+        tuple(result.scales_used.get(batch, scale) for batch, scale in enumerate(result.scales)) for result in results
+    )
+    return replace(job, guarded=False, scales=() if job.setup.loss_scale == SAFE_SCALE else scales)
+
+
+def _next_shared(batch: int, results: list[Result]) -> int:
+    """The first batch from ``batch`` on that the ranks took together, and so the one at which they share news."""
+    while any(result.shared.get(batch) is False for result in results):
+        batch += 1
+    return batch
 
 
 def _overflows_beside(job: Job, healthy: list[Result]) -> bool:
@@ -114,10 +124,14 @@ def _reference_for(job: Job, results: list[Result]) -> Job:
     """The run that the contract promises. The guard's word counts only where the contract allows two outcomes."""
     fault, unguarded = job.fault, replace(_without_guard(job, results), strikes=False)
     assert fault is not None
+    first = fault.batches[0]
+    shared = _next_shared(first, results)
     if _is_pinned(fault):
-        return replace(unguarded, pin_from=fault.batches[0], strikes=fault.cause == "precision")
+        later = first if shared == first else shared + 1
+        return replace(unguarded, pin_from=first, others_pin_from=later, strikes=fault.cause == "precision")
     if fault.cause in ("state", "optimizer"):
-        return replace(unguarded, end_before=fault.batches[0], strikes=fault.cause == "state")
+        waiting = tuple(range(first, shared)) if fault.cause == "state" else ()  # the rank waits for the others
+        return replace(unguarded, end_before=first + len(waiting), dropped=waiting, strikes=fault.cause == "state")
     if not may_be_skipped(job):
         return replace(unguarded, fault=None)
     # A step whose loss alone is corrupt may be applied. Its gradients must then be those of the run without the fault.
@@ -125,11 +139,12 @@ def _reference_for(job: Job, results: list[Result]) -> Job:
     return replace(unguarded, dropped=tuple(b for b in fault.batches if b not in applied), unlogged=applied)
 
 
-def _same_but_for_rounding(reference: Job, fault: Fault) -> Iterator[Job]:
+def _same_but_for_rounding(reference: Job, fault: Fault, results: list[Result]) -> Iterator[Job]:
     """Where a diagnosis has changed a weight's dtype, the ranks average their gradients at once, for a new DDP."""
     yield reference
     if reference.setup.half_weights and reference.setup.ranks > 1:
-        for averaged in dict.fromkeys([fault.batches[:1], fault.batches[-1:], fault.batches]):
+        batches = tuple(_next_shared(batch, results) for batch in fault.batches)
+        for averaged in dict.fromkeys([batches[:1], batches[-1:], batches]):
             yield replace(reference, averaged=averaged)
 
 
@@ -227,7 +242,7 @@ class Campaign:
         if job.setup.zero:
             judgement.findings = _non_finite(fault, results) | _check_incidents(job.setup, fault, results)
             return
-        for reference in _same_but_for_rounding(_reference_for(job, results), fault):
+        for reference in _same_but_for_rounding(_reference_for(job, results), fault, results):
             if not (found := differences(results, self._train(reference))):
                 break
         judgement.findings = found | _check_incidents(job.setup, fault, results) | _check_scale(job.setup, results)

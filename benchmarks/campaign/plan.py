@@ -93,14 +93,15 @@ class Fault:
 
 @dataclass(frozen=True)
 class Job:
-    """One call of ``Trainer.fit``. The last six fields do by hand, in a reference, what the guard should do.
+    """One call of ``Trainer.fit``. The last seven fields do by hand, in a reference, what the guard should do.
 
     Attributes:
         pin_from: The batch from which the fault's module is in fp32.
+        others_pin_from: Likewise on the other ranks, which may hear of the pin later.
         dropped: The batches that the fault's rank leaves out; under FSDP2, every rank.
         unlogged: Those of which it does not log the loss.
         end_before: The batch before which the run ends.
-        scales: The loss scale of each batch.
+        scales: By rank, the loss scale of each batch.
         averaged: The batches after which the ranks average their gradients, whether or not an update follows.
     """
 
@@ -109,8 +110,9 @@ class Job:
     guarded: bool = False
     strikes: bool = False
     pin_from: int | None = None
+    others_pin_from: int | None = None
     dropped: tuple[int, ...] = ()
     unlogged: tuple[int, ...] = ()
     end_before: int | None = None
-    scales: tuple[float, ...] = ()
+    scales: tuple[tuple[float, ...], ...] = ()
     averaged: tuple[int, ...] = ()

@@ -34,6 +34,7 @@ class ReferenceTask(Task):
                 module.__class__ = _Fp32LayerNorm
         norms = [module for module in self.modules() if isinstance(module, nn.LayerNorm | nn.BatchNorm2d)]
         self._held_in_fp32: set[Tensor] = {weight for norm in norms for weight in norm.parameters()}
+        self._averaged_in_fp32: set[Tensor] = set()
         self._averages_in_half = self._averages_again = False
         for weight in self.parameters():
             weight.register_post_accumulate_grad_hook(partial(self._round_gradient, ranks=job.setup.ranks))
@@ -44,12 +45,16 @@ class ReferenceTask(Task):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
-        if self._job.fault is not None and batch_idx == self._job.pin_from:
-            keep_in_fp32(self, {self._job.fault.module: "own"})
-            pinned = self.get_submodule(self._job.fault.module)
-            self._held_in_fp32.update(pinned.parameters(recurse=isinstance(pinned, nn.MultiheadAttention)))
-        if batch_idx < len(self._job.scales):
-            self._set_scale(self._job.scales[batch_idx])
+        fault = self._job.fault
+        finds_it = fault is not None and self.global_rank == fault.rank
+        pin_from = self._job.pin_from if finds_it else self._job.others_pin_from
+        if fault is not None and batch_idx == pin_from:
+            keep_in_fp32(self, {fault.module: "own"})
+            self._held_in_fp32.update(self._pinned_weights(fault.module))
+        if fault is not None and batch_idx + 1 == pin_from != self._job.pin_from:
+            self._averaged_in_fp32 = self._pinned_weights(fault.module)  # the other rank has pinned them already
+        if self._job.scales and batch_idx < len(scales := self._job.scales[self.global_rank]):
+            self._set_scale(scales[batch_idx])
         setup = self._job.setup
         ends_window = batch_idx == setup.window_of(batch_idx)[-1]
         self._averages_in_half = setup.half_weights and setup.ranks > 1 and ends_window
@@ -60,6 +65,7 @@ class ReferenceTask(Task):
             self._round_gradient(weight)
 
     def on_after_backward(self) -> None:
+        self._held_in_fp32 |= self._averaged_in_fp32
         for weight in self.parameters():
             self._round_gradient(weight)
             if self._averages_again and weight.grad is not None:
@@ -94,7 +100,12 @@ class ReferenceTask(Task):
         if not self._is_struck(batch_idx, self._job.unlogged):
             super().log_loss(loss, batch_idx)
 
+    def _pinned_weights(self, path: str) -> set[Tensor]:
+        pinned = self.get_submodule(path)
+        return set(pinned.parameters(recurse=isinstance(pinned, nn.MultiheadAttention)))
+
     def _round_gradient(self, weight: Tensor, ranks: int = 1) -> None:
+        ranks = 1 if weight in self._averaged_in_fp32 else ranks
         if self._averages_in_half and weight.grad is not None and weight not in self._held_in_fp32:
             weight.grad.copy_((weight.grad.to(PRECISIONS[self._job.setup.precision]) / ranks).float() * ranks)
 

@@ -32,6 +32,8 @@ class Result:
     Attributes:
         state: That at the end of the run, or for a fault of the optimizer that in the last checkpoint.
         scales: With a guard, the loss scale after each batch.
+        scales_used: The one at which this rank ran each batch, which is lower if it cured that batch alone.
+        shared: By batch, whether this rank took it with the others.
         shows_in: Without a guard, by batch: the pass after which a loss, a statistic or a gradient was not finite.
     """
 
@@ -41,6 +43,8 @@ class Result:
     struck: set[int] = field(default_factory=set)
     stopped: bool = False
     scales: list[float] = field(default_factory=list)
+    scales_used: dict[int, float] = field(default_factory=dict)
+    shared: dict[int, bool] = field(default_factory=dict)
     shows_in: dict[int, str] = field(default_factory=dict)
 
 
@@ -107,6 +111,12 @@ class _Recorder(Callback):
         if may_be_skipped(job) and batch_idx - 1 in fault.batches:
             # Whether a skipped batch uses up random numbers is not part of the contract.
             torch.manual_seed(job.setup.seed + trainer.global_rank + batch_idx)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        if self._guard is not None:
+            step = self._guard._attachment.session.current  # type: ignore[union-attr]
+            self._result.scales_used[step.position.batch_index] = step.scale
+            self._result.shared[step.position.batch_index] = not step.is_alone
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._guard is not None and self._guard.status.loss_scale is not None:

@@ -245,12 +245,27 @@ def collectives_by_batch(rank, *args, **kwargs):
     return counter.counts
 
 
-@pytest.mark.parametrize("setup", ["plain", "accumulation", "sync-dist", "manual"])
-def test_a_healthy_micro_batch_costs_two_extra_collectives(pair, setup):
-    guarded, unguarded = (pair.run(collectives_by_batch, guard, **SETUPS[setup])[0] for guard in (AmpGuard, None))
-    expected = 5 if setup == "manual" else 2  # two for each backward pass, and one at the end
-    first = expected + 1  # the weights are checked before it
-    assert [ours - theirs for ours, theirs in zip(guarded, unguarded, strict=True)] == [first] + [expected] * 5
+@pytest.mark.parametrize(
+    ("setup", "accumulate", "extra"),
+    [("plain", 1, [2, 2, 2]), ("plain", 3, [0, 0, 2]), ("sync-dist", 3, [2, 2, 2]), ("manual", 1, [5, 5, 5])],
+)
+def test_a_healthy_micro_batch_adds_two_collectives_and_none_if_it_has_no_others(pair, setup, accumulate, extra):
+    """The manual step has two backward passes, and is checked at its end too."""
+    options = {**SETUPS[setup], "accumulate_grad_batches": accumulate, "count": 9}
+    guarded, unguarded = (pair.run(collectives_by_batch, guard, **options)[0] for guard in (AmpGuard, None))
+    assert [ours - theirs for ours, theirs in zip(guarded, unguarded, strict=True)][-3:] == extra
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+def test_what_ranks_cure_alone_reaches_both_before_the_update(pair, precision):
+    faults = {0: dict.fromkeys([6, 9, 10, 11], "nan"), 1: {7: "raises"} | dict.fromkeys([9, 10, 11], "nan")}
+    options = {"accumulate_grad_batches": 3, "count": 12}
+    guard = partial(AmpGuard, init_scale=1024.0)
+    guarded = agreed(pair.run(train, guard, faults, precision=precision, **options))
+    assert guarded.story[:2] == [(0, 2, "data", "skipped"), (1, 2, "precision", "pinned")]
+    assert (guarded.status.skipped_batches, guarded.status.fp32_modules) == (7, PIN)
+    fp32 = pair.run(train, None, {0: {6: "muted"}, 1: {7: "raises"}}, precision="32-true", **options | {"count": 9})[0]
+    torch.testing.assert_close(guarded.state, fp32.state, rtol=0, atol=1e-3, check_dtype=False)
 
 
 class Compress(L.Callback):

@@ -137,8 +137,10 @@ class Script(ExitStack):
                 self.scaler.step(self.optimizer)
                 self.scaler.update()
                 self.optimizer.zero_grad()
-            guarded = self.guard and (self.guard.fp32_modules, self.guard.skipped, list(self.guard.incidents))
-            self.seen.append(([w.detach().clone() for w in self.module.parameters()], self.scaler.get_scale(), guarded))
+            # Until the batch that averages, a rank may have pins of its own, which widen half weights.
+            guarded = self.guard and (last and self.guard.fp32_modules, self.guard.skipped, list(self.guard.incidents))
+            weights = [weight.detach().clone() for weight in self.module.parameters() if last or not self.half]
+            self.seen.append((weights, self.scaler.get_scale(), guarded))
 
     def evaluate(self, batches, model=None):
         self.model.eval()
@@ -161,9 +163,9 @@ def train(rank, guard, faults=None, *, count=6, pin_at=None, script=Script, **se
 def agreed(results):
     """Rank zero's result, once it is sure that each batch left the ranks equal weights, scale, pins and incidents."""
     first, second = results
-    for (weights, *rest), (others, *other_rest) in zip(first.after_each_batch, second.after_each_batch, strict=True):
+    for (weights, scale, found), (others, *other) in zip(first.after_each_batch, second.after_each_batch, strict=True):
         assert_same(weights, others)
-        assert rest == other_rest
+        assert [scale, found] == other
     assert (first.incidents, first.status, first.updates) == (second.incidents, second.status, second.updates)
     return first
 
@@ -367,7 +369,8 @@ def test_a_pin_that_one_rank_finds_in_evaluation_reaches_both(pair, name, half, 
     guarded = agreed(pair.run(evaluate_between, counts, finder, through_wrapper=through_wrapper, half=half, **setup))
     assert (guarded.story, guarded.status.fp32_modules) == ([(finder, "precision", "pinned")], PIN)
     unguarded = pair.run(train, None, pin_at=2, dtype=torch.float32 if half else torch.float16, **setup)[0]
-    torch.testing.assert_close(guarded.state, unguarded.state, rtol=0, atol=1e-3 if half else 2e-5, check_dtype=False)
+    # The other rank has the pin from the second batch on.
+    torch.testing.assert_close(guarded.state, unguarded.state, rtol=0, atol=1e-3 if half else 1e-4, check_dtype=False)
 
 
 @pytest.fixture
@@ -487,18 +490,95 @@ def test_the_ranks_train_on_together_after_the_guard_is_closed(pair, half, fault
 def collectives_by_batch(rank, guard, **setup):
     with Script(guard, **setup) as script:
         counts = []
-        for index in range(4):
+        for index in range(9):
             before = collectives_so_far()
             script.train(steps=[index])
             counts.append(collectives_so_far() - before)
         return counts
 
 
-@pytest.mark.parametrize(("setup", "extra"), [("plain", 4), ("no-sync-outside", 4), ("two-passes", 6)])
-def test_a_healthy_batch_costs_two_extra_collectives_and_two_for_each_backward_pass(pair, setup, extra):
-    guarded, unguarded = (pair.run(collectives_by_batch, guard, **SETUPS[setup])[0] for guard in ({}, None))
-    first = extra + 1  # the weights are checked before it
-    assert [ours - theirs for ours, theirs in zip(guarded, unguarded, strict=True)] == [first] + [extra] * 3
+@pytest.mark.parametrize(
+    ("setup", "extra"),
+    [
+        ({}, [2, 2, 2]),
+        *(({"window": 3, "no_sync": where}, [0, 0, 2]) for where in ("outside", "inside", "forward")),
+        (EVERY["unused"], [0, 0, 2]),
+        (BATCH_NORM | {"window": 3, "no_sync": "outside"}, [2, 0, 2]),  # DDP shares the buffers in the first
+        (EVERY["collective"] | {"window": 3, "no_sync": "outside"}, [2, 2, 2]),
+        (EVERY["two-passes"], [3, 3, 3]),
+    ],
+)
+def test_a_healthy_batch_adds_two_collectives_and_none_if_it_has_no_others(pair, setup, extra):
+    guarded, unguarded = (pair.run(collectives_by_batch, guard, **setup)[0] for guard in ({}, None))
+    assert [ours - theirs for ours, theirs in zip(guarded, unguarded, strict=True)][-3:] == extra
+
+
+ALONE = {name: EVERY[name] | {"window": 3} for name in ("no-sync-outside", "no-sync-inside", "unused", "bucket-view")}
+each_alone = pytest.mark.parametrize("setup", ALONE.values(), ids=ALONE)
+
+
+@each_alone
+@pytest.mark.parametrize("half", [False, True], ids=["mixed", "half"])
+def test_what_ranks_cure_alone_reaches_both_before_the_update(pair, setup, half):
+    faults = {0: {6: "glitch", 7: "nan"}, 1: {7: "raises" if half else "overflow"}}
+    guarded = agreed(pair.run(train, {}, faults, count=12, half=half, **setup))
+    assert guarded.story == [(0, "transient", "retried"), (0, "data", "skipped"), (1, "precision", "pinned")]
+    assert (guarded.status.skipped_batches, guarded.status.retried_steps, guarded.status.fp32_modules) == (1, 2, PIN)
+    assert [len(incidents) for _, _, (_, _, incidents) in guarded.after_each_batch[6:9]] == [0, 0, 3]
+    fp32 = pair.run(train, None, {0: {7: "muted"}, 1: faults[1]}, count=12, dtype=torch.float32, **setup)[0]
+    torch.testing.assert_close(guarded.state, fp32.state, rtol=0, atol=1e-3, check_dtype=False)
+
+
+def train_at_the_limit(rank, guard, **setup):
+    """From batch 6 on, the scale fits only some batches."""
+    with Script(guard, **setup) as script:
+        script.train(steps=range(6))
+        if guard is not None:
+            script.scaler.update(2.0**24)
+        script.train(steps=range(6, 12))
+        return script.result()
+
+
+@pytest.mark.parametrize("half", [False, True], ids=["mixed", "half"])
+def test_a_scale_that_ranks_lower_alone_is_lowered_on_both_and_loses_no_batch(pair, half):
+    setup = ALONE["no-sync-outside"]
+    guarded = agreed(pair.run(train_at_the_limit, {}, half=half, **setup))
+    assert guarded.status.loss_scale < 2**24 and (guarded.status.skipped_batches, guarded.updates) == (0, 4)
+    fp32 = pair.run(train_at_the_limit, None, dtype=torch.float32, **setup)[0]
+    torch.testing.assert_close(guarded.state, fp32.state, rtol=0, atol=1e-3, check_dtype=False)
+
+
+@each_alone
+def test_a_stop_that_one_rank_comes_to_alone_raises_on_both(pair, setup):
+    results = pair.run(raised_by, train, {"stop_on_incident": True}, {1: {6: "nan", 7: "nan"}}, count=9, **setup)
+    assert [(kind, incident.rank, incident.batch_index) for kind, _, incident in results] == [(NumericsError, 1, 6)] * 2
+
+
+@each_alone
+def test_a_window_that_every_rank_has_skipped_by_itself_makes_no_update(pair, setup):
+    faults = dict.fromkeys([0, 1], dict.fromkeys([6, 7, 8], "nan"))
+    guarded = agreed(pair.run(train, {}, faults, count=12, **setup))
+    assert (guarded.updates, guarded.status.skipped_batches) == (3, 6)
+
+
+@pytest.mark.parametrize("at", [7, 8], ids=["unaveraged", "averaged"])
+def test_a_rank_that_raises_before_its_function_has_chosen_no_sync_finds_the_others(pair, at):
+    guarded = agreed(pair.run(train, {}, {1: {at: "nan"}}, count=12, script=SamplesFirst, **ALONE["no-sync-inside"]))
+    assert (guarded.story, guarded.updates) == ([(1, "data", "skipped")], 4)
+
+
+class ReducesOnce(Script):
+    def forward_backward(self, batch, last):
+        loss = super().forward_backward(batch, last)
+        if batch["index"] == 7:
+            dist.all_reduce(torch.ones(3))
+        return loss
+
+
+def test_a_batch_that_fails_alone_is_not_replayed_if_it_has_a_collective_after_all(pair):
+    faults = {1: {7: "overflow", 10: "overflow"}}
+    guarded = agreed(pair.run(train, {}, faults, count=12, script=ReducesOnce, **ALONE["no-sync-outside"]))
+    assert [(i.batch_index, i.action) for i in guarded.incidents] == [(7, "skipped"), (10, "pinned")]
 
 
 def guard_the_module_alone(rank):

@@ -95,8 +95,9 @@ class AfterEachBatch(L.Callback):
         self.guard, self.seen = guard, []
 
     def on_train_batch_end(self, trainer, pl_module, *_):
-        weights = [weight.detach().clone() for weight in pl_module.parameters()]
-        self.seen.append((weights, self.guard and (self.guard.fp32_modules, self.guard.status.loss_scale)))
+        averaged = not trainer.fit_loop._should_accumulate()  # until then a rank may have pins of its own
+        weights = [weight.detach().clone() for weight in pl_module.parameters() if averaged]
+        self.seen.append((weights, self.guard and (averaged and self.guard.fp32_modules, self.guard.status.loss_scale)))
 
 
 @dataclass

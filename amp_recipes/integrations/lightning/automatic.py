@@ -26,6 +26,8 @@ class AutomaticWork(TrainingWork):
         result: What Lightning's closure would have returned.
     """
 
+    may_run_alone = True
+
     def __init__(self, trainer: Trainer, logs: HeldLogs, closure: ClosureParts, *, has_backward_hook: bool) -> None:
         super().__init__(trainer, logs, closure.arguments)
         self._closure = closure

@@ -18,6 +18,7 @@ from amp_recipes.integrations.lightning.host import TrainerHost
 from amp_recipes.integrations.lightning.manual import ManualWork
 from amp_recipes.integrations.lightning.optimizer import OptimizerSteps, Route
 from amp_recipes.integrations.lightning.work import EvaluationWork, TrainingWork
+from amp_recipes.numerics import finite
 from amp_recipes.snapshot.gradients import Gradients, multiply_gradients, parameters_of
 from amp_recipes.torch_hooks.device_asserts import keeping_first_error
 
@@ -53,7 +54,10 @@ class Stepping:
         trainer = self._trainer
         work = AutomaticWork(trainer, self.logs, closure, has_backward_hook=self._optimizers.has_backward_hook)
         step = self._train(work)
-        self._optimizers.counted = step.counted or (self._optimizers.counted and closure.zero_grad is None)
+        earlier_counted = self._optimizers.counted and closure.zero_grad is None
+        if earlier_counted and step.averages and not step.counted:  # each rank may have skipped those by itself
+            earlier_counted = any(map(finite.peak, step.gradients.present()))
+        self._optimizers.counted = step.counted or earlier_counted
         return work.result
 
     def manual_step(self, original: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
@@ -84,7 +88,8 @@ class Stepping:
         # A manual backward pass in some other hook is not guarded, but its gradients must be unscaled like the rest.
         precision = self._session.precision
         scale = precision.scale.value if precision.scale and precision.scale.scaler and not self._automatic else 1.0
-        gradients = Gradients(parameters_of(self._trainer.optimizers), in_fp32=precision.sums_in_fp32)
+        in_fp32 = self._session.updates.accumulation.sums_in_fp32
+        gradients = Gradients(parameters_of(self._trainer.optimizers), in_fp32=in_fp32)
         gradients.before_backward(factor=scale, reduced=self._trainer.world_size > 1)
         original(loss, *args, **kwargs)
         gradients.after_backward(widen=True)
@@ -108,7 +113,7 @@ class Stepping:
             self.logs.drop()
             raise
         if step.recovering:
-            if not step.counted:
+            if not step.counted or (step.is_alone and step.is_dropped):
                 private.forget_step_values(self._trainer)
             self.logs.screen_batch_end()
         return step
