@@ -92,6 +92,7 @@ class History:
         continues: Whether its guard had trained, or had incidents, before; as in a resumed run.
         ended: False from its first record to its end, and so after a kill.
         error: The class of the exception that ended it.
+        incidents: How many it had, which tells a healthy run from one whose incident log is lost.
         setup: Versions, the device and the models, by their titles.
         pins: By the name of the model.
         companion_pins: By paths that begin with a companion's name.
@@ -106,6 +107,7 @@ class History:
     continues: bool = False
     ended: bool = True
     error: str | None = None
+    incidents: int = 0
     setup: dict[str, str] = field(default_factory=dict)
     dtypes: list[str] = field(default_factory=list)
     batches: int = 0

@@ -5,8 +5,9 @@ import re
 _WORD = r"[^\s/\\\"<>|]"
 # A folder's name may hold spaces, but the end of a sentence ends a path.
 _FOLDER = rf"{_WORD}+(?:(?<![.,;:]) {_WORD}+)*[/\\]+"
+_SHARE = r"(?<![\w\\])\\\\(?=\\*[\w.$?-]+\\)"
 # A URL, a drive, a home, a share, or a slash that follows no name and no shortening, such as transformers/.../
-_ROOT = r"\b[a-zA-Z][\w+]*://+|\b[a-zA-Z]:[/\\]+|(?<![\w<])~\w*/|(?<![\w\\])\\\\|(?<![\w<>/)\]…])(?<!/\.\.\.)/+"
+_ROOT = rf"\b[a-zA-Z][\w+]*://+|\b[a-zA-Z]:[/\\]+|(?<![\w<])~\w*/|{_SHARE}|(?<![\w<>/)\]…])(?<!/\.\.\.)/+"
 _PATH = re.compile(rf"(?P<root>{_ROOT})(?P<folders>(?:{_FOLDER})*)(?P<name>{_WORD}+)")
 _HOMES = re.compile(r"(?:^|[/\\])(?:home|users)[/\\]+$", re.IGNORECASE)
 # An exception may quote anything, so its text goes, up to the guard's own last sentence or the end of the line.

@@ -148,6 +148,7 @@ class Reporter:
             self.status(incident.step, status)
             self._to_outputs(lambda output: output.flush())
             self._only_incidents = False
+            self.history.incidents += 1
             self._note_news(urgent=incident.action in (Action.PINNED, Action.STOPPED, Action.ROLLED_BACK))
         if note := self._batch_notes.pop(incident, None):
             self._say(note)

@@ -22,6 +22,7 @@ KEPT = [
     "addmm at transformers/.../modeling_t5.py:12 and at peft/layer.py:3",
     "its mean loss is 0 / 0, in batch['a/b'] of <script>x</script>",
     "…/last.ckpt",
+    r'keep_in_fp32(model, ["$\\alpha$"])',
 ]
 
 

@@ -30,5 +30,7 @@ def main(arguments: Sequence[str]) -> None:
         filesystem.pipe_file(location, render(runs, problems).encode())
     except (OSError, ValueError, ImportError) as error:  # the last for a URL whose store needs a package
         parser.exit(1, f"amp-recipes report: {as_text(str(error))}\n")
-    lines = [*problems, verdict_on(runs[-1]).headline, runs[-1].simulated, f"The report is {path}"]
+    latest = runs[-1]
+    which = f"The latest of {len(runs)} runs, in {latest.folder or folder}:" if len(runs) > 1 else ""
+    lines = [*problems, which, verdict_on(latest).headline, latest.simulated, f"The report is {path}"]
     print("\n".join(as_text(line) for line in lines if line))

@@ -41,6 +41,11 @@ class Run:
         """When its last part began, or its last incident happened; empty if that is not known."""
         return max([*(part.started for part in self.parts), *(each.time or "" for each in self.incidents)], default="")
 
+    @property
+    def lost_incidents(self) -> int:
+        """How many of those that its parts counted are in no log that could be read."""
+        return max(0, sum(part.incidents for part in self.parts) - len(self.incidents))
+
 
 def read_folder(folder: str) -> tuple[list[Run], list[str]]:
     """Return the runs, the latest last, and a sentence for each file that could not be read whole.

@@ -8,6 +8,7 @@ from typing import Literal
 from amp_recipes.incident import Action, Cause, Incident
 from amp_recipes.reporting.console import LOW_HEADROOM
 from amp_recipes.reporting.history import MODEL, History, full_name
+from amp_recipes.reporting.incident_log import FILE_NAME
 from amp_recipes.reporting.messages.phrases import counted, path_in_words, percent, pins_as_code
 from amp_recipes.reporting.page.folder import Run
 from amp_recipes.reporting.summary import Skips
@@ -50,11 +51,14 @@ class Verdict:
 
 
 def verdict_on(run: Run) -> Verdict:
+    if run.lost_incidents and not run.incidents:
+        reason = f"The run had {counted(run.lost_incidents, 'incident')}, but its log is missing or damaged."
+        to_do = f"Put the run's {FILE_NAME} into this folder, or read the messages in the run's own output."
+        return Verdict("bad", "Unknown: the incidents cannot be read", reason, to_do)
     incident = _leading(run)
     error = next((part.error for part in run.parts[-1:] if part.error not in _INTERRUPTS), None)
     if error is not None and (incident is None or incident.action is not Action.STOPPED):
-        reason = "The guard passed it on, as it does with an error that has nothing to do with precision."
-        return Verdict("bad", f"The run ended with {error}", reason, "Read its traceback, in the run's own output.")
+        return _after_error(run, error)
     if incident is None:
         return _without_incidents(run)
     tone, opening = _OPENINGS[incident.action]
@@ -71,7 +75,10 @@ def verdict_on(run: Run) -> Verdict:
 def tally(run: Run) -> str:
     counts = Counter(incident.action for incident in run.incidents)
     kinds = ", ".join(f"{counts[action]:,} {words}" for action, words in DONE.items() if counts[action])
-    return f"{counted(len(run.incidents), 'incident')}: {kinds}." if kinds else ""
+    if not kinds:
+        return ""
+    lost = f" The log lacks {run.lost_incidents:,} more." if run.lost_incidents else ""
+    return f"{counted(len(run.incidents), 'incident')}: {kinds}.{lost}"
 
 
 def skips_of(run: Run) -> Skips:
@@ -147,6 +154,15 @@ def _as_code(pins: dict[str, dict[str, str]]) -> str:
     return "\n".join(f"amp_recipes.keep_in_fp32({name}, {pins_as_code(own)})" for name, own in pins.items())
 
 
+def _after_error(run: Run, error: str) -> Verdict:
+    """An incident may be its cause, as when the program asserts that its loss is finite."""
+    reason = "The guard had recorded no incident."
+    if run.incidents:
+        last = run.incidents[-1].message.partition("\n")[0]
+        reason = f'The last incident before it was "{last}".'
+    return Verdict("bad", f"The run ended with {error}", reason, "Read its traceback, in the run's own output.")
+
+
 def _without_incidents(run: Run) -> Verdict:
     if skips_of(run).are_many:
         to_do = "Leave replay on, so that such a batch runs again at a lower scale; or train in bf16."
@@ -169,6 +185,8 @@ def _without_incidents(run: Run) -> Verdict:
         to_do = "Keep the guard on, which pins it if it overflows. To run without the guard, give it to keep_in_fp32."
         return Verdict("warning", f"No incident, but {path_in_words(module)} is near overflow", reason, to_do)
     reason = "The guard found no NaN, no inf and no divergence."
+    if any(part.launch for part in run.parts):
+        reason = "The guard found no NaN and no inf. The launcher notices a diverging loss only in a Trainer."
     if pins := pins_of(run):
         return Verdict("good", "Healthy, with its pins", reason, *_keeping(pins))
     return Verdict("good", "Healthy: no incident", reason, "Nothing.")

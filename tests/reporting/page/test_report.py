@@ -14,10 +14,10 @@ from amp_recipes import AmpGuard, NumericsError
 from amp_recipes.incident import Action, AuditReport, Cause, Status
 from amp_recipes.recipes.run import run as run_recipe
 from amp_recipes.recipes.settings import Settings
-from amp_recipes.reporting.history import timestamp
+from amp_recipes.reporting.history import History, timestamp
 from amp_recipes.reporting.incident_log import IncidentLog
 from amp_recipes.reporting.page.folder import read_folder
-from amp_recipes.reporting.page.verdict import pins_of, verdict_on
+from amp_recipes.reporting.page.verdict import pins_of, tally, verdict_on
 from amp_recipes.reporting.reporter import Reporter
 from tests.recipes.conftest import QUIET_CPU, composed
 from tests.reporting.page.folders import page_of, train, words
@@ -80,13 +80,14 @@ def test_a_stop_is_the_verdict_until_the_run_is_resumed(tmp_path):
     assert verdict_on(run).headline == "Skipped: non-finite data in the batch"
 
 
-def test_several_runs_open_with_the_latest_and_list_the_others(tmp_path):
+def test_several_runs_open_with_the_latest_and_list_the_others(tmp_path, capsys):
     scripted(tmp_path, incident(action=Action.STOPPED))
     scripted(tmp_path / "version_1", incident(1), incident(2))
     scripted(tmp_path)
     assert [verdict.tone for verdict in verdicts(tmp_path)] == ["bad", "warning", "good"]
     text = words(page_of(tmp_path).partition("<body>")[2])
     assert text.index("the latest of 3 runs") < text.index("Healthy") < text.index("version_1") < text.index("Stopped")
+    assert capsys.readouterr().out.startswith("The latest of 3 runs")
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,30 @@ def test_the_verdict_names_what_matters_most(tmp_path, incidents, options, headl
     scripted(tmp_path, *incidents, **options)
     (verdict,) = verdicts(tmp_path)
     assert verdict.headline == headline and to_do in verdict.to_do
+
+
+def test_an_error_comes_with_the_incident_that_may_have_caused_it(tmp_path):
+    scripted(tmp_path, incident(3), incident(7), error=AssertionError())
+    (verdict,) = verdicts(tmp_path)
+    assert verdict.reason == 'The last incident before it was "step 7: bad batch".'
+
+
+def test_a_run_whose_incidents_are_lost_is_not_called_healthy(tmp_path):
+    scripted(tmp_path, incident(0), incident(1), incident(2, action=Action.STOPPED))
+    log = tmp_path / "incidents.jsonl"
+    log.write_text(log.read_text().splitlines(keepends=True)[0])
+    (run,), _ = read_folder(str(tmp_path))
+    assert tally(run) == "1 incident: 1 skipped. The log lacks 2 more."
+
+    log.unlink()
+    (verdict,) = verdicts(tmp_path)
+    assert verdict.tone == "bad" and "had 3 incidents, but its log is missing" in verdict.reason
+
+
+def test_a_launched_run_is_not_said_to_be_free_of_divergence(tmp_path):
+    History(launch="a launch").save(str(tmp_path))
+    (verdict,) = verdicts(tmp_path)
+    assert "only in a Trainer" in verdict.reason and "no divergence" not in verdict.reason
 
 
 def test_a_damaged_and_half_written_folder_gives_what_it_can(tmp_path):
