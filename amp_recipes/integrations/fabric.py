@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
+from fsspec.core import url_to_fs
 from torch import Tensor, nn
 from typing_extensions import override
 
@@ -41,7 +42,8 @@ class FabricGuard(HostedGuard):
         self._fabric = fabric
         self._stateful: dict[str, Any] = {}  # the objects of the latest save or load
         dtype = dtype_named(plugin.precision)
-        directory = next((logger.log_dir for logger in fabric.loggers if logger.log_dir), None)
+        self._logger = next((logger for logger in fabric.loggers if logger.log_dir), None)
+        directory = None if self._logger is None else self._logger.log_dir
         self._set_up(model, dtype, options, scaler=getattr(plugin, "scaler", None), directory=directory, together=True)
         if getattr(plugin, "scaler", None) is not None:
             self._replace(plugin, "scaler", self.scaler)
@@ -73,6 +75,8 @@ class FabricGuard(HostedGuard):
                     "Under DDP the guard needs one wrapper around all that it guards, and this is only a part. Put "
                     "the parts into one module whose forward calls them, and give that to attach and to fabric.setup."
                 )
+            if "CSVLogger" in lightning_names(self._logger):  # by now every rank has chosen the logger's version
+                _open_if_new(self._logger)
             self._start(self._model, wrapper, self._dtype)
         return wrapped
 
@@ -131,6 +135,13 @@ class FabricGuard(HostedGuard):
             state = {"model": self._model, **state}
         self._fabric.save(path, state)
         return path
+
+
+def _open_if_new(logger: Any) -> None:
+    """A CSVLogger opens at its first row, and would then warn that it deletes what the guard has put in its folder."""
+    filesystem, folder = url_to_fs(logger.log_dir)
+    if not filesystem.exists(folder):  # opening deletes an earlier table
+        _ = logger.experiment
 
 
 def _refuse_unsupported(fabric: Fabric) -> None:

@@ -274,6 +274,7 @@ def test_a_checkpoint_may_be_loaded_before_setup(tmp_path):
     assert resumed.fp32_modules == {"0": "all"}
 
 
+@pytest.mark.filterwarnings("error:Experiment logs directory")
 def test_counters_reach_each_logger_and_incidents_the_first_ones_directory(tmp_path):
     table, board = CSVLogger(tmp_path, "table"), TensorBoardLogger(tmp_path, "board")
     fabric, *run = set_up(make_fabric(loggers=[table, board]), overflowing_mlp())
