@@ -132,7 +132,7 @@ def _remedy_in_words(verdict: Verdict, remedy: Remedy, facts: Facts, policy: Pol
             return "The result was passed on unchanged. Outputs that were not finite stay out of the metrics."
         if verdict.failure.ok:
             return "The step counted all the same."
-        return "The gradients are finite, so the step counted; the value stays out of the epoch's logged means."
+        return "The gradients are finite, so the step counted."
     if remedy.action is Action.SKIPPED:
         if updated:
             return "The rest of the batch was skipped; the update that came before the failure stands."

@@ -96,6 +96,15 @@ def test_a_model_that_needed_no_pin_is_saved_and_loaded_as_ever(tmp_path):
     assert (loaded.dtype, mode_of(loaded)) == (torch.float16, None)
 
 
+def test_pins_in_a_folder_below_the_given_one_are_pointed_out(tmp_path):
+    model = mlp()
+    keep_in_fp32(model, ["0"])
+    save_pins(model, tmp_path / "net")
+    (tmp_path / "incidents.jsonl").touch()
+    with pytest.warns(UserWarning, match="nothing is pinned. If this model's are in .*net, pass that folder"):
+        load_pins(mlp(), tmp_path)
+
+
 def assert_loads_with_and_without_pins(folder):
     loaded = AutoModelForCausalLM.from_pretrained(folder)
     assert_near(loaded(TOKENS).logits, llama()(TOKENS).logits)

@@ -87,7 +87,12 @@ def _read_subfolders(folder: Folder, names: list[str]) -> SavedPins:
         if saved := pin_file.read(os.path.join(folder, name)):
             pins.update({_joined(name, path): scope for path, scope in saved.fp32_modules.items()})
     if not pins:
-        warnings.warn(f"{folder} has no {FILE_NAME}, so nothing is pinned: it was saved without pins.", stacklevel=3)
+        inside = sorted(filesystem.ls(location, detail=False))
+        others = [os.path.basename(path) for path in inside if filesystem.exists(f"{path}/{FILE_NAME}")]
+        why = "That is right only for a model that was saved without pins."
+        if others:
+            why = f"If this model's are in {os.path.join(folder, others[-1])}, pass that folder."
+        warnings.warn(f"{folder} has no {FILE_NAME}, so nothing is pinned. {why}", stacklevel=3)
     return SavedPins(pins)
 
 
