@@ -184,7 +184,8 @@ class Inspection:
         return tuple(
             origin
             for origin in (self.tracer.taints.origins if self.tracer else ())
-            if origin.kind is OriginKind.COMPUTED and origin.in_half and origin.overflowed and not origin.backward
+            if origin.kind is OriginKind.COMPUTED and origin.in_half and origin.overflowed
+            if not (origin.backward or origin.is_mask)
         )
 
     def has_bad_predictions(self) -> bool:

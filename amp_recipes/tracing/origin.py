@@ -51,6 +51,7 @@ class Origin:
         switch: The setting under which a sound kernel overflows on its way to a result that fits.
         inputs: The shapes and dtypes of the op's inputs.
         ignores_all_labels: Whether it is the mean of a loss over no label at all.
+        is_mask: Whether a cast made it of fp32's lowest number, in rows that each keep a finite value.
         spread: Of a sample of the true result, each power of two with the number of values that have that magnitude.
     """
 
@@ -67,6 +68,7 @@ class Origin:
     device: str = "cpu"
     switch: str | None = None
     ignores_all_labels: bool = False
+    is_mask: bool = False
     spread: tuple[tuple[int, int], ...] = field(default=(), compare=False)
 
     @property

@@ -21,6 +21,7 @@ from amp_recipes.tracing.sites import Sites
 
 Taint = tuple[Origin, ...]
 _LOSSES_OF_LABELS = ("nll_loss", "cross_entropy_loss")
+_SIZE_OF_MASKS = 1e38
 _MOST_RECOMPUTED = 64  # each costs its op a second time
 
 
@@ -208,6 +209,8 @@ class Taints:
         origin = self._add_origin(OriginKind.COMPUTED, call.site, output, value=finite.worst(kinds), inputs=inputs)
         if self._divides_by_no_label(call):
             origin = replace(origin, ignores_all_labels=True)
+        if call.name == "_to_copy" and kinds == {"-inf"} and _stays_a_mask(call.inputs[0], output):
+            origin = replace(origin, is_mask=True)
         if self._recomputations < _MOST_RECOMPUTED and output.dtype != torch.float64 and not output.is_complex():
             self._recomputations += 1
             origin = call.recomputed(origin, output)
@@ -279,6 +282,12 @@ def _kind_of(number: float) -> str:
 
 def _merge(first: Taint, second: Taint) -> Taint:
     return first + tuple(origin for origin in second if not any(origin is other for other in first))
+
+
+def _stays_a_mask(source: Tensor, cast: Tensor) -> bool:
+    """A softmax gives -inf and fp32's lowest number the same weight, unless a whole row holds nothing else."""
+    others_fit = finite.peak_below(source, _SIZE_OF_MASKS) <= torch.finfo(cast.dtype).max
+    return others_fit and cast.dim() > 0 and finite.is_finite(cast.amax(-1))
 
 
 def _overlap(held: Tensor, tensor: Tensor) -> bool:

@@ -9,7 +9,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from amp_recipes import AmpGuard, NonFiniteCheck
-from tests.toys import Apply, Toy, assert_same_state, fit, mlp, regression, summary
+from tests.hosts.plain_driver import PlainLoop
+from tests.toys import DEVICE, Apply, Toy, assert_same_state, fit, mlp, regression, summary
 
 
 def rms_norm(x):
@@ -84,3 +85,17 @@ def test_a_compiled_model_is_audited_only_on_request(every, found):
     guard = AmpGuard(audit_every=every)
     fit(Toy(torch.compile(mlp(Apply(rms_norm)), backend="aot_eager"), loud(regression(2))), guard)
     assert list(guard.fp32_modules) == found
+
+
+@pytest.mark.parametrize(("hidden", "is_replayed"), [(3, False), (8, True)], ids=["part of a row", "a whole row"])
+def test_a_mask_that_autocast_makes_infinite_costs_replays_only_if_it_hides_a_whole_row(hidden, is_replayed):
+    mask = torch.zeros(8, 8, device=DEVICE)
+    mask[0, :hidden] = torch.finfo(torch.float32).min
+    runs = []
+
+    def attend(x):
+        runs.append(1)
+        return torch.nn.functional.scaled_dot_product_attention(*3 * [x[None, None]], mask)[0, 0]
+
+    PlainLoop(mlp(Apply(attend))).train(regression(1))
+    assert (len(runs) > 1) == is_replayed
