@@ -29,6 +29,7 @@ class Zero(Parallel):
     Attributes:
         batches: How many of the window's have given ZeRO their gradients.
         has_latest: Whether the latest training batch is one of them.
+        lacks_latest: Whether it was skipped instead. Neither holds of one that made no backward pass.
         hooks: Closed when the engine is released.
     """
 
@@ -42,6 +43,7 @@ class Zero(Parallel):
         self.gathers_weights = engine.zero_optimization_stage() == 3
         self.batches = 0
         self.has_latest = False
+        self.lacks_latest = False
         self._gradients = _PassingGradients([])
         self._window_scale = 1.0
         self._dropped = 0
@@ -62,6 +64,7 @@ class Zero(Parallel):
         if not weights:
             return Gradients([], in_fp32=False)
         self.has_latest = False
+        self.lacks_latest = False
         self._gradients = _PassingGradients([weight for weight in weights if weight.requires_grad])
         return self._gradients
 
@@ -73,6 +76,12 @@ class Zero(Parallel):
     def whole_gradients(self) -> Sequence[tuple[Tensor, Tensor]]:
         """Each is just its norm, so that no rank has to hold all gradients."""
         return self._gradients.norms
+
+    @override
+    def keep_whole_gradients(self) -> Callable[[float], None]:
+        """There are none to copy. But for its monitor, the engine sums the losses of all backward passes."""
+        losses = self.engine.losses
+        return lambda factor: setattr(self.engine, "losses", losses)
 
     # One step
 
@@ -118,6 +127,7 @@ class Zero(Parallel):
         """The batch is skipped, so nothing of it may stay in the window."""
         self._end_pass()
         self._spoilt |= self._given > 0 and not self.will_skip_update
+        self.lacks_latest = self._spoilt or not self._given
 
     @override
     def end_run(self) -> None:
@@ -137,6 +147,7 @@ class Zero(Parallel):
         return dropped
 
     def end_window(self) -> None:
+        self.lacks_latest = False
         self.batches = 0
         self.will_skip_update = False
 

@@ -55,16 +55,16 @@ class Updates:
         self._cap_and_measure(stack, optimizer)
 
     @contextmanager
-    def by_engine(self, zero: Zero, *, is_protected: bool) -> Iterator[None]:
+    def by_engine(self, zero: Zero) -> Iterator[None]:
         """Go around an update of DeepSpeed's, in place of the other methods. It is left out if all batches were."""
         setup = self._setup
         engine = zero.engine
         scale = setup.precision.scale
         (optimizer,) = setup.host.optimizers
         with interrupts.deferred(), ExitStack() as stack:
-            if is_protected and not zero.batches:
+            if zero.lacks_latest and not zero.batches:
                 stack.enter_context(private_deepspeed.leaving_out_update(engine))
-            elif is_protected and not zero.has_latest:
+            elif zero.lacks_latest:
                 private_deepspeed.reduce_gradients(engine, zero.weights_of(optimizer))
             before = scale.value if scale else 1.0
             at_minimum = isinstance(scale, EngineScale) and stack.enter_context(scale.without_minimum())

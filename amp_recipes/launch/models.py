@@ -172,6 +172,8 @@ class Models:
 
 
 def _refuse_what_cannot_run_twice(model: nn.Module) -> None:
+    kinds = (type(part).__name__ for part in model.modules())
+    check_framework((name for name in kinds if name.startswith("DeepSpeed")), "Use DDP.")  # its inference kernels
     if any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in model.modules()):
         check_framework(["nn.DataParallel"], "Use DDP.")
     if units_of(model):

@@ -52,11 +52,10 @@ class ZeroUpdates:
             )
         if not self._engine.is_gradient_accumulation_boundary():
             return original(*args, **kwargs)
-        is_protected = loop.batches != self._batches
-        self._batches = loop.batches
-        if not is_protected:
+        if loop.batches == self._batches:
             loop.warn_of_no_protection()
-        with self._session.updates.by_engine(self._zero, is_protected=is_protected):
+        self._batches = loop.batches
+        with self._session.updates.by_engine(self._zero):
             original(*args, **kwargs)
         loop.updated = self._engine.was_step_applied()
         self._host.step += 1

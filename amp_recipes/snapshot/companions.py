@@ -164,10 +164,11 @@ class Companions:
             name = tree.free_name(slot.name)
             self._drop(name)
             self._names[found] = name
-            if _may_pin(found, tree):
-                self._adopt(name, found)
+            companion = module if private_deepspeed.is_engine(found) else found  # as TRL wraps its reference model
+            if _may_pin(companion, tree):
+                self._adopt(name, companion)
             else:
-                self.unpinned[name] = found
+                self.unpinned[name] = companion
             self.version += 1
 
     def _drop(self, name: str) -> None:
@@ -188,8 +189,6 @@ def _may_pin(companion: nn.Module, tree: ModuleTree) -> bool:
         if tree.path_of(module) is not None:
             continue
         if isinstance(module, DistributedDataParallel) or private_fsdp.is_under_fsdp(module):
-            return False
-        if private_deepspeed.is_engine(module):
             return False
         if any(other.path_of(module) is not None for other in others):
             return False

@@ -4,6 +4,7 @@ import copy
 import io
 import sys
 from contextlib import nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -18,7 +19,7 @@ from amp_recipes.torch_hooks import private_deepspeed
 from benchmarks.campaign.zero import deepspeed_on_these_ranks, zero_config
 from tests.hosts.deepspeed_driver import DeepSpeed, at_stage
 from tests.hosts.driver import assert_same_training, sgd, squared_error
-from tests.toys import Apply, Glitch, mlp, overflowing_mlp, regression
+from tests.toys import Apply, Glitch, assert_same_state, mlp, overflowing_mlp, regression
 
 STAGES = pytest.mark.parametrize("stage", [2, 1, 3])  # the default run takes the first and the last
 AT_MINIMUM = "loss scale already at minimum"
@@ -224,6 +225,46 @@ def evaluates_alone(rank):
 
 def test_under_zero_2_one_rank_may_evaluate_alone_and_a_copy_keeps_the_pin(pair):
     assert pair.run(evaluates_alone) == [[("validate", "0")]] * 2
+
+
+def backward_outside(rank):
+    def train(guarded):
+        engine = engine_of(deepspeed, mlp())
+        with Guard(engine) if guarded else nullcontext() as guard:
+            for x, y in regression(2, seed=rank):
+                forward = partial(squared_error, engine, (x.half(), y.half()))
+                engine.backward(guard.run(forward) if guard else forward())
+                engine.step()
+        return engine.module
+
+    with deepspeed_on_these_ranks() as deepspeed, pytest.warns(UserWarning) if rank == 0 else nullcontext():
+        assert_same_state(train(guarded=True), train(guarded=False))
+
+
+def test_a_backward_pass_outside_the_protected_function_is_warned_of_and_still_trains(pair):
+    pair.run(backward_outside)
+
+
+def with_reference_model(rank, stage):
+    with deepspeed_on_these_ranks() as deepspeed:
+        engine = engine_of(deepspeed, overflowing_mlp(), stage)
+        config = zero_config(3 if stage == 3 else 0, torch.float16)
+        reference, *_ = deepspeed.initialize(model=overflowing_mlp(), config=config)
+
+        def forward_backward(x):
+            with torch.no_grad():
+                target = reference(x)
+            engine.backward(loss := (engine(x) - target).square().mean())
+            return loss
+
+        with Guard(engine) as guard:
+            assert guard.run(forward_backward, regression(1, seed=rank)[0][0].half()) == 0
+        assert guard.fp32_modules == {"0": "all"}
+
+
+@pytest.mark.parametrize("stage", [3, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_reference_model_in_an_engine_of_its_own_gets_the_models_pins(pair, stage):
+    pair.run(with_reference_model, stage)
 
 
 def refusals(rank):

@@ -32,7 +32,7 @@ def follow_engine(session: Session, zero: Zero) -> None:
     def update(original: Callable[..., None], **kwargs: Any) -> None:
         if not zero.engine.is_gradient_accumulation_boundary():
             return original(**kwargs)
-        with session.updates.by_engine(zero, is_protected=True):
+        with session.updates.by_engine(zero):
             original(**kwargs)
 
     private_deepspeed.watch_scaling(zero.hooks, zero.engine, scale)
