@@ -36,6 +36,7 @@ MOVING_METHODS = (
     "pre_sub_module_forward_function",
     "pre_sub_module_backward_function",
 )
+PASSING_NODES = ("PreBackwardFunctionForModule", "PostBackwardFunctionModule")  # ZeRO 3's, around each module
 _OPTIMIZERS = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "DeepSpeedZeRoOffload")
 
 # The engine

@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 
 from amp_recipes.numerics import finite, ops
 from amp_recipes.numerics.autograd_graph import leaf_of, nodes_behind
-from amp_recipes.torch_hooks import private_autograd
+from amp_recipes.torch_hooks import private_autograd, private_deepspeed
 
 _MOST_SUSPECTS = 32
 _RESHAPING = ("View", "Reshape", "ToCopy", "Clone", "Transpose", "Permute", "Expand", "Squeeze", "Unsqueeze", "TBack")
@@ -42,7 +42,7 @@ def _nodes(results: Iterable[Tensor]) -> dict[Node, NodeKey]:
 
 
 def _only_rearranges(node: Node) -> bool:
-    return node.name().removeprefix("Unsafe").startswith(_RESHAPING)
+    return node.name().removeprefix("Unsafe").startswith((*_RESHAPING, *private_deepspeed.PASSING_NODES))
 
 
 def _maker(node: Node) -> Node:

@@ -109,6 +109,8 @@ def _next_shared(batch: int, results: list[Result]) -> int:
 def _overflows_beside(job: Job, healthy: list[Result]) -> bool:
     """Whether the run without the fault lowers its loss scale in a batch that the fault strikes."""
     assert job.fault is not None
+    if job.setup.zero:  # DeepSpeed lowers its scale only at the end of an update, and not at the first
+        return job.setup.loss_scale != SAFE_SCALE
     scales = [job.setup.loss_scale, *healthy[0].scales]
     return len(scales) > 1 and any(scales[batch + 1] < scales[batch] for batch in job.fault.batches)
 
@@ -153,7 +155,8 @@ def _check_incidents(setup: Setup, fault: Fault, results: list[Result]) -> dict[
     told = "; ".join(f"{i.cause} in {i.module!r} at {i.op}, rank {i.rank}, {i.action}" for i in incidents) or "nothing"
     if {incident.cause for incident in incidents} != {fault.cause}:
         findings["wrong cause"] = told
-    if {incident.module for incident in incidents} != {fault.module}:
+    in_flat_masters = setup.zero and fault.cause == "optimizer"  # which belong to no module
+    if not in_flat_masters and {incident.module for incident in incidents} != {fault.module}:
         findings["wrong module"] = told
         mention = repr(fault.module) if fault.module else "own code"
         if not incidents or not all(i.module == fault.module or mention in i.message for i in incidents):

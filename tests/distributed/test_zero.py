@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from amp_recipes import Guard, cure, diagnose, guard_process
 from amp_recipes.engine import session
 from amp_recipes.incident import UsageError
+from amp_recipes.numerics.autograd_graph import nodes_behind
 from amp_recipes.torch_hooks import private_deepspeed
 from benchmarks.campaign.zero import deepspeed_on_these_ranks, zero_config
 from tests.hosts.deepspeed_driver import DeepSpeed, at_stage
@@ -336,6 +337,9 @@ def private_names(rank):
         assert state and state <= set(private_deepspeed.MODULE_ATTRIBUTES)
         assert all(private_deepspeed.is_zeros(weight) for engine in engines for weight in engine.parameters())
         assert [private_deepspeed.gathers_when_read(engine.module[0]) for engine in engines] == [False, True]
+        nodes = {node.name() for node in nodes_behind([last(torch.ones(1, 4).half())])}
+        assert {f"{name}Backward" for name in private_deepspeed.PASSING_NODES} <= nodes
+        last.empty_partition_cache()
         weight = last.module[0].weight
         assert (weight.numel(), private_deepspeed.values_here(weight).numel()) == (0, 32)
         assert private_deepspeed.whole_size(weight) == 64
