@@ -54,6 +54,8 @@ def judge_rescue(step: Step, rescue: Verdict, history: GradientHistory, *, batch
 def _rescued_norms(step: Step, rescue: Verdict) -> list[float]:
     """Each rank's gradient norm with the cure, or zeros if it cannot be measured."""
     lowest = min(step.loss_scale.value, 1.0) if step.loss_scale is not None else None
+    if step.loss_scale is not None and step.setup.parallel.holds_gradients:  # they are fp16 even behind a pin
+        lowest = step.loss_scale.floor
     # The first cure of a batch may not be its last: the gradients behind a pin can overflow in turn.
     trials = (
         Trial(rescue.pins, scale=rescue.scale, backward=True, only_backward=True, eager=True),

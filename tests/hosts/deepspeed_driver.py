@@ -6,6 +6,7 @@ from typing import ClassVar
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
 from torch import nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -99,6 +100,7 @@ class DeepSpeed(Driver):
         self.final_scale = engine.optimizer.loss_scale
         self.skipped_updates = engine.skipped_steps
         take_back(engine)
+        dist.barrier()  # rank zero may still be writing the pins
 
     def _cast(self, batch):
         return [x.to(self.dtype) if x.is_floating_point() else x for x in batch]
