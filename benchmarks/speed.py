@@ -7,6 +7,7 @@ Each figure compares medians with those of the same host, unguarded.
 The guard's own time is that outside forward, backward and the optimizer's arithmetic, less the unguarded host's.
 The set-ups are `32-true` (no-scaler), `16-mixed` (scaler) and `16-true` (masters), where the unguarded run keeps none.
 The guard's figures include its audit, as the extra time of an audited step spread as in a run of 10,000 steps.
+They include a sixteenth of the extra time of step 16, since a large model's weights are checked so often.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from benchmarks.harness import Timed, announce, fit, loop, print_row
 SETUPS = {"no-scaler": "32-true", "scaler": "16-mixed", "masters": "16-true"}
 OTHER_TOOLS = ["anomaly mode", "DebugUnderflowOverflow", "isfinite hooks"]
 HOSTS = ["Lightning", "plain loop"]
-WARM_UP = 2
+WARM_UP = 16  # steps, in which the guard checks the weights after every update
 STEPS_AN_AUDIT = 10_000 / 7  # at steps 0, 8, 32, 128, 512, 2,048 and 6,144
 
 
@@ -87,10 +88,12 @@ def measure(make, precision, tools, rounds):
         unguarded, guarded = clocks[host, "unguarded"], clocks[host, "guard"]
         step = whole_step(unguarded)
         audit = max(first_step(guarded) - first_step(unguarded), 0) / STEPS_AN_AUDIT
-        own = outside_model(guarded) - outside_model(unguarded) + audit
+        checking = median(clock.steps[WARM_UP] - clock.in_model[WARM_UP] for clock in guarded)
+        rare = audit + max(checking - outside_model(guarded), 0) / WARM_UP
+        own = outside_model(guarded) - outside_model(unguarded) + rare
         times = f"{1000 * step:.2f} ms", f"{1000 * own:.2f} ms", f"{own / step:.1%}"
         others = (f"{whole_step(clocks[host, tool]) / step:.2f}" if clocks[host, tool] else "" for tool in tools)
-        yield host, *times, f"{(whole_step(guarded) + audit) / step:.2f}", *others
+        yield host, *times, f"{(whole_step(guarded) + rare) / step:.2f}", *others
 
 
 def first_step(clocks):
