@@ -11,7 +11,7 @@ from torch import Tensor
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.ops import running_statistics, written_tensors
 from amp_recipes.snapshot.companions import Entry
-from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator
+from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator, iterators_in
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.snapshot.outside_state import OutsideState
 from amp_recipes.snapshot.random_state import RandomState
@@ -57,6 +57,8 @@ class Snapshot:
         self._stand_in_for_iterators(attributes, prefix="self.")
         self._stand_in_for_iterators(self.outside.iterators)
         self._stand_in_for_iterators(entry.arguments)
+        for name, part in entry.inputs.items():
+            self._stand_in_for_iterators(iterators_in(name, part))
         self.memento.held.update(id(iterator.source) for _, _, iterator in self._iterators)  # they only go forward
         for part in entry.inputs.values():
             self.memento.keep(part)

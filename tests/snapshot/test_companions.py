@@ -281,16 +281,17 @@ def test_an_iterator_that_the_step_puts_inside_another_keeps_no_item_alive():
         assert [item() for item in drawn[:3]] == [None] * 3
 
 
-def test_an_iterator_that_is_an_argument_gives_a_replay_the_same_items():
+def test_an_iterator_that_is_an_argument_or_in_one_gives_a_replay_the_same_items():
     def run(as_given):
-        def forward_backward(parts, *, scales):
-            for (x, y), scale in zip(parts, scales, strict=True):
+        def forward_backward(parts, batch, *, scales):
+            for (x, y), scale, weight in zip(parts, scales, batch["weights"][0], strict=True):
                 with guard.autocast():
-                    loss = scale * F.mse_loss(model(x.to(DEVICE)), y.to(DEVICE))
+                    loss = scale * weight * F.mse_loss(model(x.to(DEVICE)), y.to(DEVICE))
                 guard.scaler.scale(loss).backward()
 
         with Guard(model := normed().to(DEVICE), init_scale=1024) as guard:
-            guard.run(forward_backward, as_given(overflowing_at(1, 3)), scales=as_given([1.0, 0.5, 0.25]))
+            batch = {"weights": [as_given([0.25, 1.0, 0.5])]}
+            guard.run(forward_backward, as_given(overflowing_at(1, 3)), batch, scales=as_given([1.0, 0.5, 0.25]))
         return summary(guard), model[0].weight.grad
 
     (incidents, gradient), (expected_incidents, expected) = run(iter), run(list)

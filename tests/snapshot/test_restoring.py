@@ -50,6 +50,17 @@ def test_a_skipped_batch_leaves_the_state_of_a_run_without_it(seed):
     assert "are unchanged" in message
 
 
+def test_a_count_in_the_hyperparameters_leaves_out_replays_and_skipped_batches():
+    def loss(module, batch):
+        module.hparams.seen += 1
+        return F.mse_loss(module.net(batch[0]), batch[1])
+
+    model = Toy(mlp(), regression(4, nan_in=[2]), loss=loss)
+    model.hparams.seen = 0
+    fit(model, AmpGuard())
+    assert model.hparams.seen == 3
+
+
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if KINDS[kind].counted])
 def test_large_state_that_the_failed_batch_is_the_first_to_write_is_restored_from_its_spare_copy(kind):
     guarded, unguarded, message = with_and_without([(kind, LARGE, {7})], 8, 7)

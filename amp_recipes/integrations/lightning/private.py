@@ -21,7 +21,7 @@ from amp_recipes.torch_hooks.patching import assigned, patch
 
 # Attributes of a LightningModule that no step changes, or that must not be rolled back.
 MODULE_CONSTANTS = frozenset(
-    {"_trainer", "_hparams", "_hparams_initial", "_compiler_ctx", "_metric_attributes", "_fabric_optimizers"}
+    {"_trainer", "_hparams_initial", "_compiler_ctx", "_metric_attributes", "_fabric_optimizers"}
 )
 
 
