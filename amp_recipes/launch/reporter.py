@@ -62,9 +62,9 @@ class ProcessReporter(Reporter):
 
     def keep(self, incidents: list[Incident], history: History | None) -> None:
         """Log the incidents that a Trainer's guard has shown already, and that guard's history."""
-        self.incidents += incidents
         if rank() != 0 or (self._only_incidents and not incidents):
             return
+        self.incidents += incidents
         with self.surviving(FILE_NAME):
             for incident in incidents:
                 IncidentLog(self.folder).append(incident)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from itertools import zip_longest
-from statistics import fmean
 
 import torch
 from fsspec.core import url_to_fs
@@ -146,7 +145,7 @@ class History:
         self._stretch = []
         if len(self.losses) == MOST_POINTS:
             pairs = zip(self.losses[::2], self.losses[1::2], strict=True)
-            self.losses = [(a[0], min(a[1], b[1]), (a[2] + b[2]) / 2, max(a[3], b[3])) for a, b in pairs]
+            self.losses = [(a[0], min(a[1], b[1]), a[2] / 2 + b[2] / 2, max(a[3], b[3])) for a, b in pairs]
             self.updates_a_point *= 2
 
     def note_range(self, step: int, name: str, report: AuditReport, origins: Collection[Origin] = ()) -> None:
@@ -186,7 +185,8 @@ class History:
 
     def _last_point(self) -> tuple[int, float, float, float]:
         losses = [loss for _, loss in self._stretch]
-        return self._stretch[0][0], min(losses), fmean(losses), max(losses)
+        mean = sum(loss / len(losses) for loss in losses)  # their own sum may overflow
+        return self._stretch[0][0], min(losses), mean, max(losses)
 
     def add_column(self, column: Column) -> None:
         columns = self.columns

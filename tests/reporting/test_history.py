@@ -63,6 +63,13 @@ def test_a_long_run_stays_small_and_keeps_its_one_spike_and_its_one_near_miss():
     assert near.step <= 700 <= near.last_step < 1600
 
 
+def test_the_largest_finite_losses_have_a_mean():
+    history = History()
+    for step in range(4 * MOST_POINTS):
+        history.note_loss(step, 2.0**1023)
+    assert {mean for _, _, mean, _ in history.losses} == {2.0**1023}
+
+
 def test_a_healthy_trainer_without_a_logger_leaves_the_working_directory_alone(tmp_path):
     fit(Toy(mlp(), regression(2)), AmpGuard(), default_root_dir=None)
     assert not list(tmp_path.iterdir())

@@ -118,6 +118,7 @@ def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree, noun: str) -> 
     half = origin.dtype if origin.in_half or origin.dtype == "float8" else "half-precision"
     gradient = " gradient" if verdict.phase == "backward" else ""
     where = "" if origin.site.module is None else f" in {module_in_words(origin.site, tree, noun)}"
+    holder = where if origin.site.module else ""  # a weight lies in no code
     if verdict.cause is Cause.PRECISION and origin.kind is OriginKind.RAISED:
         return f"an exception that only half precision causes{where}"
     if verdict.cause is Cause.PRECISION and origin.overflowed:
@@ -132,9 +133,9 @@ def _headline(verdict: Verdict, origin: Origin, tree: ModuleTree, noun: str) -> 
         Cause.DATA: "a non-finite input" if noun == "call" else "non-finite data in the batch",
         Cause.OUTLIER: "an outlier among the batches",
         Cause.MATH: f"{origin.value}{gradient}{where}, in fp32 too",
-        Cause.STATE: f"a non-finite weight or buffer{where}",
+        Cause.STATE: f"a non-finite weight or buffer{holder}",
         Cause.DIVERGENCE: "the run has diverged",
-        Cause.OPTIMIZER: f"the optimizer wrote non-finite values{where}",
+        Cause.OPTIMIZER: f"the optimizer wrote non-finite values{holder}",
     }
     return headlines.get(verdict.cause or Cause.UNKNOWN, f"a non-finite{gradient or ' result'}{where}")
 
