@@ -23,7 +23,8 @@ from amp_recipes.engine.divergence_watch import DivergenceWatch
 from amp_recipes.engine.explanations import window_dropped
 from amp_recipes.engine.findings import Findings
 from amp_recipes.engine.half_weights import HalfWeights
-from amp_recipes.engine.reads import Readings, Reads
+from amp_recipes.engine.readings import Readings
+from amp_recipes.engine.reads import Reads
 from amp_recipes.engine.recovery import Recovery
 from amp_recipes.engine.remedies import Remedies
 from amp_recipes.engine.step import Attempt, Step, Work

@@ -10,7 +10,7 @@ from amp_recipes.engine.accumulation import Accumulation
 from amp_recipes.engine.divergence_watch import DivergenceWatch
 from amp_recipes.engine.explanations import below_minimum
 from amp_recipes.engine.half_weights import HalfWeights
-from amp_recipes.engine.reads import Readings
+from amp_recipes.engine.readings import Readings
 from amp_recipes.engine.weight_check import WeightCheck
 from amp_recipes.precision.engine_scale import EngineScale
 from amp_recipes.run.setup import Setup
