@@ -12,7 +12,8 @@ from tests.distributed.pair import Pair
 # accelerate imports DeepSpeed to unwrap any model, and that prints a line if it has to find out that there is no GPU.
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
-_ALWAYS_OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
+# The user's own choice is kept in a second variable, since worker processes inherit the one that is set below.
+_ALWAYS_OFFLINE = os.environ.setdefault("AMP_RECIPES_TESTS_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0")) == "1"
 
 
 def set_hub_offline(offline):
