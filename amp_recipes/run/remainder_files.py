@@ -10,6 +10,7 @@ from torch import nn
 from amp_recipes._stored import FORMAT_VERSION
 from amp_recipes.numerics.sharding import units_of
 from amp_recipes.run.run_state import RunState
+from amp_recipes.run.state_format import checked_version
 
 _NAME = "amp_recipes_rank_{rank}.pt"
 
@@ -23,4 +24,6 @@ def write_remainders(record: RunState, model: nn.Module, folder: Any) -> None:
 
 def read_remainders(record: RunState, model: nn.Module, folder: Any) -> None:
     if units_of(model) and (path := Path(folder, _NAME.format(rank=dist.get_rank()))).is_file():
-        record.masters.load_state_dict(model, torch.load(path, weights_only=True))
+        state = torch.load(path, weights_only=True)
+        checked_version(state, str(path), "delete that file to resume from the bf16 values")
+        record.masters.load_state_dict(model, state)

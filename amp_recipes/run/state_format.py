@@ -17,18 +17,24 @@ def checked_record(state: Any, holder: str, remedy: str) -> Mapping[str, Any]:
     """
     from amp_recipes.run import schemas
 
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and (version == 0 or version > FORMAT_VERSION):
-        raise ValueError(
-            f"{holder} has format version {version!r}, and this amp-recipes reads versions 1 to {FORMAT_VERSION}. "
-            f"Upgrade amp-recipes, or {remedy}."
-        )
+    version = checked_version(state, holder, remedy)
     if version == 1:
         schemas.check(schemas.Format1, state, holder, remedy)
     if version in (1, 2):
         state = upgraded(state)
     schemas.check(schemas.State, state, holder, remedy)
     return state
+
+
+def checked_version(state: Any, holder: str, remedy: str) -> Any:
+    """Return the format version of ``state``. Raise a ValueError if it is one that this release cannot read."""
+    version = state.get("format_version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and (version == 0 or version > FORMAT_VERSION):
+        raise ValueError(
+            f"{holder} has format version {version!r}, and this amp-recipes reads versions 1 to {FORMAT_VERSION}. "
+            f"Upgrade amp-recipes, or {remedy}."
+        )
+    return version
 
 
 def check_scaler(state: Any) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_recipes import AmpGuard, Guard
+from amp_recipes.run.remainder_files import read_remainders
+from amp_recipes.run.run_state import RunState
 from amp_recipes.run.support import UnsupportedSetup
 from tests.distributed import sharded
 from tests.distributed.test_fsdp import Sharded
@@ -19,6 +22,7 @@ from tests.precision.test_lean_update import SignSgd
 from tests.toys import trainer
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-4)
+STORED_SHARDS = Path(__file__).parents[1] / "fixtures" / "bf16_shards_v3"
 
 
 def net_for(way):
@@ -105,6 +109,23 @@ def under_lightning(rank, folder):
 def test_lightnings_sharded_checkpoint_resumes_bit_for_bit(pair, tmp_path):
     for whole, *resumed in pair.run(under_lightning, tmp_path):
         torch.testing.assert_close(resumed, [whole, whole], rtol=0, atol=0)
+
+
+def stored_remainders(rank, folder):
+    name = f"amp_recipes_rank_{rank}.pt"
+    stored = torch.load(STORED_SHARDS / name)
+    net = net_for("fsdp")
+    record = RunState()
+    read_remainders(record, net, STORED_SHARDS)
+    torch.testing.assert_close(record.masters.state_dict(net, ())["remainders"], stored["remainders"], rtol=0, atol=0)
+
+    torch.save({**stored, "format_version": 99}, folder / name)
+    with pytest.raises(ValueError, match=f"{name} has format version 99"):
+        read_remainders(record, net, folder)
+
+
+def test_a_ranks_stored_file_opens_and_one_of_a_later_version_is_refused(pair, tmp_path):
+    pair.run(stored_remainders, tmp_path)
 
 
 def refusal(rank):
