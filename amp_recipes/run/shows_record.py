@@ -21,7 +21,7 @@ class ShowsRecord:
 
     @property
     def fp32_modules(self) -> dict[str, Scope]:
-        """The pinned modules: from path to scope, ``"own"`` or ``"all"``. ``keep_in_fp32`` takes it as it is."""
+        """The pinned modules: from path to scope, such as ``"all"``. ``keep_in_fp32`` takes it as it is."""
         return dict(self._record.fp32_modules)
 
     def fp32_modules_in(self, module: nn.Module) -> dict[str, Scope]:

@@ -20,12 +20,14 @@ class NonFiniteCheck(GuardCallback):
         >>> trainer = Trainer(callbacks=[NonFiniteCheck(stop_on_incident=True)])
 
     Args:
-        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in fp16.
+        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in an fp16
+            run that has trained.
         stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
         replay: If False, no batch ever runs twice: a failure is not located, and is skipped or stops the run.
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
         audit_every: Check the first batch, and then one in this many, for results that are finite but wrong; 0 for
-            never. By default the gaps widen from 8 batches to 4096, in half precision and where nothing is compiled.
+            never. By default the gaps widen from 8 batches to 4096, in half precision where nothing is compiled,
+            and in float8.
         on_divergence: What to do once the loss has diverged: report it, stop, or go back to a copy of the
             weights and the optimizer that is kept for this.
         max_rollbacks: How often the run may go back before it stops.
@@ -61,12 +63,14 @@ class Fp32Fallback(GuardCallback):
     Args:
         fp32_modules: Modules to run in fp32 from the start: paths and globs, or a mapping from path to scope.
         max_fp32_share: The largest share of the weights that may be pinned. A batch that needs more is skipped.
-        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in fp16.
+        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in an fp16
+            run that has trained.
         stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
         replay: If False, no batch ever runs twice: a failure is not located, and is skipped or stops the run.
         save_batches: How many failed batches to save beside ``incidents.jsonl``.
         audit_every: Check the first batch, and then one in this many, for results that are finite but wrong; 0 for
-            never. By default the gaps widen from 8 batches to 4096, in half precision and where nothing is compiled.
+            never. By default the gaps widen from 8 batches to 4096, in half precision where nothing is compiled,
+            and in float8.
         on_divergence: What to do once the loss has diverged: report it, stop, or go back to a copy of the
             weights and the optimizer that is kept for this.
         max_rollbacks: How often the run may go back before it stops.
@@ -152,7 +156,8 @@ class AmpGuard(GuardCallback):
         ([], {})
 
     Args:
-        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in fp16.
+        patience: How many skipped batches in a row stop the run: by default 10, or those of 32 updates in an fp16
+            run that has trained.
         stop_on_incident: Raise ``NumericsError`` at the first incident, explained but not cured.
         replay: If False, no batch ever runs twice, and a failure is neither located nor cured.
         save_batches: How many failed batches to save beside ``incidents.jsonl``.

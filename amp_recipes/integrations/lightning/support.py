@@ -9,8 +9,9 @@ from amp_recipes.snapshot.gradients import parameters_of
 
 _STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 _WAYS_OUT = (
-    "Use one device, strategy='ddp', or ModelParallelStrategy with fully_shard (FSDP2), in a plain precision such as "
-    "'16-mixed' or 'bf16-true'. Or remove the guard, and use amp_recipes.diagnose and keep_in_fp32 on one device."
+    "Use one device, strategy='ddp', DeepSpeed's ZeRO, or ModelParallelStrategy with fully_shard (FSDP2), in a plain "
+    "precision such as '16-mixed' or 'bf16-true'. "
+    "Or remove the guard, and use amp_recipes.diagnose and keep_in_fp32 on one device."
 )
 
 
