@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from amp_recipes.numerics import finite
 from amp_recipes.run.host import Moment, now
 from amp_recipes.run.policy import Facts
 from amp_recipes.run.setup import Setup
+from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.torch_hooks import private_tensors
 from amp_recipes.tracing.origin import Origin, OriginKind, Site
 
@@ -142,9 +144,15 @@ class WeightCheck:
 
     def report_corrupt_update(self, ranks: Ranks, *, can_roll_back: bool = False) -> None:
         """Name what the last update has corrupted on any of ``ranks``, which all act on it. A collective."""
-        for rank, origin in zip(ranks.members, ranks.gather(self._first_corrupt()), strict=True):
-            if origin is not None:
-                return self._report(Cause.OPTIMIZER, origin, rank, self._last_update, can_roll_back=can_roll_back)
+        own = self._first_corrupt()
+        # Under ZeRO each rank updates a part of the weights, and then all have what any of them has corrupted.
+        stepped = parameters_of(self._setup.host.optimizers)
+        is_source = own is not None and not all(map(finite.is_finite, stepped))
+        by_rank = zip(ranks.members, ranks.gather((own, is_source)), strict=True)
+        found = [(origin, rank, is_source) for rank, (origin, is_source) in by_rank if origin is not None]
+        if found:
+            origin, rank, _ = max(found, key=itemgetter(2))
+            self._report(Cause.OPTIMIZER, origin, rank, self._last_update, can_roll_back=can_roll_back)
 
     def report_bad_weight(self, ranks: Ranks) -> None:
         """Stop if any rank has one. A saturating op such as ``tanh`` hides an inf from the loss. A collective."""

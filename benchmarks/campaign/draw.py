@@ -44,7 +44,8 @@ def draw(
         value="inf" if rng.random() < 0.25 else "nan",
         spot=rng.randrange(10**6),
     )
-    if setup.dtype == torch.float16 and rng.random() < 0.3:
+    needs_update = zero and cause == "optimizer"  # DeepSpeed makes none while its scale is too high
+    if setup.dtype == torch.float16 and rng.random() < 0.3 and not needs_update:
         setup = replace(setup, loss_scale=HIGH_SCALE)
     surveyed = Setup(setup.architecture, setup.precision, batches=1, ranks=fsdp or 1, layout="plain" if fsdp else None)
     if zero:

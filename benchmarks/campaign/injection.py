@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
 from amp_recipes.numerics.sharding import units_of
-from amp_recipes.torch_hooks.private_deepspeed import is_zeros, values_here
+from amp_recipes.torch_hooks.private_deepspeed import is_partitioned, is_zeros, values_here
 from benchmarks.campaign.device import SimulatedBadOp, corrupt, visiting_results
 from benchmarks.campaign.hazards import add_hazard
 from benchmarks.campaign.models import SAMPLES, Batch
@@ -42,7 +42,10 @@ class SimulatedFault(Callback):
             optimizer = getattr(trainer.optimizers[0], "optimizer", trainer.optimizers[0])  # ZeRO's wraps the real one
             self._installed.enter_context(optimizer.register_step_post_hook(self._corrupt_update))
         elif fault.cause == "state":
-            corrupt(values_here(pl_module.state_dict(keep_vars=True)[fault.form]), fault)
+            state = pl_module.state_dict(keep_vars=True)[fault.form]
+            corrupt(values_here(state), fault)
+            if is_partitioned(state) and values_here(state) is state:  # or the next gather would mend it
+                corrupt(state.ds_tensor, fault)
             self._strike()
         elif fault.cause == "data":
             unknown_sample = fault.spot % SAMPLES | 1

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from amp_recipes import Guard, cure, diagnose, guard_process
+from amp_recipes import Guard, NumericsError, cure, diagnose, guard_process
 from amp_recipes.engine import session
 from amp_recipes.incident import UsageError
 from amp_recipes.numerics.autograd_graph import nodes_behind
@@ -54,6 +54,25 @@ def routine_overflows(rank, stage):
 @STAGES
 def test_the_overflows_of_a_high_first_scale_are_left_to_deepspeed(pair, stage):
     pair.run(routine_overflows, stage)
+
+
+def corrupt_update(rank):
+    def corrupt(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].data[0] = torch.nan
+
+    with deepspeed_on_these_ranks() as deepspeed:
+        engine = engine_of(deepspeed, mlp())
+        if rank == 1:
+            private_deepspeed.inner_optimizer(engine).register_step_post_hook(corrupt)
+        with pytest.raises(NumericsError), Guard(engine) as guard:
+            for x, y in regression(2, seed=rank):
+                guard.run(lambda batch: engine.backward(squared_error(engine, batch)), (x.half(), y.half()))
+                engine.step()
+    return [(incident.cause, incident.rank) for incident in guard.incidents]
+
+
+def test_an_update_that_writes_nan_is_put_down_to_the_rank_that_made_that_part(pair):
+    assert pair.run(corrupt_update) == [[("optimizer", 1)]] * 2
 
 
 def cured_before_the_minimum(rank, stage):
