@@ -52,6 +52,11 @@ class Fsdp(Parallel):
             private_fsdp.end_backward(self._units)
 
     @override
+    def plain_weights(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        gathered = {id(weight) for _, weight in private_fsdp.gathered_weights(self._units)}
+        return [weight for weight in weights if id(weight) not in gathered]
+
+    @override
     def in_graph(self, weights: frozenset[int]) -> frozenset[int]:
         pairs = private_fsdp.gathered_weights(self._units)
         by_rank = self.ranks.gather([id(sharded) in weights for sharded, _ in pairs])

@@ -123,6 +123,10 @@ class Parallel:
     def note_bad_gradients(self) -> None:
         """An attempt's backward pass has given some, on any rank."""
 
+    def plain_weights(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return those that keep their gradient in ``.grad``, and do not hand it to the wrapper."""
+        return weights
+
     def leave_overflow(self, fitting_scale: float) -> bool:
         """Return whether the wrapper sees to an overflow that this loss scale would cure."""
         return False

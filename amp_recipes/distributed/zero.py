@@ -18,6 +18,7 @@ from typing_extensions import override
 from amp_recipes.distributed.fsdp import note_forward_gather
 from amp_recipes.distributed.parallel import Parallel
 from amp_recipes.distributed.ranks import Ranks
+from amp_recipes.incident import UsageError
 from amp_recipes.snapshot.gradients import Gradients, sample_of
 from amp_recipes.torch_hooks import private_deepspeed
 from amp_recipes.torch_hooks.patching import patch
@@ -44,7 +45,8 @@ class Zero(Parallel):
         self.batches = 0
         self.has_latest = False
         self.lacks_latest = False
-        self._gradients = _PassingGradients([])
+        self._gradients = _PassingGradients([], others=[])
+        self._own = set(map(id, engine.parameters()))
         self._window_scale = 1.0
         self._dropped = 0
         self._given = 0  # backward passes of the running step; a further attempt does not give them again
@@ -65,8 +67,19 @@ class Zero(Parallel):
             return Gradients([], in_fp32=False)
         self.has_latest = False
         self.lacks_latest = False
-        self._gradients = _PassingGradients([weight for weight in weights if weight.requires_grad])
+        watched = [weight for weight in weights if id(weight) in self._own]
+        self._gradients = _PassingGradients(watched, others=self.plain_weights(weights))
         return self._gradients
+
+    @override
+    def plain_weights(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        others = [weight for weight in weights if id(weight) not in self._own]
+        if any(map(private_deepspeed.is_zeros, others)):
+            raise UsageError(
+                "The backward pass reaches the weights of a second DeepSpeed engine, whose gradients a replay cannot "
+                "take back. Put both models into one engine, or run the second under torch.no_grad()."
+            )
+        return others
 
     @override
     def weights_of(self, optimizer: Optimizer) -> list[Tensor]:
@@ -118,7 +131,9 @@ class Zero(Parallel):
 
     @override
     def leave_overflow(self, fitting_scale: float) -> bool:
-        self.will_skip_update = fitting_scale >= 1
+        """The engine skips the update as without the guard, unless it would end the run at its lowest scale."""
+        scaler = private_deepspeed.scaler_of(self.engine)
+        self.will_skip_update = fitting_scale >= 1 or not scaler.dynamic or scaler.cur_scale > scaler.min_scale
         self._spoilt &= not self.will_skip_update
         return self.will_skip_update
 
@@ -164,6 +179,8 @@ class Zero(Parallel):
         if self._raised and self.gathers_weights:
             self._end_pass()
             private_deepspeed.end_forward(self.engine)
+        if self.gathers_weights:  # it goes by numbers on the modules, which a step may change and a restore undo
+            private_deepspeed.forget_order(self.engine)
         self._raised = False
 
     @override
@@ -179,6 +196,7 @@ class Zero(Parallel):
     @override
     def _join(self, name: Any) -> None:
         private_deepspeed.end_forward(self.engine)
+        private_deepspeed.forget_order(self.engine)
         private_deepspeed.gather_and_free(self.engine, name)
 
     @property
@@ -204,10 +222,10 @@ class Zero(Parallel):
 
 
 class _PassingGradients(Gradients):
-    """What the hooks have seen of the latest backward pass. There is no ``.grad`` to copy or to restore."""
+    """What the hooks have seen of the latest backward pass. Only ``others`` have a ``.grad`` to restore."""
 
-    def __init__(self, watched: list[Tensor]) -> None:
-        super().__init__([], in_fp32=False)
+    def __init__(self, watched: list[Tensor], *, others: list[Tensor]) -> None:
+        super().__init__(others, in_fp32=False)
         self.norms: list[tuple[Tensor, Tensor]] = []
         self._watched = watched
         self._samples: list[Tensor] = []
@@ -215,13 +233,15 @@ class _PassingGradients(Gradients):
     @property
     @override
     def exist(self) -> bool:
-        return bool(self._watched)
+        return any(weight.requires_grad for weight in self._watched)
 
     @contextmanager
     def watching(self, *, muted: bool, sampled: bool) -> Iterator[None]:
         """The hooks are new for each pass, so that they come after any of the user's."""
 
-        def see(weight: Tensor, gradient: Tensor) -> Tensor | None:
+        def see(weight: Tensor, gradient: Tensor | None) -> Tensor | None:
+            if gradient is None:  # a custom Function may give none
+                return None
             self.norms.append((weight, torch.linalg.vector_norm(gradient.detach(), dtype=torch.float32)))
             if sampled:
                 self._samples.append(sample_of(gradient))
@@ -231,7 +251,8 @@ class _PassingGradients(Gradients):
         self._samples = []
         with ExitStack() as hooks:
             for weight in self._watched:
-                hooks.enter_context(weight.register_hook(partial(see, weight)))
+                if weight.requires_grad:
+                    hooks.enter_context(weight.register_hook(partial(see, weight)))
             yield
 
     @override

@@ -5,7 +5,7 @@ A flag on the first check of the next batch that averages tells that there is ne
 has run, or has failed, and so before the update. No healthy rank runs a batch again for another's sake.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,11 +31,14 @@ class _News:
     skipped: int = 0
     retried: set[int] = field(default_factory=set)
     scale: float = float("inf")
-    communicating: set[int] = field(default_factory=set)
+    communicating: set[bool] = field(default_factory=set)
 
 
 class Apart:
-    """A kind of step goes alone once the ranks have seen it run together without any collective."""
+    """A kind of step goes alone once the ranks have seen it run together without any collective.
+
+    A step's kind is just whether it begins with averaging on, since the ranks may call different functions.
+    """
 
     def __init__(self, setup: Setup, *, carried: Carried, audits: Audits) -> None:
         self._setup = setup
@@ -43,8 +46,8 @@ class Apart:
         self._record = setup.record
         self._carried = carried
         self._audits = audits
-        self._kinds: dict[Hashable, int] = {}  # the ranks number them alike, though the keys are no data to send
-        self._communicating: set[int] = set()
+        self._seen: set[bool] = set()
+        self._communicating: set[bool] = set()
         self._news = _News()
         self._lowest_scale = float("inf")
         self._holds_back_pins = False
@@ -58,9 +61,8 @@ class Apart:
         if parallel.talks_before_forward:
             self._holds_back_pins |= parallel.hold_back_unshared_pins()
             return False
-        kind = self._kinds.get(work.kind_for_ranks)
         has_updated = self._alone_since not in (None, self._setup.host.step)  # a loop may never average at all
-        return kind is not None and kind not in self._communicating and not has_updated
+        return work.syncs_gradients in self._seen - self._communicating and not has_updated
 
     @contextmanager
     def recovering(self, step: Step) -> Iterator[None]:
@@ -101,10 +103,10 @@ class Apart:
         self._lowest_scale = float("inf")
         if self._parallel.needs_rebuild:
             self._parallel.rebuild(step.gradients.weights)
-        elif step.could_have_been_alone and step.kind not in self._kinds and self._can_rescale(step):
-            self._kinds[step.kind] = len(self._kinds)
+        elif step.could_have_been_alone and step.began_syncing not in self._seen and self._can_rescale(step):
+            self._seen.add(step.began_syncing)
             if any(step.ranks.gather(step.has_communicated)):
-                self._communicating.add(self._kinds[step.kind])
+                self._communicating.add(step.began_syncing)
 
     def share(self, *, rebuilds: bool = False) -> bool:
         """Give every rank what the others found alone, and return whether pins were among it. A collective.
@@ -159,7 +161,7 @@ class Apart:
         if self._alone_since is None:
             self._alone_since = step.number
         if step.has_communicated:
-            self._news.communicating.add(self._kinds[step.kind])
+            self._news.communicating.add(step.began_syncing)
             self._carried.has_news = True
         if step.counted and attempt.losses and (any(attempt.losses) or not step.tolerated):
             self._carried.note_batch(step.batch_loss(sum(attempt.losses)), max(attempt.gradient_norms, default=0.0))

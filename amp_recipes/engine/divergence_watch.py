@@ -149,6 +149,8 @@ class DivergenceWatch:
             return
         if step.tolerated and not any(losses):  # its loss was not finite, and is left out of the sum
             return
+        if self._setup.parallel.will_skip_update:  # it may be a wild batch, and changes no weight
+            return
         loss = step.batch_loss(sum(losses))
         is_first = self._update is None
         update = self._update or _Update(step.number, step.position, self._host.checkpoints.latest)

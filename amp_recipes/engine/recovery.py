@@ -116,8 +116,6 @@ class Recovery:
             has_new_pins = step.reads.carried.heard_news and self._apart.share()
             verdict = Verdict(Outcome()) if has_new_pins and self._policy.replay else None  # they may be its cure
             verdict = verdict or self._verdict_on(failure, hopeless=round_number >= _MOST_ROUNDS + step.ranks.size)
-            if verdict.cause is None and verdict.scale is not None and self._parallel.leave_overflow(verdict.scale):
-                verdict = Verdict(Outcome())
             decision = self._decide(verdict)
             remedy = decision.remedy
             self._restore()
@@ -287,6 +285,8 @@ class Recovery:
             usable = untried and self._diagnostician.gradients_usable(step, verdict, step.loss_scale)
             facts = replace(facts, gradients_usable=usable)
         remedy = decide(verdict, facts, self._policy)
+        if remedy is Remedy.LOWER_SCALE and verdict.scale is not None and self._parallel.leave_overflow(verdict.scale):
+            return self._decide(Verdict(Outcome()))
         if remedy in (Remedy.PIN, Remedy.LOWER_SCALE) and (outlier := self._as_outlier(verdict)):
             return self._decide(outlier)
         without_tf32 = remedy is Remedy.PIN and bool(verdict.pins) and not self._cures_in_tf32(verdict)

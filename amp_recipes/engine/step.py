@@ -63,11 +63,6 @@ class Work(ABC):
     ends_with_check = False
 
     @property
-    def kind_for_ranks(self) -> Hashable:
-        """A function may turn the averaging off by itself, or be called with it off."""
-        return self.kind, self.syncs_gradients
-
-    @property
     def batch(self) -> Any:
         """What is saved of a failed step."""
         return next(iter(self.inputs.values())) if len(self.inputs) == 1 else dict(self.inputs)
@@ -121,6 +116,7 @@ class Step:
     """Runs a :class:`Work`, and restores all that it has changed. It is :class:`Replayable`.
 
     Attributes:
+        began_syncing: Whether averaging was on as it began. A function may yet turn it off by itself.
         current: The attempt or trial that is running, or ran last.
         failure: The latest attempt that failed.
         counted: Whether an attempt has counted, on any rank.
@@ -142,7 +138,7 @@ class Step:
         self.setup = setup
         self.reads = reads
         self.audits = audits
-        self.kind = work.kind_for_ranks
+        self.began_syncing = work.syncs_gradients
         self._accumulation = accumulation
         self.state = setup.state
         self.pins = setup.precision.pins

@@ -51,6 +51,7 @@ class WeightCheck:
         self._updates = 0
         self._last_update = now(setup.host)
         self._state_checked = True
+        self._awaits_joint_check = False  # equal on all ranks, whatever one of them has checked alone
         self._unchecked: dict[int, list[Tensor]] = {}  # by optimizer, the weights of updates since the last check
         self._masks: set[int] = set()  # the ids of the weights that held -inf from the start
         self._updated: list[Tensor] = []
@@ -74,6 +75,7 @@ class WeightCheck:
         self._state_checked = half_state or self._updates % _STATE_EVERY == 0 or self.gradient_norm > _HUGE_GRADIENT
         is_due = self._updates < _WEIGHTS_EVERY or self._updates % _WEIGHTS_EVERY == 0
         self._updates += 1
+        self._awaits_joint_check = True
         self._last_update = now(setup.host)
         is_checked = is_urgent or is_due or self._state_checked or setup.parallel.is_sharded or _is_small(weights)
         if is_checked:
@@ -119,12 +121,13 @@ class WeightCheck:
         self._by_shard = None
 
     def check_now(self, ranks: Ranks) -> None:
-        """Check the last update and the optimizers' state. A collective, if an update has come since the last check."""
+        """Check the last update and the optimizers' state. A collective, if an update has come since the last one."""
+        if not self._awaits_joint_check:
+            return
+        self._awaits_joint_check = ranks is not self._setup.parallel.ranks
         if not self._state_checked:
             state = (tensor for optimizer in self._setup.host.optimizers for _, _, tensor in self._state_of(optimizer))
             self._pending += finite.finite_probes(state)
-        elif not self._pending:
-            return
         self._pending += finite.finite_probes(self._take_unchecked())
         self._state_checked = True
         self.read_pending(ranks)

@@ -16,7 +16,7 @@ from amp_recipes.engine import checks
 from amp_recipes.engine.step import Step, Work
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.optimizer_watch import before_steps_of_this_thread
-from amp_recipes.numerics.autograd_graph import nodes_behind
+from amp_recipes.numerics.autograd_graph import nodes_behind, weights_behind
 from amp_recipes.numerics.nested import floats_in, named_tensors, tensors_in
 from amp_recipes.torch_hooks import private_autograd
 from amp_recipes.torch_hooks.kernel_overrides import SharedOverrides
@@ -91,7 +91,7 @@ class DiagnosedStep(Work):
     def _follow(self, step: Step, roots: Sequence[Tensor]) -> None:
         """A backward pass may reach weights outside the model, such as a loss's temperature."""
         self._reached.update(nodes_behind(roots))
-        for weight in step.gradients.adopt(self._reached):
+        for weight in step.gradients.adopt(weights_behind(roots)):
             self.gradients[weight] = weight.grad
             weight.grad = None
 

@@ -80,7 +80,7 @@ class Loop:
                 self._wrapper,
                 kind=identity,
                 loss_factor=self._host.loss_factor,
-                explores=explores and not self._session.parallel.is_sharded,
+                explores=explores,
             )
             work.function = function
             work.arguments = places_of(args, kwargs, inputs)

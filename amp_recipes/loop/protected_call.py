@@ -16,7 +16,7 @@ from amp_recipes.engine.missing_loss import MissingLoss
 from amp_recipes.engine.step import Abandon, Step, Work
 from amp_recipes.incident import UsageError
 from amp_recipes.loop.trained_weights import TrainedWeights
-from amp_recipes.numerics.autograd_graph import nodes_behind
+from amp_recipes.numerics.autograd_graph import weights_behind
 from amp_recipes.numerics.nested import map_tensors, tensors_in
 from amp_recipes.torch_hooks import private_autograd, private_tensors
 from amp_recipes.torch_hooks.private_autograd import BackwardCall
@@ -112,7 +112,7 @@ class ProtectedCall(Work):
                 )
         step.gradients.weights += self._trained.take_in_thawed()
         if call.accumulates and self._explores:  # or each replay would add to the further weights' gradients
-            self.found += step.gradients.adopt(nodes_behind(call.roots))
+            self.found += step.gradients.adopt(step.setup.parallel.plain_weights(weights_behind(call.roots)))
         self._mark_gradients(step, call)  # before the check, which another rank's exception cuts short
         if not call.accumulates:  # as for a gradient penalty, whose overflow is the scale's doing and not the loss's
             self._check_losses(step, call.roots)

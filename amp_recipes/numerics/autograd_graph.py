@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def nodes_behind(roots: Iterable[Tensor]) -> Iterator[Any]:
@@ -20,3 +20,8 @@ def nodes_behind(roots: Iterable[Tensor]) -> Iterator[Any]:
 def leaf_of(node: Any) -> Tensor | None:
     """Return the weight or input into whose ``.grad`` the node accumulates, if it is such a node."""
     return getattr(node, "variable", None)
+
+
+def weights_behind(roots: Iterable[Tensor]) -> list[Tensor]:
+    """Return the parameters into which a backward pass from ``roots`` accumulates."""
+    return [leaf for leaf in map(leaf_of, nodes_behind(roots)) if isinstance(leaf, nn.Parameter)]

@@ -11,7 +11,7 @@ from amp_recipes.torch_hooks import private_deepspeed
 
 
 class EngineScale(LossScale):
-    """The engine applies, changes and saves it. The guard sets it only below 1, where the engine would end the run."""
+    """The engine applies, changes and saves it. The guard sets it only where the engine would end the run."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_recipes.numerics import foreach
-from amp_recipes.numerics.autograd_graph import leaf_of
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.torch_hooks.private_fsdp import local_shard
 
@@ -104,10 +102,10 @@ class Gradients:
     def present(self) -> list[Tensor]:
         return _gradients_of(self.weights)
 
-    def adopt(self, nodes: Iterable[Any]) -> list[Tensor]:
-        """Take in the further weights that autograd's ``nodes`` accumulate into, such as a loss's, and return them."""
+    def adopt(self, weights: Iterable[Tensor]) -> list[Tensor]:
+        """Take in those of ``weights`` that are new to it, such as a loss's, and return them."""
         known = set(map(id, self.weights))
-        found: list[Tensor] = [w for w in map(leaf_of, nodes) if isinstance(w, nn.Parameter) and id(w) not in known]
+        found = [weight for weight in weights if id(weight) not in known]
         self.weights += found
         return found
 

@@ -110,21 +110,33 @@ class SettledModules:
         """Have ``saved`` restore the modules. It may be called after the step has run.
 
         Unless the step was ``surveyed``, a library's module may have changed before it. So that stays as it is now,
-        unless it has taken in non-finite values.
+        but for the attributes that have taken in NaN or inf.
         """
         for prefix, module in self._modules.items():
             if not (surveyed or module.is_users):
                 module = module.in_its_mode()
                 if not module.is_the_same():
                     self._restless.add(prefix)
-                    new = [value for key, value in module.own.items() if key not in private_tensors.MODULE_INTERNALS]
-                    if all(map(finite.is_finite, nested.tensors_in(new))):
-                        saved.keep_entries(module.own)
-                        saved.keep(new, library_objects=False)
-                        continue
+                    _keep_as_it_is(module, saved)
+                    continue
             saved.keep_entries(module.own, module.entries)
             saved.include(module.saved)
         saved.seal()
+
+
+def _keep_as_it_is(module: _Module, saved: SavedObjects) -> None:
+    attributes = {key: value for key, value in module.own.items() if key not in private_tensors.MODULE_INTERNALS}
+    corrupt = {key for key, value in attributes.items() if _is_corrupt(value)}
+    earlier = {key: module.entries[key] for key in corrupt & module.entries.keys()}
+    saved.keep_entries(module.own, {key: value for key, value in module.own.items() if key not in corrupt} | earlier)
+    if any(value is module.own[key] for key, value in earlier.items()):  # a container has taken it in
+        saved.include(module.saved)
+    saved.keep([value for key, value in attributes.items() if key not in corrupt], library_objects=False)
+
+
+def _is_corrupt(value: Any) -> bool:
+    """A mask holds -inf by design."""
+    return any(finite.non_finite_kinds(tensor) - {"-inf"} for tensor in nested.tensors_in(value))
 
 
 def _copy(module: nn.Module, not_state: Collection[str], spared: list[Any]) -> _Module | None:

@@ -51,6 +51,7 @@ class Snapshot:
         scan_is_due = state.begin_step(training=training)
         is_surveyed = state.follow_settled(survey=scan_is_due or self.outside.is_looked_at)
         self._settled: SettledModules | None = state.settled
+        self._weights = state.weights  # a recovery makes the state's anew
         self._quiet_weights = state.weights.quiet
         self.random = RandomState(*state.devices)
         attributes = state.attributes(settled=False)
@@ -127,6 +128,8 @@ class Snapshot:
 
     def restore(self, *, parameters: bool = True, random: bool = True) -> None:
         self.was_restored = True
+        if self._attempted and self._settled is not None:  # no one has watched them, so this step may have written
+            self.outside.repeated += self._weights.look()
         self._take_in_the_rest(surveyed=False)
         self.outside.restore()
         if self._attempted and not self._has_failed:

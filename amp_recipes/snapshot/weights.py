@@ -31,11 +31,18 @@ class Weights:
         self._steps += 1
         has_news = len(self._changes.written) != self._changes_seen
         if has_news or self._steps % _LOOK_EVERY == 0:
-            stamps = zip(self.quiet, self._stamps, private_tensors.stamps(self._quiet_tensors), strict=True)
-            moved = [part.name for part, before, now in stamps if now != before]
+            self.look()
+        if has_news:
+            self._sort()
+
+    def look(self) -> list[str]:
+        """Return the names of the quiet weights that have changed since the last look. They are watched from now on."""
+        stamps = zip(self.quiet, self._stamps, private_tensors.stamps(self._quiet_tensors), strict=True)
+        moved = [part.name for part, before, now in stamps if now != before]
+        if moved:
             self._moved.update(moved)
-            if has_news or moved:
-                self._sort()
+            self._sort()
+        return moved
 
     def _sort(self) -> None:
         changes = self._changes

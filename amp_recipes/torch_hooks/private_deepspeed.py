@@ -224,7 +224,11 @@ def end_forward(engine: Any) -> None:
         del running[starts[1] :]
         engine._forward_epilogue()
     offload.partition_all_parameters()
-    coordinator = offload.get_param_coordinator()
+
+
+def forget_order(engine: Any) -> None:
+    """Drop the order of modules by which ZeRO 3 gathers ahead. Call it on all ranks."""
+    coordinator = _offload_of(engine).get_param_coordinator()
     if not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
 

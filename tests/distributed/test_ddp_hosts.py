@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from amp_recipes import attach
 from tests.distributed.launching import free_port, run_python, torchrun
@@ -66,6 +67,23 @@ def test_an_overflow_on_one_rank_and_nan_on_the_other_leave_the_ranks_equal(
     assert not torch.equal(found["weights"]["classifier.weight"].half(), vit().classifier.weight.half())
     folder = tmp_path / "_amp_recipes" if framework == "trainer" else tmp_path
     assert len((folder / "incidents.jsonl").read_text().splitlines()) == 2
+
+
+def save_on_rank_zero(folder):
+    class SavesAlone(TrainerCallback):
+        def on_epoch_end(self, arguments, state, control, **_):
+            if state.is_world_process_zero:
+                trainer.save_model(folder / "epoch")
+
+    with like_cuda():
+        guard = attach(trainer := make_trainer(vit(), images(), folder, parts={"callbacks": [SavesAlone()]}))
+        trainer.train()
+        return outcome(trainer.model, guard)
+
+
+def test_rank_zero_may_save_alone_after_the_last_update(on_both, tmp_path):
+    assert on_both(save_on_rank_zero, tmp_path)["incidents"] == []
+    assert (tmp_path / "epoch" / "model.safetensors").exists()
 
 
 def train_twice_and_evaluate(folder):

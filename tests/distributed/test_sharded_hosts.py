@@ -10,9 +10,11 @@ from unittest.mock import patch
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from lightning.fabric.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
+from transformers import PreTrainedModel
 
 from amp_recipes import AmpGuard, attach, guard_process
 from amp_recipes.engine import session
@@ -29,12 +31,14 @@ SAVES = {"save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps
 # transformers' Trainer
 
 
+FROM_TRAINER = dict.fromkeys(
+    ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
+)
+
+
 @contextmanager
 def zero_trainer(model, folder, stage, *, further=None, **arguments):
-    config = zero_config(stage, torch.float16, scale=256.0, **further or {})
-    config |= dict.fromkeys(
-        ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
-    )
+    config = zero_config(stage, torch.float16, scale=256.0, **further or {}) | FROM_TRAINER
     with accelerate_on_these_ranks(), patch("tests.hosts.hugging_face.force_fp16"):
         yield make_trainer(model, texts(32), folder, deepspeed=config, use_cpu=False, **arguments)
 
@@ -60,6 +64,32 @@ def trainer_with_zero(rank, stage, folder):
 @pytest.mark.parametrize("stage", [3, pytest.param(2, marks=pytest.mark.slow)])
 def test_under_zero_a_trainer_is_unchanged_if_healthy_is_cured_and_resumes(pair, stage, tmp_path):
     pair.run(trainer_with_zero, stage, tmp_path)
+
+
+def grpo_with_routine_overflows(rank, folder):
+    from tests.integrations.test_trl import grpo, policy
+
+    def save_and_wait(model, *args, **kwargs):
+        save(model, *args, **kwargs)
+        dist.barrier()  # rank zero writes the reference model, which both load
+
+    def run(guarded):
+        config = zero_config(3, torch.float16, scale=2.0**20) | FROM_TRAINER
+        with accelerate_on_these_ranks(), patch("tests.hosts.hugging_face.force_fp16"):
+            made = grpo(policy(lora=False), folder / str(guarded), deepspeed=config, use_cpu=False)
+            with attach(made) if guarded else nullcontext():
+                made.train()
+            return logged(made), made.deepspeed.skipped_steps
+
+    save = PreTrainedModel.save_pretrained
+    with patch.object(PreTrainedModel, "save_pretrained", save_and_wait):
+        losses, skipped = run(guarded=True)
+        assert (losses, skipped) == run(guarded=False) and skipped > 0
+
+
+@pytest.mark.slow
+def test_under_zero_3_grpo_which_renumbers_the_modules_in_its_step_survives_a_replay(pair, tmp_path):
+    pair.run(grpo_with_routine_overflows, tmp_path)
 
 
 def only_evaluates(rank, folder):

@@ -133,3 +133,11 @@ def test_a_librarys_module_keeps_what_was_set_between_steps_but_not_a_failed_ste
         layer.eval().calls = 7
         step(torch.nan)
         assert (guard.skipped, layer.training, layer.calls) == (True, False, 7)
+
+
+def test_a_mask_that_was_set_between_steps_is_not_taken_for_a_failed_steps_doing():
+    layer, guard, step = beside_a_library_module()
+    with guard:
+        layer.cache = mask = torch.tensor([0, -torch.inf])
+        step(torch.nan)
+    assert layer.cache is mask

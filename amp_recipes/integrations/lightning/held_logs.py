@@ -20,6 +20,7 @@ class HeldLogs:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._calls: list[LogCall] = []
+        self._awaited: list[LogCall] = []  # the synchronised calls of the step's run that made the most of them
         self._names: set[str] = set()
         self._end_diversion: Callable[[], object] | None = None
         self._receive = torch.compiler.disable(self._hold)  # one object for the run, or compiled steps would recompile
@@ -49,7 +50,12 @@ class HeldLogs:
             self._end_diversion = None
         calls = self._calls
         self._calls = []
+        self._awaited = max(self._awaited, [call for call in calls if call.synchronised], key=len)
         return calls
+
+    def begin_step(self) -> None:
+        self.drop()
+        self._awaited = []
 
     def send(self) -> None:
         for call in self.drop():
@@ -75,6 +81,12 @@ class HeldLogs:
         for call in calls:
             if call.synchronised:  # the other ranks wait for this one, which therefore agrees with them
                 call.send_stand_in([values[call.name] for values in others if call.name in values])
+
+    def send_after_lone_skip(self) -> None:
+        """The other ranks know nothing of this one's skip, and wait for it in each synchronised call."""
+        self.drop()
+        for call in self._awaited:
+            call.send_without_weight()
 
     def screen_batch_end(self) -> None:
         """Until the next step: ``on_train_batch_end`` gets a non-finite loss, and may log it."""

@@ -107,11 +107,14 @@ class Stepping:
 
     def _train(self, work: TrainingWork) -> Step:
         self._host.batch_index = self._trainer.fit_loop.epoch_loop.batch_idx
+        self.logs.begin_step()
         try:
             step = self._session.train(work)
         except BaseException:
             self.logs.drop()
             raise
+        if step.is_alone and step.is_dropped:
+            self.logs.send_after_lone_skip()
         if step.recovering:
             if not step.counted or (step.is_alone and step.is_dropped):
                 private.forget_step_values(self._trainer)
