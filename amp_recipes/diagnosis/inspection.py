@@ -173,6 +173,12 @@ class Inspection:
             origin=self._origin_of_error(error),
         )
 
+    def is_signal(self, error: BaseException) -> bool:
+        """Whether the user's code has raised it on purpose, with no sign of a non-finite value or of a wrong dtype."""
+        if not frames.is_from_raise_statement(error) or _raised_in_torch(error) or names_half_precision(str(error)):
+            return False
+        return self.found.ok and next(self._bad_outputs(), None) is None and not _traceback_holds_nan(error)
+
     def release(self, error: BaseException) -> None:
         """Free the failed attempt's tensors for the replays. An ordinary bug keeps them, for a debugger."""
         names_half = names_half_precision(str(error))

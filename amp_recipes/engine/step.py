@@ -20,6 +20,7 @@ from amp_recipes.distributed.roll_call import roll_call
 from amp_recipes.engine.accumulation import Accumulation
 from amp_recipes.engine.explanations import audit_took_long
 from amp_recipes.engine.reads import Reads
+from amp_recipes.incident import CALL
 from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.ops import is_out_of_memory
 from amp_recipes.run.host import save_settings
@@ -414,6 +415,9 @@ class Step:
             return self.auditing or self.recovering
         if not (self.setup.options.replay and may_be_numerical(error)):
             return False
+        with self.unobserved():
+            if self.work.stage == CALL and self.current.inspection.is_signal(error) and not bad_fields(self):
+                return False  # as from a layer that keeps its input and ends the pass; a restore would lose that input
         return bool(self.setup.precision.dtypes or not self.current.inspection.found.ok or bad_fields(self))
 
     def _accept(self, inspection: Inspection) -> None:

@@ -16,7 +16,7 @@ from amp_recipes.engine.evaluation import Evaluation
 from amp_recipes.engine.session import Session
 from amp_recipes.incident import CALL
 from amp_recipes.inference.owners import Owner
-from amp_recipes.loop.step_functions import argument_names, by_name
+from amp_recipes.loop.step_functions import argument_names, by_name, places_of
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import is_partitioned
 from amp_recipes.precision.pins.lasting import keep_in_fp32
@@ -92,7 +92,8 @@ class ModelCalls:
         work: type[Evaluation] = Evaluation,
     ) -> Any:
         """Call ``module``, which is the model or a part of it. Messages begin with ``label``."""
-        call = partial(private_modules.call_module, module, args, kwargs)
+        arguments = list(args)  # a replay may get others
+        call = partial(private_modules.call_module, module, arguments, kwargs)
         turns = self._turns
         if not turns.take(module):
             return call()
@@ -103,6 +104,7 @@ class ModelCalls:
             kind = (id(module), module.training, torch.is_grad_enabled(), active_autocast())
             evaluation = work(CALL, partial(self._in_precision, call), by_name(names, args, kwargs), kind)
             evaluation.function = module
+            evaluation.arguments = places_of(arguments, kwargs, evaluation.inputs)
             self._evaluate(evaluation, label)
             return evaluation.output
         finally:
@@ -116,12 +118,14 @@ class ModelCalls:
 
         def by_its_name() -> Any:  # a method that was bound before a pin does not have it
             if inspect.ismethod(function) and isinstance(function.__self__, nn.Module):
-                return getattr(function.__self__, function.__name__, function)(*args, **kwargs)
-            return function(*args, **kwargs)
+                return getattr(function.__self__, function.__name__, function)(*arguments, **kwargs)
+            return function(*arguments, **kwargs)
 
+        arguments = list(args)
         call = partial(self._in_precision, by_its_name)
         evaluation = Evaluation(CALL, call, by_name(argument_names(function), args, kwargs) | {"<bound>": state}, None)
         evaluation.function = function
+        evaluation.arguments = places_of(arguments, kwargs, evaluation.inputs)
         with self._turns.lock:
             self._evaluate(evaluation, label)
         return evaluation.output

@@ -16,12 +16,13 @@ from amp_recipes.torch_hooks import private_ops
 from amp_recipes.torch_hooks.kernel_overrides import call_without_cpu_autocast, wrap_kernel
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution")
-_IN_PLACE = ("lerp_.Scalar", "lerp_.Tensor")  # as an average of the weights is kept
+_AVERAGES = ("lerp_.Scalar", "lerp_.Tensor")
+_INDEXED_WRITES = ("_index_put_impl_", "index_copy_", "index_add_", "masked_scatter_", "scatter_.src", "scatter_add_")
 
 
 def accept_mixed_dtypes(stack: ExitStack, device: torch.device) -> None:
     key = private_ops.dispatch_key(device)
-    for names, wrapper in ((_PRODUCTS, _in_wider_dtype), (_IN_PLACE, _in_targets_dtype)):
+    for names, wrapper in ((_PRODUCTS, _in_wider_dtype), ((*_AVERAGES, *_INDEXED_WRITES), _in_targets_dtype)):
         for name in names:
             stack.enter_context(wrap_kernel(f"aten::{name}", key, wrapper))
 
@@ -32,5 +33,7 @@ def _in_wider_dtype(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return kernel(*args, **kwargs)
 
 
-def _in_targets_dtype(kernel: Callable[..., Any], target: Tensor, /, *args: Any) -> Any:
-    return kernel(target, *regions.cast(args, (*HALF_DTYPES, torch.float32), target.dtype))
+def _in_targets_dtype(kernel: Callable[..., Any], target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if target.is_floating_point():
+        args = regions.cast(args, (*HALF_DTYPES, torch.float32), target.dtype)
+    return kernel(target, *args, **kwargs)

@@ -20,6 +20,7 @@ from amp_recipes.inference.calls import ModelCalls
 from amp_recipes.inference.owners import Owner, owner_of
 from amp_recipes.launch.reporter import ProcessReporter
 from amp_recipes.numerics.finite import HALF_DTYPES
+from amp_recipes.numerics.kinds import kind_of
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.nested import named_tensors
 from amp_recipes.numerics.sharding import units_of
@@ -49,13 +50,20 @@ class TrainingCall(Evaluation):
 
 
 class LaunchedModel(ModelCalls):
-    """The model holds it, so that the two are freed together. In a copy or a pickle of the model it is None."""
+    """The model holds it, so that the two are freed together. In a copy or a pickle of the model it is None.
+
+    Attributes:
+        size: The number of its weights.
+        graph_since: How many backward passes the program had made when a call last left a graph.
+    """
 
     def __init__(self, owner: Owner, options: Options, reporter: ProcessReporter) -> None:
         super().__init__(owner, options, reporter)
         self._reporter = reporter
         self._place: str | None = None
         self.trains_half_weights = any(w.requires_grad and w.dtype in HALF_DTYPES for w in self.root.parameters())
+        self.size = sum(kind_of(weight).size(weight) for weight in self.root.parameters())
+        self.graph_since: int | None = None
         self.follow_model()  # it may refuse the model
         vars(self.root)[_ATTRIBUTE] = self
         weakref.finalize(self, self.session.resources.close)

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 
-def wrap_method(stack: ExitStack, kind: type, name: str, replacement: Callable[..., Any]) -> None:
+def wrap_method(stack: ExitStack, kind: type | ModuleType, name: str, replacement: Callable[..., Any]) -> None:
     """Have that method of all instances call ``replacement(original, self, ...)``, until ``stack`` closes."""
     original = getattr(kind, name)
 

@@ -25,7 +25,7 @@ from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.precision.masters import optimizer_state
 from amp_recipes.precision.masters.masters import Masters
 from amp_recipes.run.options import Options
-from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of
+from amp_recipes.snapshot.gradients import attach_gradient, match_gradient_dtypes, parameters_of
 from amp_recipes.snapshot.saved_objects import SavedObjects
 from amp_recipes.torch_hooks import device_asserts, private_autograd
 from amp_recipes.torch_hooks.private_compile import never_compiled
@@ -109,7 +109,7 @@ class UpdateWatch:
     def _prepare(self, optimizer: Optimizer) -> None:
         """The gradients are there, and the optimizer is about to use them."""
         if not self._scaler_decides and not self._check(optimizer, by_scaler=False) and self._options.may_pin:
-            optimizer.zero_grad()  # so that it has nothing to apply
+            self._hide_gradients(optimizer)
         if not self._options.may_pin:
             return
         weights = parameters_of([optimizer])
@@ -128,6 +128,13 @@ class UpdateWatch:
             self._before = SavedObjects()
             self._before.keep([updated, optimizer.state], library_objects=False)
             self._before.seal()
+
+    def _hide_gradients(self, optimizer: Optimizer) -> None:
+        """Leave the step nothing to apply. Afterwards they are zeros, since the loop may read them."""
+        for weight in parameters_of([optimizer]):
+            if weight.grad is not None:
+                self._stepping.callback(attach_gradient, weight, weight.grad.detach().zero_())
+                weight.grad = None
 
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

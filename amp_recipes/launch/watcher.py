@@ -1,7 +1,8 @@
 """All that the launcher does in a process: it guards each model's calls, the updates, and the Trainers."""
 
+import copy
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +14,19 @@ from amp_recipes.engine.evaluation import Evaluation
 from amp_recipes.engine.session import has_guarded_loop
 from amp_recipes.incident import Action, NumericsError
 from amp_recipes.inference.owners import is_wrapper
+from amp_recipes.launch.dropped_models import DroppedModels
 from amp_recipes.launch.mixed_dtypes import accept_mixed_dtypes
 from amp_recipes.launch.models import LaunchedModel, Models, TrainingCall
 from amp_recipes.launch.reporter import ProcessReporter
 from amp_recipes.launch.step_tracing import StepTracing
 from amp_recipes.launch.updates import UpdateWatch
+from amp_recipes.precision.pins import wrapped_classes
+from amp_recipes.precision.pins.lasting import remove_pins
+from amp_recipes.precision.pins.weights import keeping_dtypes
 from amp_recipes.run.options import Options, with_every_ability
 from amp_recipes.run.support import UnsupportedSetup
 from amp_recipes.torch_hooks import device_asserts
+from amp_recipes.torch_hooks.patching import assigned
 from amp_recipes.torch_hooks.private_modules import call_module, inner_calls, is_transformed
 
 _MOST_EXPLAINED = 8  # calls of one model, if nothing may be cured: each costs several replays
@@ -41,6 +47,8 @@ class Watcher:
         self._tracing = StepTracing(chosen, self._models, self.reporter)
         self._hooks.callback(self._tracing.end)
         self._updates = UpdateWatch(self._hooks, chosen, self._tracing, self.reporter, given=self._given)
+        self._dropped = DroppedModels(self._hooks, self._models.all)
+        self._hooks.enter_context(assigned(wrapped_classes, for_torchscript=self._twin_without_pins))
         self._has_trainer = False
         self._wrappers = WeakIdKeyDictionary()  # whether each module that was called is one
         self._devices_with_mixed_dtypes: set[str] = set()
@@ -90,6 +98,12 @@ class Watcher:
             accept_mixed_dtypes(self._hooks, model.device)
         return self._tracing.after_call(output)
 
+    def _twin_without_pins(self, module: nn.Module) -> nn.Module:
+        """For TorchScript, whose refusal would end the program. The twin shares the module's tensors."""
+        self.reporter.say_once("TorchScript cannot compile pins, so the scripted model has none. Run it in fp32.")
+        shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        return remove_pins(copy.deepcopy(module, shared))
+
     def _call(self, model: LaunchedModel, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         record = model.session.record
         before = len(record.incidents)
@@ -97,8 +111,14 @@ class Watcher:
         record.batches += trains  # as in a guarded run, training brings the next audit
         model.host.step = self._tracing.updates
         label = f"Call {model.calls + 1} of `{model.name}`"
+        awaits_backward = self._models.has_optimizer and model.graph_since == self._tracing.backward_passes
+        if torch.is_grad_enabled():
+            model.graph_since = self._tracing.backward_passes
+        if not model.calls and len(self._models.all()) > 1:
+            self._dropped.collect()
         try:
-            output = model.call(module, args, kwargs, label=label, work=TrainingCall if trains else Evaluation)
+            with keeping_dtypes() if awaits_backward else nullcontext():
+                output = model.call(module, args, kwargs, label=label, work=TrainingCall if trains else Evaluation)
         except UnsupportedSetup as refusal:  # it has been sharded since its first call
             self.reporter.say_once(f"`{model.name}` runs as it is from now on. {refusal}")
         except NumericsError:

@@ -64,17 +64,18 @@ def gathered_dtypes(tree: ModuleTree) -> dict[str, torch.dtype]:
 
 def has_narrow_weights(module: nn.Module, whole: bool) -> bool:
     """Return whether a pinned module's weights are still in half precision, as ZeRO's are. One stands for a child's."""
-    own = private_tensors.own_parameters(module).values()
+    own = (*private_tensors.own_parameters(module).values(), *private_tensors.own_buffers(module).values())
     return any(map(_is_narrow, own)) or (whole and _is_narrow(next(module.parameters(), None)))
 
 
 def call_with_wide_weights(
     module: nn.Module, whole: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call ``method`` with the module's gathered weights in fp32; with ``whole``, its children's too."""
+    """Call ``method`` with the module's weights and buffers in fp32; with ``whole``, its children's too."""
     if private_deepspeed.gathers_when_read(module):
         return _call_widening_on_read(module.modules() if whole else [module], partial(method, *args, **kwargs))
-    holders = map(private_tensors.own_parameters, module.modules() if whole else [module])
+    modules = list(module.modules()) if whole else [module]
+    holders = [*map(private_tensors.own_parameters, modules), *map(private_tensors.own_buffers, modules)]
     narrow = [(holder, *item) for holder in holders for item in holder.items() if _is_narrow(item[1])]
     swapped = [(holder, name, weight, weight.float()) for holder, name, weight in narrow]
     try:
@@ -82,12 +83,15 @@ def call_with_wide_weights(
             holder[name] = wide
         if not swapped or torch.compiler.is_compiling():
             return method(*args, **kwargs)
-        with _saving_narrow(WeakKeyDictionary({wide.untyped_storage(): weight for _, _, weight, wide in swapped})):
+        weights = {wide.untyped_storage(): each for _, _, each, wide in swapped if isinstance(each, nn.Parameter)}
+        with _saving_narrow(WeakKeyDictionary(weights)):
             return method(*args, **kwargs)
     finally:
         for holder, name, weight, wide in swapped:
             if holder[name] is wide:  # a child that is a unit of its own may have gone back to its shard
                 holder[name] = weight
+                if not isinstance(weight, nn.Parameter):  # a running statistic has been updated
+                    weight.data.copy_(wide.detach())
 
 
 def unsupported_sharding(model: nn.Module) -> str | None:

@@ -8,30 +8,14 @@ from typing import Any
 
 import torch
 
-from amp_recipes.numerics import nested
 from amp_recipes.snapshot.random_state import RandomState
-from amp_recipes.snapshot.saved_objects import LONG, SavedObjects
-from amp_recipes.snapshot.slots import Slot
+from amp_recipes.snapshot.saved_objects import SavedObjects
 
 
 @functools.cache
 def is_plain_iterator(kind: type) -> bool:
     """Return whether this is a generator, or a loader's or container's iterator, on which only ``next`` is used."""
     return issubclass(kind, Iterator) and kind.__module__.partition(".")[0] in ("builtins", "itertools", "torch")
-
-
-def iterators_in(name: str, batch: Any, depth: int = 0) -> list[Slot]:
-    """Return the places of the iterators that lie in a batch's dicts and lists."""
-    if not isinstance(batch, dict | list | tuple) or len(batch) > LONG or depth > nested.MAX_DEPTH:
-        return []
-    found = []
-    for key, value in batch.items() if isinstance(batch, dict) else enumerate(batch):
-        kind: type = type(value)
-        if isinstance(value, dict | list | tuple):
-            found += iterators_in(f"{name}[{key!r}]", value, depth + 1)
-        elif is_plain_iterator(kind) and not isinstance(batch, tuple):
-            found.append(Slot(f"{name}[{key!r}]", batch, key))
-    return found
 
 
 class RewindableIterator:

@@ -1,8 +1,12 @@
 """Places that hold a value: a module's attribute, a global, a variable of a closure, an item of a container."""
 
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
+from amp_recipes.numerics.nested import MAX_DEPTH
+
+_MOST_ITEMS = 4096  # a longer container is a data set, or a list of numbers
 UNBOUND: Any = type("Unbound", (), {})()
 
 
@@ -51,3 +55,16 @@ class Closure:
         if not isinstance(function, FunctionType) or function.__closure__ is None:
             raise ValueError(name)
         return function.__closure__[function.__code__.co_freevars.index(name)]
+
+
+def places_in(name: str, holder: Any, wanted: Callable[[Any], bool], depth: int = 0) -> list[Slot]:
+    """Return the places of the ``wanted`` values in nested dicts and lists. A tuple's own items cannot be replaced."""
+    if not isinstance(holder, dict | list | tuple) or len(holder) > _MOST_ITEMS or depth > MAX_DEPTH:
+        return []
+    found = []
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, dict | list | tuple):
+            found += places_in(f"{name}[{key!r}]", value, wanted, depth + 1)
+        elif not isinstance(holder, tuple) and wanted(value):
+            found.append(Slot(f"{name}[{key!r}]", holder, key))
+    return found

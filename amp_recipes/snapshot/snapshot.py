@@ -11,14 +11,15 @@ from torch import Tensor
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.ops import running_statistics, written_tensors
 from amp_recipes.snapshot.companions import Entry
-from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator, iterators_in
+from amp_recipes.snapshot.graph_inputs import GraphInput, has_graph
+from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.snapshot.outside_state import OutsideState
 from amp_recipes.snapshot.random_state import RandomState
 from amp_recipes.snapshot.saved_objects import SavedObjects
 from amp_recipes.snapshot.scan import Part, ScanResult
 from amp_recipes.snapshot.settled import SettledModules
-from amp_recipes.snapshot.slots import Slot
+from amp_recipes.snapshot.slots import Slot, places_in
 from amp_recipes.torch_hooks import private_autograd, private_ops, private_tensors
 
 
@@ -57,9 +58,8 @@ class Snapshot:
         attributes = state.attributes(settled=False)
         self._stand_in_for_iterators(attributes, prefix="self.")
         self._stand_in_for_iterators(self.outside.iterators)
-        self._stand_in_for_iterators(entry.arguments)
-        for name, part in entry.inputs.items():
-            self._stand_in_for_iterators(iterators_in(name, part))
+        self._graph_inputs: dict[int, GraphInput] = {}
+        self._take_in_arguments(entry)
         self.memento.held.update(id(iterator.source) for _, _, iterator in self._iterators)  # they only go forward
         for part in entry.inputs.values():
             self.memento.keep(part)
@@ -150,6 +150,8 @@ class Snapshot:
             self._scan.saved.restore(parameters=parameters)
         if random:
             self.random.restore()
+        for graph_input in self._graph_inputs.values():
+            graph_input.restore()
         for _, _, iterator in self._iterators:
             iterator.rewind()
 
@@ -161,6 +163,8 @@ class Snapshot:
             iterator.release()
             if slot.read() is iterator:
                 slot.write(iterator.source)
+        for graph_input in self._graph_inputs.values():
+            graph_input.release()
         self.outside.release()
 
     def drawn(self) -> dict[str, Any]:
@@ -205,6 +209,20 @@ class Snapshot:
             self._settled = None
             self._uncopied = self._uncopied + self._quiet_weights
 
+    def _take_in_arguments(self, entry: Entry) -> None:
+        """See to those that a copy of their values would not restore."""
+        places = list(entry.arguments)
+        for name, part in entry.inputs.items():
+            places += places_in(name, part, _is_more_than_values)
+        self._stand_in_for_iterators(places)
+        by_name = (Slot(name, entry.inputs, name) for name in entry.inputs if entry.arguments)
+        for place in (*places, *by_name):
+            if has_graph(tensor := place.read()):
+                if id(tensor) not in self._graph_inputs:
+                    self._graph_inputs[id(tensor)] = GraphInput(tensor)
+                self._graph_inputs[id(tensor)].places.append(place)
+        self.memento.held.update(self._graph_inputs)
+
     def _stand_in_for_iterators(self, slots: Iterable[Slot], prefix: str = "") -> None:
         """Have a second stream of batches give the same ones again in a replay."""
         for slot in slots:
@@ -243,6 +261,11 @@ class Snapshot:
             for (name, holder, key), tensor in (buffers + self._metrics if metrics else buffers)
             if id(tensor) in copied and isinstance(now := holder.get(key), Tensor) and name not in exempt
         ]
+
+
+def _is_more_than_values(value: Any) -> bool:
+    kind: type = type(value)
+    return is_plain_iterator(kind) or has_graph(value)
 
 
 class _CopyOnWrite(private_ops.OpObserver):

@@ -1,5 +1,6 @@
 """Keep stack frames from holding a step's tensors. Before Python 3.13, `f_locals` is a copy that stays in its frame."""
 
+import dis
 import inspect
 import sys
 import traceback
@@ -37,6 +38,14 @@ def _drop_copy(frame: FrameType) -> None:
     if type(variables) is dict and sys.getrefcount(variables) <= 3:
         for name in frame.f_code.co_varnames + frame.f_code.co_cellvars + frame.f_code.co_freevars:
             variables.pop(name, None)
+
+
+def is_from_raise_statement(error: BaseException) -> bool:
+    """Whether Python code has raised it, by ``raise`` or ``assert``, and not an op."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def release_variables(error: BaseException) -> None:

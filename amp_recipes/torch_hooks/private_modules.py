@@ -4,7 +4,7 @@ It does not import Dynamo, so a program that calls no module pays nothing for it
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -53,7 +53,7 @@ def inner_calls(inside: bool) -> AbstractContextManager[None]:
     return assigned(_this_thread, inside=inside)
 
 
-def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_module(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _torchs_call(module, *args, **kwargs)
 
 

@@ -91,7 +91,7 @@ class Pins:
                 modes[path] = PinMode("bf16")
         for path in norms:
             norm = self.tree.modules[path]
-            if isinstance(norm, weights.UPCASTING_NORMS) or sharding.is_managed(norm):
+            if isinstance(norm, weights.UPCASTING_NORMS) or weights.is_widened_at_each_call(norm):
                 modes[path] = PinMode("norm", self._half[path])
         modes.update({path: PinMode(scope, self._half.get(path)) for path, scope in {**pins, **in_fp32}.items()})
         # Under a guard, only those that must learn of a save get a class for that.

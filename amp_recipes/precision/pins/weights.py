@@ -1,6 +1,8 @@
 """The weights and buffers of pinned modules: which can move to fp32, and moving them there and back."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,6 +21,21 @@ UPCASTING_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 NORMS = (*UPCASTING_NORMS, *_BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _OWN_DTYPES = "_dtypes_without_pins"  # an attribute of a module whose tensors a lasting pin has widened, by their names
+_keeps_dtypes = ContextVar("keeps_dtypes", default=False)
+
+
+@contextmanager
+def keeping_dtypes() -> Iterator[None]:
+    """Have new pins widen weights at each call, not for good: an earlier call's graph still holds them as they are."""
+    token = _keeps_dtypes.set(True)
+    try:
+        yield
+    finally:
+        _keeps_dtypes.reset(token)
+
+
+def is_widened_at_each_call(module: nn.Module) -> bool:
+    return _keeps_dtypes.get() or sharding.is_managed(module)
 
 
 class WidenedWeights:
@@ -122,7 +139,7 @@ def half_modules(tree: ModuleTree, gathered: Mapping[str, torch.dtype]) -> dict[
     dtypes: dict[str, set[torch.dtype]] = {}
     for path, module in tree.modules.items():
         is_norm = isinstance(module, NORMS)
-        with_buffers = is_norm and not sharding.is_managed(module)
+        with_buffers = is_norm and not is_widened_at_each_call(module)
         tensors = _widenable(module).values() if with_buffers else own_weights(module)
         found = {gathered.get(path, tensor.dtype) for tensor in tensors if tensor.is_floating_point()}
         mode = mode_of(module)
@@ -142,6 +159,8 @@ def _widenable(module: nn.Module) -> dict[str, Tensor]:
     """Return what a pin widens for as long as it lasts. Sharded weights are widened at each call instead."""
     weights = {} if private_fsdp.is_under_fsdp(module) else private_tensors.own_parameters(module)
     held = {**weights, **private_tensors.own_buffers(module)}
+    if _keeps_dtypes.get():
+        held = {name: tensor for name, tensor in held.items() if tensor is None or tensor.dtype not in HALF_DTYPES}
     return {
         name: tensor for name, tensor in held.items() if tensor is not None and kinds.kind_of(tensor).is_widened(tensor)
     }

@@ -247,7 +247,7 @@ def wrapped_class(plain: Any, mode: PinMode | None) -> type:
         namespace["save_pretrained"] = saving_pins_too(plain.save_pretrained)
     if computes or plain.__reduce__ is object.__reduce__:  # a traced graph can be pickled only in its own way
         namespace["__reduce_ex__"] = reduce
-    namespace |= {"__repr__": describe, "__prepare_scriptable__": _refuse_torchscript}
+    namespace |= {"__repr__": describe, "__prepare_scriptable__": _prepare_scriptable}
     if on_cast is not None:
         namespace["_apply"] = convert  # the one method that a parent's `half` or `to` calls on its children
     namespace |= {"_plain_class": plain, "_pin_mode": mode}
@@ -255,7 +255,12 @@ def wrapped_class(plain: Any, mode: PinMode | None) -> type:
     return metaclass(plain.__name__, (plain,), namespace)
 
 
-def _refuse_torchscript(module: nn.Module) -> None:
+def _prepare_scriptable(module: nn.Module) -> nn.Module:
+    return for_torchscript(module)
+
+
+def for_torchscript(module: nn.Module) -> nn.Module:
+    """Return what TorchScript should compile in place of ``module``. The launcher replaces this refusal."""
     raise NotImplementedError(
         f"TorchScript cannot compile this {type(module).__name__}: it has pins, from a guard or from keep_in_fp32. "
         "Use torch.export or torch.compile, which keep them, or call remove_pins(model) first."
