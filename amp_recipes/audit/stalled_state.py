@@ -171,10 +171,11 @@ class StalledState:
     def _follow_replacements(self) -> None:
         """``self.bias = self.bias + step`` leaves a new tensor, which carries its exact value."""
         for each, tensor in _held_now(self._followed):
-            if tensor is each.tensor and _may_be_nudged(tensor):
+            shape = (each.tensor if each.start is None else each.start).shape  # `.data = ...` may change its own
+            if tensor is each.tensor and _may_be_nudged(tensor) and tensor.shape == shape:
                 continue
             nudges.release(each.tensor)
-            if tensor is None or not _may_be_nudged(tensor) or tensor.shape != each.tensor.shape:
+            if tensor is None or not _may_be_nudged(tensor) or tensor.shape != shape:
                 self._followed.remove(each)
                 continue
             each.tensor = tensor

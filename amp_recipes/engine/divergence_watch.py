@@ -23,6 +23,7 @@ from amp_recipes.run.setup import Setup
 
 _UNMISTAKABLE_FOR = 5  # updates in a row
 _ABSURD_WEIGHT = 1e6
+_WAIT_FOR_OPTIMIZER = 64  # batches; a loop that has shown none by then updates its weights by hand
 _MAY_FOLLOW = (Cause.PRECISION, Cause.MATH, Cause.ROUNDING, Cause.UNKNOWN)
 
 
@@ -32,6 +33,7 @@ class _Update:
 
     Attributes:
         checkpoint: The number of the latest one that was saved before its first batch.
+        is_made: Whether it is known to be over, even if the host does not count it.
     """
 
     step: int
@@ -41,6 +43,7 @@ class _Update:
     gradient: float | None = None
     optimizers: set[int] = field(default_factory=set)
     passes: int = 0
+    is_made: bool = False
 
 
 class DivergenceWatch:
@@ -57,6 +60,7 @@ class DivergenceWatch:
         self._warned = False
         self._point_is_due = False
         self._judged_checkpoint = 0
+        self._batches = 0
 
     @property
     def can_roll_back(self) -> bool:
@@ -157,6 +161,8 @@ class DivergenceWatch:
         self._update = update
         update.losses += [*earlier, loss]
         update.passes = max(update.passes, len(losses))
+        self._batches += 1
+        update.is_made |= step.has_updated or (self._batches >= _WAIT_FOR_OPTIMIZER and not self._host.optimizers)
         if self._old_loss is not None:
             self._record.rule.note_probe(step.batch_loss(losses[0]), step.batch_loss(self._old_loss))
         if is_first and rollbacks is not None and rollbacks.lacks_point:
@@ -180,7 +186,7 @@ class DivergenceWatch:
     def end_update(self, *, is_last: bool = False) -> None:
         """Enter the loss of the latest update, if the host has gone on to the next step or the run ends."""
         update = self._update
-        if update is None or (update.step == self._host.step and not is_last):
+        if update is None or (update.step == self._host.step and not (update.is_made or is_last)):
             return
         self._update = None
         record = self._record

@@ -20,6 +20,7 @@ from amp_recipes.precision.pins import regions
 from amp_recipes.reporting.messages import updates as messages
 from amp_recipes.run.precision import trains_half_weights
 from amp_recipes.run.setup import Setup
+from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of
 from amp_recipes.torch_hooks.private_fsdp import local_shard
 
 _MUCH_LOST = 0.05  # of an adapter's update
@@ -67,7 +68,10 @@ class HalfWeights:
                 stack.enter_context(regions.without_autocast())  # a step may call the optimizer inside its autocast
                 stack.enter_context(masters.updating(optimizer, setup.state.tree, keep_dtype=setup.parallel.wraps))
             elif self._precision.masters is not None and trains_half_weights(optimizer):
-                stack.enter_context(lean.stepping(optimizer, masters, setup.record.count_lean_update))
+                if lean.knows(optimizer):
+                    stack.enter_context(lean.stepping(optimizer, masters, setup.record.count_lean_update))
+                else:
+                    match_gradient_dtypes(parameters_of([optimizer]))  # accumulation may have summed them in fp32
             yield
 
     @contextmanager
@@ -88,7 +92,10 @@ class HalfWeights:
         if self._layouts.get(id(optimizer)) == layout:
             return
         self._layouts[id(optimizer)] = layout
-        if trains_half_weights(optimizer):
+        is_left_in_half = self._precision.masters is not None and not (with_masters or lean.knows(optimizer))
+        if trains_half_weights(optimizer) and is_left_in_half:
+            setup.journal.say_once("left in bf16", messages.left_in_bf16(type(optimizer).__name__))
+        elif trains_half_weights(optimizer):
             if with_masters and setup.record.masters.lean:
                 self._unsuited = type(optimizer).__name__
             if memory := self._memory():

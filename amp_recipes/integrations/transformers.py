@@ -15,7 +15,7 @@ from typing_extensions import override
 from amp_recipes.engine.saves import finish_checkpoints
 from amp_recipes.integrations.accelerate import AccelerateGuard
 from amp_recipes.integrations.report_to import TrainersTensorBoard
-from amp_recipes.run.support import check_framework, wrapper_of
+from amp_recipes.run.support import check_framework, refuse, wrapper_of
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -32,6 +32,9 @@ class TrainerGuard(AccelerateGuard):
         if trainer.args.n_gpu > 1:
             ways_out = "Use DDP, by starting the script with torchrun, or one device, as with CUDA_VISIBLE_DEVICES=0."
             check_framework(["nn.DataParallel"], ways_out)
+        if (name := getattr(trainer.args.optim, "value", trainer.args.optim)).endswith(("_layerwise", "lomo")):
+            reason = "it updates the weights inside the backward pass, before any check"
+            refuse(f"optim={name!r}", "Use an optimizer that steps after that pass.", reason)
         model: Any = trainer.model
         log_dir = self._out_of_uploads(options.get("log_dir"))
         super().__init__(trainer.accelerator, model, {**options, "log_dir": log_dir})

@@ -17,6 +17,7 @@ from fsspec.core import url_to_fs
 from torch import nn
 
 from amp_recipes.incident import AuditReport
+from amp_recipes.numerics.kinds import kind_of
 from amp_recipes.tracing.meter import LARGEST
 from amp_recipes.tracing.origin import Origin
 
@@ -127,7 +128,7 @@ class History:
         self._stretch: list[tuple[int, float]] = []  # the steps and losses since the last point
 
     def note_setup(self, name: str, model: nn.Module, device: torch.device) -> None:
-        weights = sum(weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+        weights = sum(kind_of(weight).size(weight) for weight in model.parameters())
         if weights or not self.setup:  # a launched program's losses and transforms are modules too
             described = {name: f"{type(model).__name__}, {weights:,} weights", "device": _device_name(device)}
             self.setup |= described | _versions(device)

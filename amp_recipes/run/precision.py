@@ -114,7 +114,9 @@ class Precision:
     def needs_masters(self, optimizer: Optimizer) -> bool:
         """Whether masters stand in for its weights. A loss scale needs them, since it is taken off in fp32."""
         if self._record.masters.lean:
-            return trains_half_weights(optimizer) and not (self.scale is None and lean.suits(optimizer))
+            if not trains_half_weights(optimizer):
+                return False
+            return self.scale is not None or not (lean.suits(optimizer) or lean.moves_weights_outside_step(optimizer))
         return self.masters is not None
 
     def originals(self, batch: Iterable[Tensor]) -> list[Original]:

@@ -5,13 +5,14 @@ import re
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.nn import functional as F
 
-from amp_recipes import AmpGuard, NumericsError
+from amp_recipes import AmpGuard, Guard, NumericsError
 from amp_recipes.divergence.loss_history import LossHistory
 from amp_recipes.incident import Position
 from tests.divergence.runs import adam, batches, final_loss, sgd, spike, with_outlier
 from tests.hosts.plain_driver import PlainLoop
-from tests.toys import Toy, fit, mlp
+from tests.toys import DEVICE, Toy, fit, mlp
 
 
 def longest_extreme(losses):
@@ -160,3 +161,34 @@ def test_a_loss_that_stays_up_is_reported_once_and_a_later_overflow_is_put_down_
     run = PlainLoop(mlp(), precision="16-mixed", make_optimizer=adam, scale=16.0).train(data)
     assert [what for _, *what in run.incidents] == [["divergence", None, "reported"], ["divergence", None, "skipped"]]
     assert "A new task can look the same" in run.guard.incidents[0].message
+
+
+def test_a_loop_that_updates_its_weights_by_hand_is_watched_too():
+    model = mlp().to(DEVICE)
+    with Guard(model, dtype=torch.float32) as guard:
+        for index, (x, y) in enumerate(batches(110)):
+            model.zero_grad()
+            guard.run(lambda x, y: F.mse_loss(model(x), y).backward(), x.to(DEVICE), y.to(DEVICE))
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= 0.02 * weight.grad if index < 100 else -weight
+    assert [incident.cause for incident in guard.incidents] == ["divergence"]
+
+
+class StepsRawOptimizer(Toy):
+    """Lightning does not count its steps."""
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers(use_pl_optimizer=False)
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        optimizer.step()
+        if batch_idx >= 30:
+            self.net[0].weight.data.mul_(4)
+
+
+def test_updates_that_the_host_does_not_count_are_watched_too():
+    model = StepsRawOptimizer(mlp(), batches(42), optimizer=lambda toy: adam(toy.parameters()))
+    model.automatic_optimization = False
+    fit(model, guard := AmpGuard(), precision="32-true")
+    assert [incident.cause for incident in guard.incidents] == ["divergence"]

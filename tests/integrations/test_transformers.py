@@ -358,6 +358,11 @@ def test_data_parallel_is_refused_by_name(trainer_of):
         attach(trainer)
 
 
+def test_an_optimizer_that_steps_inside_the_backward_pass_is_refused_by_name(trainer_of):
+    with pytest.raises(ValueError, match="does not support optim='galore_adamw_layerwise'"):
+        attach(trainer_of(llama(), texts(), optim="galore_adamw_layerwise"))
+
+
 def test_the_lightning_callback_names_the_right_line(trainer_of):
     with pytest.raises(ValueError, match=r"attach\(trainer\)"):
         trainer_of(llama(), texts(), parts={"callbacks": [AmpGuard()]})

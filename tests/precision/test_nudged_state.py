@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -231,3 +232,19 @@ def test_the_average_of_a_compiled_model_is_cured_with_one_more_compilation():
         torch.compiler.reset()
     assert_near(model.average.weight, averaged(RULES["data"], dtype=torch.float32)[0].average.weight)
     assert len(graphs) <= 2
+
+
+def test_a_watched_tensor_may_grow_in_place():
+    class Prototypes(nn.Linear):
+        def forward(self, x):
+            self.centres.lerp_(torch.randn_like(self.centres), 0.5)
+            return super().forward(x)
+
+    def grow():
+        if next(steps) == 60:
+            model.centres.data = model.centres.repeat(2)
+
+    model = Prototypes(4, 4)
+    model.register_buffer("centres", torch.zeros(4))
+    steps = itertools.count()
+    assert train(model, grow, steps=100).incidents == [] and model.centres.shape == (8,)

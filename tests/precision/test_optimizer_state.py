@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from amp_recipes import Guard, NumericsError
+from amp_recipes.reporting.page.folder import read_folder
+from amp_recipes.reporting.page.verdict import verdict_on
 from tests.toys import DEVICE, summary
 
 RATE = 1e-3
@@ -44,6 +46,12 @@ def test_second_moments_that_fp16_has_lost_are_mended_before_the_first_update(sl
 @pytest.mark.parametrize("slope", [1e-4, 1e-30])
 def test_a_sound_state_is_no_incident(stored_as, slope):
     assert resume(stored_as, slope)[0].incidents == []
+
+
+def test_the_report_does_not_call_a_repair_uncured(tmp_path):
+    resume(torch.float16, 1e-4, log_dir=tmp_path)
+    (run,), _ = read_folder(str(tmp_path))
+    assert verdict_on(run).headline.startswith("Recovered: 63 second moments")
 
 
 def test_stop_on_incident_refuses_the_state():

@@ -2,11 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from amp_recipes.integrations.lightning.package import class_of
 from amp_recipes.integrations.lightning.private import manual_step_count
 from amp_recipes.integrations.lightning.work import TrainingWork
 from amp_recipes.numerics import finite
+from amp_recipes.precision.masters.optimizer_state import optimizers_among, with_held
 from amp_recipes.snapshot.gradients import multiply_gradients, parameters_of
 from amp_recipes.torch_hooks import private_autograd
 from amp_recipes.torch_hooks.private_autograd import BackwardCall
@@ -214,17 +214,9 @@ _on_backward = torch.compiler.disable(ManualWork.on_backward)  # the step may be
 
 
 def _optimizers_of(trainer: Trainer) -> list[Optimizer]:
-    outer = [*trainer.optimizers, *_held_optimizers(vars(trainer.lightning_module).values())]
-    inner = [found for optimizer in outer for found in _held_optimizers(vars(optimizer).values())]  # as in SAM
-    return list({id(optimizer): optimizer for optimizer in (*outer, *inner)}.values())
-
-
-def _held_optimizers(attributes: Iterable[Any]) -> Iterator[Optimizer]:
-    for value in attributes:
-        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        for member in takewhile(lambda member: isinstance(member, Optimizer), members):
-            if not class_of(member, "core.optimizer.LightningOptimizer"):
-                yield member
+    outer = [*trainer.optimizers, *optimizers_among(vars(trainer.lightning_module).values())]
+    found = dict.fromkeys(each for optimizer in outer for each in with_held(optimizer))
+    return [optimizer for optimizer in found if not class_of(optimizer, "core.optimizer.LightningOptimizer")]
 
 
 def _would_apply_nan(optimizer: Optimizer) -> bool:

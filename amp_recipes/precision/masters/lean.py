@@ -3,14 +3,14 @@
 Between updates a weight has only a remainder beside it, and the optimizer's state is in bf16, as it is unguarded.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_recipes.numerics import foreach
@@ -18,6 +18,7 @@ from amp_recipes.numerics.finite import HALF_DTYPES, is_dense
 from amp_recipes.numerics.sharding import sharded_like
 from amp_recipes.precision.masters import pieces, remainders
 from amp_recipes.precision.masters.masters import Masters
+from amp_recipes.precision.masters.optimizer_state import with_held
 from amp_recipes.precision.masters.pieces import Layout, Piece, Row
 from amp_recipes.precision.pins import regions
 from amp_recipes.snapshot.gradients import match_gradient_dtypes, parameters_of
@@ -50,6 +51,11 @@ _OPTIMIZERS = {
 def knows(optimizer: Optimizer) -> bool:
     """Whether ``optimizer`` is known to call its closure first, and to treat each tensor alone."""
     return _name_of_step(optimizer) in _OPTIMIZERS
+
+
+def moves_weights_outside_step(optimizer: Optimizer) -> bool:
+    """A schedule-free optimizer does, in ``eval`` and ``train``. Its state must then have the weights' own dtype."""
+    return callable(getattr(type(optimizer), "eval", None)) and not any(map(knows, with_held(optimizer)))
 
 
 def suits(optimizer: Optimizer) -> bool:
@@ -106,8 +112,10 @@ class _Update:
 
     def run(self) -> None:
         due = [weight for weight in dict.fromkeys(parameters_of([self._optimizer])) if weight.grad is not None]
-        narrow = [weight for weight in due if weight.dtype is torch.bfloat16]
-        if others := [weight for weight in due if weight.dtype is not torch.bfloat16]:
+        aliases = _aliases_among(due)  # widened together, the last one to be written back would undo the others
+        narrow = [weight for weight in due if weight.dtype is torch.bfloat16 and id(weight) not in aliases]
+        if others := [weight for weight in due if weight.dtype is not torch.bfloat16 or id(weight) in aliases]:
+            match_gradient_dtypes(others)
             self._step(others, others, self._optimizer.state)
         self._remainders = {id(weight): self._masters.remainder(weight) for weight in narrow}
         for device in dict.fromkeys(weight.device for weight in narrow):
@@ -230,6 +238,13 @@ class _Update:
         if self._needs is _Needs.TENSOR_AND_OWN_STATE or not isinstance(value, Tensor):
             return False
         return value.dim() > 0 and value.shape == weight.shape
+
+
+def _aliases_among(weights: list[Tensor]) -> set[int]:
+    """Return the ``id`` of each weight that begins where another does, as one that is tied to a transpose."""
+    plain = [weight for weight in weights if type(weight) is nn.Parameter and is_dense(weight) and weight.numel()]
+    starts = Counter(map(Tensor.data_ptr, plain))
+    return {id(weight) for weight in plain if starts[weight.data_ptr()] > 1} if len(starts) < len(plain) else set()
 
 
 def _name_of_step(optimizer: Optimizer) -> str:

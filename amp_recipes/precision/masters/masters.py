@@ -13,6 +13,7 @@ from amp_recipes.numerics.finite import HALF_DTYPES, fusable_groups, is_dense
 from amp_recipes.numerics.module_tree import ModuleTree
 from amp_recipes.numerics.sharding import is_distributed
 from amp_recipes.precision.masters.handover import Block, Handover
+from amp_recipes.precision.masters.optimizer_state import with_held
 from amp_recipes.precision.masters.remainders import remainder_of, with_remainder
 from amp_recipes.snapshot.gradients import parameters_of
 from amp_recipes.torch_hooks import private_tensors
@@ -300,11 +301,12 @@ def _standing_in(optimizer: Optimizer, weights: list[Tensor], masters: Mapping[i
 
 def _substitute(optimizer: Optimizer, pairs: list[tuple[Any, Any]]) -> None:
     replacements = {id(old): new for old, new in pairs}
-    for group in optimizer.param_groups:
-        group["params"][:] = [replacements.get(id(p), p) for p in group["params"]]
-    for old, new in pairs:
-        if old in optimizer.state:
-            optimizer.state[new] = optimizer.state.pop(old)
+    for each in with_held(optimizer):
+        for group in each.param_groups:
+            group["params"][:] = [replacements.get(id(p), p) for p in group["params"]]
+        for old, new in pairs:
+            if old in each.state:
+                each.state[new] = each.state.pop(old)
 
 
 def _are_rounded_on_host(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:

@@ -1,7 +1,8 @@
 """Keep an optimizer's state from being rounded as it is loaded, and mend state that was stored rounded."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, takewhile
 from typing import Any
 
 import torch
@@ -16,9 +17,24 @@ _WIDE_RANGE = (torch.float32, torch.bfloat16)
 _NOISE = 4.4  # how much larger noisy gradients are than their moving average, at Adam's usual beta of 0.9
 
 
+def optimizers_among(attributes: Iterable[Any]) -> Iterator[Optimizer]:
+    """Yield those of an object's ``attributes`` that are optimizers, and those in its lists and dicts of them."""
+    for value in attributes:
+        members = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        yield from takewhile(lambda member: isinstance(member, Optimizer), members)
+
+
+def with_held(optimizer: Optimizer) -> list[Optimizer]:
+    """Return ``optimizer`` and those that it wraps, as Lookahead and SAM do. Each has a state of its own."""
+    found = [optimizer]
+    for outer in found:  # it grows meanwhile
+        found += [inner for inner in optimizers_among(vars(outer).values()) if inner not in found]
+    return found
+
+
 def widen(optimizer: Optimizer, *, with_masters: bool) -> None:
     """Widen the half-precision state of weights that are updated in fp32: a pin may have come after it was made."""
-    for weight, state in optimizer.state.items():
+    for weight, state in chain.from_iterable(each.state.items() for each in with_held(optimizer)):
         if isinstance(state, dict) and (with_masters or weight.dtype == torch.float32):
             state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF_DTYPES})
 
@@ -26,6 +42,14 @@ def widen(optimizer: Optimizer, *, with_masters: bool) -> None:
 @contextmanager
 def loading_whole(optimizer: Optimizer) -> Iterator[None]:
     """Have ``load_state_dict`` leave fp32 state in fp32. It would cast it to its weight's dtype."""
+    with ExitStack() as stack:
+        for each in with_held(optimizer):
+            with suppress(AttributeError):  # a wrapper that never calls `Optimizer.__init__` takes no hooks
+                _hook_loading(stack, each)
+        yield
+
+
+def _hook_loading(stack: ExitStack, optimizer: Optimizer) -> None:
     loading: list[Mapping[str, Any]] = []
 
     def restore(_: Optimizer) -> None:
@@ -34,11 +58,8 @@ def loading_whole(optimizer: Optimizer) -> Iterator[None]:
             for key, weight in zip(saved_group["params"], group["params"], strict=True):
                 restore_wide(optimizer.state.get(weight, {}), saved["state"].get(key, {}))
 
-    with (
-        optimizer.register_load_state_dict_pre_hook(lambda _, saved: loading.append(saved)),
-        optimizer.register_load_state_dict_post_hook(restore),
-    ):
-        yield
+    stack.enter_context(optimizer.register_load_state_dict_pre_hook(lambda _, saved: loading.append(saved)))
+    stack.enter_context(optimizer.register_load_state_dict_post_hook(restore))
 
 
 def restore_wide(state: dict[str, Any], saved: Mapping[str, Any]) -> None:
@@ -82,7 +103,8 @@ def _grown(state: Mapping[str, Any], group: Mapping[str, Any]) -> float:
 
 def _mend(first: Tensor, second: Tensor, *, power: int, epsilon: float, grown: float) -> Tensor:
     size = first.abs()
-    vanished = (second == 0) & (size > epsilon)
+    was_in_fp16 = (first.half() == first).all()  # an optimizer may also keep a second moment that it never uses
+    vanished = (second == 0) & (size > epsilon) & was_in_fp16
     overflowed = second.isinf() & size.isfinite()
     estimate = size.mul_(_NOISE).pow_(power).mul_(grown)
     # A first moment may be near zero by chance, so none counts as smaller than their mean.

@@ -28,6 +28,13 @@ def memory_of_masters(weights: int, *, needed_by: str | None = None) -> str:
     )
 
 
+def left_in_bf16(optimizer: str) -> str:
+    return (
+        f"{optimizer} also moves the weights outside its step, so it updates them in bf16, as it does without the "
+        "guard. Small updates round away. To keep them, load the weights in fp32 and use bf16 autocast."
+    )
+
+
 def stalled(name: str, dtype: str, share: float, *, others: int, added_bytes: int | None) -> str:
     """``added_bytes`` is None if it was not cured."""
     found = f"{percent(share)} of its change was lost, since each update is small beside its values."

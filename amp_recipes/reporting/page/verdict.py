@@ -61,7 +61,7 @@ def verdict_on(run: Run) -> Verdict:
         return _after_error(run, error)
     if incident is None:
         return _without_incidents(run)
-    tone, opening = _OPENINGS[incident.action]
+    tone, opening = _OPENINGS[_outcome_of(incident)]
     if incident.action is Action.SKIPPED and skips_of(run).are_many:
         tone = "bad"
     headline, *lines = [line.strip() for line in incident.message.split("\n")]
@@ -109,6 +109,12 @@ def _pins_in_words(incident: Incident) -> dict[str, str]:
     return {path: scope or "all" for path, scope in re.findall(r'"([^"]*)"(?:: "(own|all)")?', code.partition("\n")[0])}
 
 
+def _outcome_of(incident: Incident) -> Action:
+    """A repair of the optimizer's state is logged as reported, since it neither pins nor runs anything again."""
+    is_repair = incident.phase == "update" and incident.cause is Cause.ROUNDING and incident.module is None
+    return Action.RETRIED if is_repair and incident.action is Action.REPORTED else incident.action
+
+
 def _leading(run: Run) -> Incident | None:
     """Return the incident that matters most: the first of the commonest kind, among those of the most urgent action."""
     trained = [part for part in run.parts if part.last_step is not None]
@@ -122,7 +128,7 @@ def _leading(run: Run) -> Incident | None:
     if skips_of(run).are_many:
         order.insert(1, Action.SKIPPED)
     for action in order:
-        if found := [incident for incident in incidents if incident.action is action]:
+        if found := [incident for incident in incidents if _outcome_of(incident) is action]:
             causes = Counter(incident.cause for incident in found)
             if len(causes) > 1:
                 del causes[Cause.UNKNOWN]  # another may explain it
