@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -31,6 +32,7 @@ from amp_recipes.tracing.tracer import Tracer
 
 MASKED_RESULTS = "-inf in the results"  # exempt once they are known to hold a mask
 _NOTHING = Outcome()
+_NAMES_NON_FINITE = re.compile(r"nan|\binf|finite|overflow", re.IGNORECASE)
 _OUTPUT_PLANS: WeakKeyDictionary[ModelState, OutputPlan] = WeakKeyDictionary()  # they outlive the steps
 
 
@@ -175,7 +177,10 @@ class Inspection:
 
     def is_signal(self, error: BaseException) -> bool:
         """Whether the user's code has raised it on purpose, with no sign of a non-finite value or of a wrong dtype."""
-        if not frames.is_from_raise_statement(error) or _raised_in_torch(error) or names_half_precision(str(error)):
+        is_check = isinstance(error, AssertionError) or _NAMES_NON_FINITE.search(str(error)) is not None
+        if is_check or error.__context__ is not None or names_half_precision(str(error)):
+            return False
+        if not frames.is_from_raise_statement(error) or _raised_in_torch(error):
             return False
         return self.found.ok and next(self._bad_outputs(), None) is None and not _traceback_holds_nan(error)
 

@@ -17,7 +17,11 @@ from amp_recipes.torch_hooks.kernel_overrides import call_without_cpu_autocast, 
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution")
 _AVERAGES = ("lerp_.Scalar", "lerp_.Tensor")
-_INDEXED_WRITES = ("_index_put_impl_", "index_copy_", "index_add_", "masked_scatter_", "scatter_.src", "scatter_add_")
+_INDEXED_WRITES = (
+    *("_index_put_impl_", "masked_scatter_"),  # which the forms that are not in place call too
+    *("index_copy", "index_add", "scatter.src", "scatter_add", "scatter_reduce.two"),
+    *("index_copy_", "index_add_", "scatter_.src", "scatter_add_", "scatter_reduce_.two"),
+)
 
 
 def accept_mixed_dtypes(stack: ExitStack, device: torch.device) -> None:

@@ -18,6 +18,7 @@ from amp_recipes.engine.evaluation import Evaluation
 from amp_recipes.engine.step import Step
 from amp_recipes.inference.calls import ModelCalls
 from amp_recipes.inference.owners import Owner, owner_of
+from amp_recipes.launch.open_graphs import OpenGraphs
 from amp_recipes.launch.reporter import ProcessReporter
 from amp_recipes.numerics.finite import HALF_DTYPES
 from amp_recipes.numerics.kinds import kind_of
@@ -54,7 +55,6 @@ class LaunchedModel(ModelCalls):
 
     Attributes:
         size: The number of its weights.
-        graph_since: How many backward passes the program had made when a call last left a graph.
     """
 
     def __init__(self, owner: Owner, options: Options, reporter: ProcessReporter) -> None:
@@ -63,7 +63,7 @@ class LaunchedModel(ModelCalls):
         self._place: str | None = None
         self.trains_half_weights = any(w.requires_grad and w.dtype in HALF_DTYPES for w in self.root.parameters())
         self.size = sum(kind_of(weight).size(weight) for weight in self.root.parameters())
-        self.graph_since: int | None = None
+        self.graphs = OpenGraphs()
         self.follow_model()  # it may refuse the model
         vars(self.root)[_ATTRIBUTE] = self
         weakref.finalize(self, self.session.resources.close)
@@ -71,6 +71,10 @@ class LaunchedModel(ModelCalls):
     @property
     def device(self) -> torch.device:
         return self.session.state.device
+
+    @property
+    def has_half_weights(self) -> bool:
+        return self.session.prepared and bool(self.session.precision.half_weight_dtypes)
 
     @property
     def has_pins_among_half_weights(self) -> bool:

@@ -49,7 +49,6 @@ class StepTracing:
 
     Attributes:
         updates: How many have ended, skipped ones included.
-        backward_passes: How many have begun.
         is_explained: Whether the fault of the running update has had its incident.
         scaler: The program's own, once it has been seen.
     """
@@ -59,7 +58,6 @@ class StepTracing:
         self._models = models
         self._reporter = reporter
         self.updates = 0
-        self.backward_passes = 0
         self.is_explained = False
         self.scaler: GradScaler | None = None
         self._faults = 0  # since the last cure
@@ -103,7 +101,6 @@ class StepTracing:
             trace.stack.close()
 
     def run_backward(self, call: private_autograd.BackwardCall) -> None:
-        self.backward_passes += 1
         self._calls_without_backward = 0
         trace = self._trace
         if trace is None or trace.thread != threading.get_ident():

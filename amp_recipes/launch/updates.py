@@ -56,6 +56,7 @@ class UpdateWatch:
         self._with_masters: WeakSet[Optimizer] = WeakSet()
         self._before: SavedObjects | None = None
         self._stepping = ExitStack()
+        self._open_steps = 0  # an optimizer may step another that it holds, or its base class
         stack.enter_context(private_autograd.intercepting_all_threads(self._on_backward))
         stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
         stack.enter_context(register_optimizer_step_post_hook(self._after_step))
@@ -67,6 +68,7 @@ class UpdateWatch:
     def _on_backward(self, call: private_autograd.BackwardCall) -> Any:
         if self._stands_down() or not call.accumulates or private_autograd.running_node() is not None:
             return call.run()
+        self._open_steps = 0  # the last may have raised
         # A loop that never updates must not pile them up.
         self._losses = [*self._losses[-255:], *(root.detach().clone() for root in call.roots if root.numel() == 1)]
         self._tracing.run_backward(call)
@@ -89,6 +91,9 @@ class UpdateWatch:
     @never_compiled
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._stands_down():
+            return None
+        self._open_steps += 1
+        if self._open_steps > 1:
             return None
         self._stepping.close()  # if the last step has raised
         closure = kwargs.get("closure") or next(filter(callable, args[1:2]), None)
@@ -126,7 +131,8 @@ class UpdateWatch:
             )
         elif self._options.master_weights and any(weight.dtype == torch.float16 for weight in updated):
             self._before = SavedObjects()
-            self._before.keep([updated, optimizer.state], library_objects=False)
+            states = [each.state for each in optimizer_state.with_held(optimizer)]
+            self._before.keep([updated, *states], library_objects=False)
             self._before.seal()
 
     def _hide_gradients(self, optimizer: Optimizer) -> None:
@@ -139,6 +145,9 @@ class UpdateWatch:
     @never_compiled
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """An update in fp16 that has written NaN is undone, and made again in fp32."""
+        self._open_steps = max(self._open_steps - 1, 0)
+        if self._open_steps:
+            return
         self._stepping.close()
         before = self._before
         self._before = None

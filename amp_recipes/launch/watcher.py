@@ -22,9 +22,11 @@ from amp_recipes.launch.step_tracing import StepTracing
 from amp_recipes.launch.updates import UpdateWatch
 from amp_recipes.precision.pins import wrapped_classes
 from amp_recipes.precision.pins.lasting import remove_pins
-from amp_recipes.precision.pins.weights import keeping_dtypes
+from amp_recipes.precision.pins.weights import keeping_dtypes, kept_wide
 from amp_recipes.run.options import Options, with_every_ability
 from amp_recipes.run.support import UnsupportedSetup
+from amp_recipes.snapshot.iterators import is_plain_iterator
+from amp_recipes.snapshot.slots import places_in
 from amp_recipes.torch_hooks import device_asserts
 from amp_recipes.torch_hooks.patching import assigned
 from amp_recipes.torch_hooks.private_modules import call_module, inner_calls, is_transformed
@@ -87,7 +89,7 @@ class Watcher:
             with inner_calls(False):
                 return call_module(module, args, kwargs)
         model = self._models.guard_of(module)
-        if model is None or not self._models.may_retype(model):
+        if model is None or places_in("", [*args, *kwargs.values()], _is_stream) or not self._models.may_retype(model):
             return call_module(module, args, kwargs)
         if not self._options.may_pin and len(model.session.record.incidents) >= _MOST_EXPLAINED:
             return call_module(module, args, kwargs)
@@ -99,9 +101,10 @@ class Watcher:
         return self._tracing.after_call(output)
 
     def _twin_without_pins(self, module: nn.Module) -> nn.Module:
-        """For TorchScript, whose refusal would end the program. The twin shares the module's tensors."""
+        """For TorchScript, whose refusal would end the program. It shares the tensors that no pin has widened."""
         self.reporter.say_once("TorchScript cannot compile pins, so the scripted model has none. Run it in fp32.")
-        shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        widened = {id(tensor) for part in module.modules() for tensor, _ in kept_wide(part)}
+        shared = {id(each): each for each in (*module.parameters(), *module.buffers()) if id(each) not in widened}
         return remove_pins(copy.deepcopy(module, shared))
 
     def _call(self, model: LaunchedModel, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,13 +114,10 @@ class Watcher:
         record.batches += trains  # as in a guarded run, training brings the next audit
         model.host.step = self._tracing.updates
         label = f"Call {model.calls + 1} of `{model.name}`"
-        awaits_backward = self._models.has_optimizer and model.graph_since == self._tracing.backward_passes
-        if torch.is_grad_enabled():
-            model.graph_since = self._tracing.backward_passes
         if not model.calls and len(self._models.all()) > 1:
             self._dropped.collect()
         try:
-            with keeping_dtypes() if awaits_backward else nullcontext():
+            with keeping_dtypes() if model.graphs.awaits_backward else nullcontext():
                 output = model.call(module, args, kwargs, label=label, work=TrainingCall if trains else Evaluation)
         except UnsupportedSetup as refusal:  # it has been sharded since its first call
             self.reporter.say_once(f"`{model.name}` runs as it is from now on. {refusal}")
@@ -125,6 +125,8 @@ class Watcher:
             if self._options.stop_on_incident:
                 raise
         else:
+            if self._models.has_optimizer and model.has_half_weights:
+                model.graphs.note(output)
             actions = {incident.action for incident in record.incidents[before:]}
             if Action.PINNED in actions:
                 model.save_pins()
@@ -132,3 +134,9 @@ class Watcher:
                 self._tracing.is_explained = True
             return output
         return call_module(module, args, kwargs)  # after a restore, this raises the program's own error
+
+
+def _is_stream(argument: Any) -> bool:
+    """A replay would need all that the call has taken from it, which may not fit in memory."""
+    kind: type = type(argument)
+    return is_plain_iterator(kind)

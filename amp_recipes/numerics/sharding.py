@@ -75,7 +75,9 @@ def call_with_wide_weights(
     if private_deepspeed.gathers_when_read(module):
         return _call_widening_on_read(module.modules() if whole else [module], partial(method, *args, **kwargs))
     modules = list(module.modules()) if whole else [module]
-    holders = [*map(private_tensors.own_parameters, modules), *map(private_tensors.own_buffers, modules)]
+    for buffers in map(private_tensors.own_buffers, modules):  # for good, since statistics are written to
+        buffers.update({name: buffer.float() for name, buffer in buffers.items() if _is_narrow(buffer)})
+    holders = map(private_tensors.own_parameters, modules)
     narrow = [(holder, *item) for holder in holders for item in holder.items() if _is_narrow(item[1])]
     swapped = [(holder, name, weight, weight.float()) for holder, name, weight in narrow]
     try:
@@ -83,15 +85,12 @@ def call_with_wide_weights(
             holder[name] = wide
         if not swapped or torch.compiler.is_compiling():
             return method(*args, **kwargs)
-        weights = {wide.untyped_storage(): each for _, _, each, wide in swapped if isinstance(each, nn.Parameter)}
-        with _saving_narrow(WeakKeyDictionary(weights)):
+        with _saving_narrow(WeakKeyDictionary({wide.untyped_storage(): weight for _, _, weight, wide in swapped})):
             return method(*args, **kwargs)
     finally:
         for holder, name, weight, wide in swapped:
             if holder[name] is wide:  # a child that is a unit of its own may have gone back to its shard
                 holder[name] = weight
-                if not isinstance(weight, nn.Parameter):  # a running statistic has been updated
-                    weight.data.copy_(wide.detach())
 
 
 def unsupported_sharding(model: nn.Module) -> str | None:

@@ -17,7 +17,7 @@ def has_graph(value: Any) -> bool:
 class GraphInput:
     """A write in place becomes a part of the tensor's graph, and cannot be undone.
 
-    So the tensor then stays as the first run has left it, and each replay gets a copy of it from before that run.
+    So each replay then gets a copy of the tensor from before the first run.
 
     Attributes:
         places: Where the step finds the tensor.
@@ -39,6 +39,10 @@ class GraphInput:
             place.write(self._stand_in)
 
     def release(self) -> None:
+        """Give the tensor the values that the last run has left, and its places back."""
+        if self._stand_in is None:
+            return
+        restore_values(self.tensor, self._stand_in.detach())
         for place in self.places:
             if place.read() is self._stand_in:
                 place.write(self.tensor)

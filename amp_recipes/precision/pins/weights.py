@@ -61,7 +61,8 @@ class WidenedWeights:
                     changed.add(modules[path])
             self._half_dtypes = {key: dtype for key, dtype in self._half_dtypes.items() if key in wanted}
             for (path, name), tensor in wanted.items():
-                if tensor.dtype in HALF_DTYPES:
+                is_saved_by_graphs = isinstance(tensor, nn.Parameter) or isinstance(modules[path], NORMS)
+                if tensor.dtype in HALF_DTYPES and not (is_saved_by_graphs and _keeps_dtypes.get()):
                     self._half_dtypes[path, name] = tensor.dtype
                     self._widen((modules[path], name), tensor)
                     changed.add(modules[path])
@@ -139,7 +140,7 @@ def half_modules(tree: ModuleTree, gathered: Mapping[str, torch.dtype]) -> dict[
     dtypes: dict[str, set[torch.dtype]] = {}
     for path, module in tree.modules.items():
         is_norm = isinstance(module, NORMS)
-        with_buffers = is_norm and not is_widened_at_each_call(module)
+        with_buffers = is_norm and not sharding.is_managed(module)
         tensors = _widenable(module).values() if with_buffers else own_weights(module)
         found = {gathered.get(path, tensor.dtype) for tensor in tensors if tensor.is_floating_point()}
         mode = mode_of(module)
@@ -159,8 +160,6 @@ def _widenable(module: nn.Module) -> dict[str, Tensor]:
     """Return what a pin widens for as long as it lasts. Sharded weights are widened at each call instead."""
     weights = {} if private_fsdp.is_under_fsdp(module) else private_tensors.own_parameters(module)
     held = {**weights, **private_tensors.own_buffers(module)}
-    if _keeps_dtypes.get():
-        held = {name: tensor for name, tensor in held.items() if tensor is None or tensor.dtype not in HALF_DTYPES}
     return {
         name: tensor for name, tensor in held.items() if tensor is not None and kinds.kind_of(tensor).is_widened(tensor)
     }
