@@ -74,7 +74,7 @@ def backward_pass(
         if step.trial is None and step.current.inspection.tracer is None:
             stack.enter_context(step.reads.underflow.watching(losses))
         if step.ranks.rank in step.skipping:
-            stack.enter_context(gradients.discarding())
+            stack.enter_context(gradients.discarding(leaves_zeros=not step.averages))
         if torch.is_anomaly_enabled():
             stack.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
         yield
@@ -96,19 +96,21 @@ def backward_pass(
 
 
 def check_gradients(step: Step, returned: Sequence[Tensor | None] = ()) -> None:
-    """Check the weights' gradients outside :func:`backward_pass`, and those that ``autograd.grad`` has ``returned``.
-
-    What is computed from bad ones, such as a gradient penalty, is not blamed on the forward pass.
-    """
+    """Check the weights' gradients outside :func:`backward_pass`, and those that ``autograd.grad`` has ``returned``."""
     with step.unobserved():
         _check_gradients(step, [gradient for gradient in returned if gradient is not None], step.scale)
-    inspection = step.current.inspection
-    if inspection.found.bad_gradients:
-        inspection.judges_forward = False
     step.current.recoverable = True
 
 
 def _check_gradients(step: Step, returned: Sequence[Tensor], scale: float, *, waits: bool = False) -> None:
+    """What is computed from bad ones, such as a gradient penalty or SAM's second pass, is not judged by itself."""
+    _inspect_gradients(step, returned, scale, waits=waits)
+    inspection = step.current.inspection
+    if inspection.found.bad_gradients:
+        inspection.judges_forward = False
+
+
+def _inspect_gradients(step: Step, returned: Sequence[Tensor], scale: float, *, waits: bool) -> None:
     """If it ``waits``, the other ranks hear of the result in the next check of a loss."""
     attempt = step.current
     inspection = attempt.inspection

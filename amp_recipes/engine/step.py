@@ -29,6 +29,7 @@ from amp_recipes.snapshot.companions import Entry
 from amp_recipes.snapshot.slots import Slot
 from amp_recipes.snapshot.snapshot import Snapshot
 from amp_recipes.torch_hooks.device_asserts import is_lost
+from amp_recipes.torch_hooks.private_tensors import next_hook_number
 from amp_recipes.tracing.tracer import tracing
 
 
@@ -253,7 +254,7 @@ class Step:
                 self.audits.sparing_backward(inspection.tracer),
                 nullcontext() if self.evaluating else self.reads.readings.activations(self.state.tree),
             ):
-                self.work.run(self)
+                self._run_work()
         except Abandon:
             pass
         except BaseException as error:
@@ -323,7 +324,7 @@ class Step:
         parallel.begin_run(trains=False)
         with suppress(Abandon):
             try:
-                self.work.run(self)
+                self._run_work()
             except (Exception, SystemExit) as error:
                 with self.unobserved():
                     if not self.catch_up(error, GATHER):
@@ -393,6 +394,14 @@ class Step:
             self.setup.parallel.leave()
             return False
         return self.setup.parallel.catch_up(check)
+
+    def _run_work(self) -> None:
+        first_hook = next_hook_number()
+        try:
+            self.work.run(self)
+        except BaseException:
+            self.snapshot.note_broken_off(first_hook)
+            raise
 
     def _scale_for(self, trial: Trial | None) -> float:
         if trial is not None and trial.scale:

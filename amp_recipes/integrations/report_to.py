@@ -15,7 +15,8 @@ class TrainersTensorBoard(Output):
     name = "the Trainer's TensorBoard"
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+        # Not the Trainer itself, which holds the guard whose finalizer holds this.
+        self._arguments = trainer.args, trainer.state, trainer.control
         callbacks = trainer.callback_handler.callbacks
         self._callback = next((c for c in callbacks if "transformers.TensorBoardCallback" in class_names(c)), None)
 
@@ -35,8 +36,7 @@ class TrainersTensorBoard(Output):
 
     def _open_writer(self) -> Any:
         """The callback closes its writer when training ends, and opens another when it is given a row."""
-        trainer = self._trainer
         callback: Any = self._callback
         if callback.tb_writer is None:
-            callback.on_log(trainer.args, trainer.state, trainer.control, logs={})
+            callback.on_log(*self._arguments, logs={})
         return callback.tb_writer

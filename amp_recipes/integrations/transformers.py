@@ -16,6 +16,7 @@ from amp_recipes.engine.saves import finish_checkpoints
 from amp_recipes.integrations.accelerate import AccelerateGuard
 from amp_recipes.integrations.report_to import TrainersTensorBoard
 from amp_recipes.run.support import check_framework, refuse, wrapper_of
+from amp_recipes.torch_hooks.patching import assigned
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -40,7 +41,9 @@ class TrainerGuard(AccelerateGuard):
         super().__init__(trainer.accelerator, model, {**options, "log_dir": log_dir})
         if log_dir != options.get("log_dir"):
             self._session.journal.say(0, f"push_to_hub would upload log_dir, so the guard writes to {log_dir} instead.")
-        self._host.checkpoints.stays = lambda _: not trainer.args.save_total_limit
+        arguments = trainer.args  # the host outlives the guard, and must not hold the Trainer
+        self._host.checkpoints.stays = lambda _: not arguments.save_total_limit
+        self.scaler.sees_direct_steps = False  # outside `train`, the model may be in another loop
         self._session.journal.reporter.add_output(TrainersTensorBoard(trainer))
         self._cast_for_evaluation = False
         self._latest_loss: Tensor | float = math.nan
@@ -108,7 +111,8 @@ class TrainerGuard(AccelerateGuard):
     def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A script that only calls ``attach`` never closes its guard, so the run ends here."""
         try:
-            output = original(*args, **kwargs)
+            with assigned(self.scaler, sees_direct_steps=True):
+                output = original(*args, **kwargs)
             self._session.precision.keep_pins()
             return output
         except BaseException as error:

@@ -19,7 +19,6 @@ from amp_recipes.incident import UsageError
 from amp_recipes.loop.protected_call import ProtectedCall
 from amp_recipes.loop.step_functions import identity_of, places_of
 from amp_recipes.loop.trained_weights import TrainedWeights
-from amp_recipes.loop.zero_gradients import ZeroGradients
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.nested import tensors_in
 from amp_recipes.numerics.sharding import is_under_zero, units_of
@@ -28,6 +27,7 @@ from amp_recipes.reporting.messages.phrases import as_text
 from amp_recipes.run.host import PlainHost
 from amp_recipes.run.precision import half_weight_dtypes
 from amp_recipes.run.support import refuse_cuda_graphs
+from amp_recipes.snapshot.zero_gradients import ZeroGradients
 from amp_recipes.torch_hooks import private_autograd, private_compile, private_ddp, private_tensors
 
 _SLOW_TO_COPY = 2**23  # bytes, which take a CPU some milliseconds

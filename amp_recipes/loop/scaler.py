@@ -51,6 +51,8 @@ class GuardScaler(GradScaler):
     The arithmetic is that of ``inner``, an ordinary scaler, whose attributes show through.
     """
 
+    sees_direct_steps = True
+
     def __init__(self, session: Session, *, host: PlainHost, loop: Loop, state: SavedState) -> None:
         self._session = session
         self._host = host
@@ -164,7 +166,9 @@ class GuardScaler(GradScaler):
 
     def before_direct_step(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         """Called before any optimizer of the process steps."""
-        if self._stepping or self._session.closed or not self._loop.holds_any(parameters_of([optimizer])):
+        if self._stepping or self._session.closed or not self.sees_direct_steps:
+            return
+        if not self._loop.holds_any(parameters_of([optimizer])):
             return
         update = self._begin(optimizer, f"{type(optimizer).__name__}.step", has_closure=has_closure)
         scaled = self.is_enabled() and not update.unscaled
@@ -220,6 +224,8 @@ class GuardScaler(GradScaler):
         self._latest = optimizer
         loop.updated = bool(update.due)
         loop.zeros.inside_closure = False
+        if loop.skipped and not update.due:
+            loop.zeros.give(parameters_of([optimizer]))
         update.batches = loop.batches
         update.counted = loop.counted
         update.due = None

@@ -171,8 +171,8 @@ class Gradients:
             widen_gradients(self.weights)
 
     @contextmanager
-    def discarding(self) -> Iterator[None]:
-        """Throw away what a backward pass inside adds."""
+    def discarding(self, *, leaves_zeros: bool) -> Iterator[None]:
+        """Throw away what a backward pass inside adds. Where there was no gradient, it may leave zeros."""
         kept = [weight.grad for weight in self.weights]
         for weight in self.weights:
             weight.grad = None
@@ -180,7 +180,10 @@ class Gradients:
             yield
         finally:
             for weight, gradient in zip(self.weights, kept, strict=True):
-                attach_gradient(weight, gradient)
+                if gradient is None and weight.grad is not None and leaves_zeros:
+                    weight.grad = torch.zeros_like(weight.grad)
+                else:
+                    attach_gradient(weight, gradient)
 
     def sample(self, scale: float) -> Tensor:
         """Return a few values of each gradient, unscaled: enough to compare two runs of a step."""

@@ -36,3 +36,9 @@ def _is_users(hook: Any) -> bool:
     else:
         is_library = is_library_class(type(hook))
     return not (is_library or is_guards_module(getattr(hook, "__module__", None) or ""))
+
+
+def remove_users_hooks(modules: Iterable[nn.Module], numbers: range) -> None:
+    """A library's stay, since it may have put them in the place of its earlier ones, as TRL does under ZeRO 3."""
+    for module in modules:
+        private_tensors.remove_hooks(module, lambda number, hook: number in numbers and _is_users(hook))

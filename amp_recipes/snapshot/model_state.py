@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from amp_recipes.numerics import kinds
 from amp_recipes.numerics.finite import is_dense
@@ -43,6 +44,7 @@ class ModelState:
         steps: The training steps that have begun.
         buffers: Those of the modules that are not ``settled``.
         metrics: The states of torchmetrics' metrics.
+        lazy: The modules that had yet to make their tensors, when the model was last looked at.
     """
 
     def __init__(
@@ -80,6 +82,9 @@ class ModelState:
         prefixed = [(f"{path}." if path else "", module) for path, module in modules.items()]
         custom = {prefix: module for prefix, module in prefixed if self._has_attributes(module)}
         self._custom = custom
+        self.lazy = [each for each in modules.values() if any(map(is_lazy, private_tensors.own_buffers(each).values()))]
+        self._children = [private_tensors.own_children(module) for module in modules.values() if _may_grow(module)]
+        self._child_count = sum(map(len, self._children))
         self._attributes = [(prefix, vars(module)) for prefix, module in custom.items()]
         buffers = ((prefix, private_tensors.own_buffers(module)) for prefix, module in prefixed)
         self._all_buffers = [(prefix, holder) for prefix, holder in buffers if holder or prefix in custom]
@@ -142,7 +147,7 @@ class ModelState:
     def begin_step(self, *, training: bool) -> bool:
         """Return whether a scan is due: at steps 0, 1, 2, 4, 8 and so on, since most changes show early."""
         self.steps += training
-        if self._companions_seen != self.companions.version:
+        if self._companions_seen != self.companions.version or sum(map(len, self._children)) != self._child_count:
             self.refresh()
             self._scanned = False
         self.weights.begin_step()
@@ -178,10 +183,13 @@ class ModelState:
         self.buffers = Buffers([each for each in self._all_buffers if each[0] not in self.settled.prefixes])
 
     def _has_attributes(self, module: nn.Module) -> bool:
-        """Return whether attributes may hold state. torch's own layers use buffers, unless the user has added some."""
+        """Return whether its attributes are restored. Those of torch's own layers are, if that costs a step nothing."""
         if not type(module).__module__.startswith("torch.nn."):
             return True
-        return any(isinstance(v, list | dict | Tensor) for key, v in vars(module).items() if not key.startswith("_"))
+        held = {key: value for key, value in vars(module).items() if key not in self._not_state}
+        if any(isinstance(value, list | dict | Tensor) for key, value in held.items() if not key.startswith("_")):
+            return True  # the user has added it
+        return not private_tensors.own_buffers(module) and all(type(value) in ATOMS for value in held.values())
 
     def keep_within(self, name: str, value: Any, saved: SavedObjects, *, library_data: bool = False) -> Iterator[Part]:
         """Keep the first ``FEW`` objects, ``SMALL`` elements and all that is known to change. Yield other tensors."""
@@ -225,3 +233,9 @@ class ModelState:
                         objects -= len(parts)
             level = below
             depth += 1
+
+
+def _may_grow(module: nn.Module) -> bool:
+    """Return whether a run may add modules to it, as in progressive growing."""
+    is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    return is_container or not type(module).__module__.startswith("torch.nn.")

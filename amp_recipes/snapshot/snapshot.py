@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from amp_recipes.numerics import finite
 from amp_recipes.numerics.ops import running_statistics, written_tensors
 from amp_recipes.snapshot.companions import Entry
 from amp_recipes.snapshot.graph_inputs import GraphInput, has_graph
+from amp_recipes.snapshot.hooks import remove_users_hooks
 from amp_recipes.snapshot.iterators import RewindableIterator, is_plain_iterator
 from amp_recipes.snapshot.model_state import ModelState
 from amp_recipes.snapshot.outside_state import OutsideState
@@ -47,6 +49,7 @@ class Snapshot:
         self._watched = False
         self._has_outside_tensors = False
         self.was_restored = False
+        self._stale_hooks = range(0)
         self._iterators: list[tuple[str, Slot, RewindableIterator]] = []
         self.outside = OutsideState(state, entry)  # first, since it may find further modules
         scan_is_due = state.begin_step(training=training)
@@ -92,7 +95,10 @@ class Snapshot:
         self._watched |= self.outside.is_looked_at and self._has_outside_tensors
         before = private_tensors.stamps(tensors)
         try:
-            with self.copying_on_write() if self._watched else nullcontext():
+            with self.copying_on_write() if self._watched else nullcontext(), ExitStack() as hooks:
+                for module in self._state.lazy:
+                    if any(map(is_lazy, module.buffers(recurse=False))):
+                        hooks.enter_context(module.register_forward_pre_hook(self._keep_new_buffers))
                 yield
         finally:
             if (after := private_tensors.stamps(tensors)) != before:
@@ -101,6 +107,10 @@ class Snapshot:
                 for part, _ in self._written:
                     self._state.changes.add(part)
             self.outside.learn()
+
+    def note_broken_off(self, first_hook: int) -> None:
+        """A run has raised, and so has not removed the hooks that it registered, from the one of that number on."""
+        self._stale_hooks = range(first_hook, private_tensors.next_hook_number())
 
     @contextmanager
     def copying_on_write(self, unobserved: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Iterator[None]:
@@ -128,6 +138,9 @@ class Snapshot:
 
     def restore(self, *, parameters: bool = True, random: bool = True) -> None:
         self.was_restored = True
+        if self._stale_hooks:
+            remove_users_hooks(self._state.tree.modules.values(), self._stale_hooks)
+            self._stale_hooks = range(0)
         if self._attempted and self._settled is not None:  # no one has watched them, so this step may have written
             self.outside.repeated += self._weights.look()
         self._take_in_the_rest(surveyed=False)
@@ -233,6 +246,12 @@ class Snapshot:
                 iterator = next(known, None) or RewindableIterator(source, self._state.device)
                 slot.write(iterator)
                 self._iterators.append((prefix + slot.name, slot, iterator))
+
+    def _keep_new_buffers(self, module: nn.Module, _: Any) -> None:
+        """A lazy module has just made them, in a hook of its own."""
+        for buffer in module.buffers(recurse=False):
+            if id(buffer) not in self.memento.copied and not is_lazy(buffer):
+                self.memento.keep_value(buffer, buffer.detach().clone())
 
     def _watch_outside_tensors(self) -> None:
         if found := self.outside.take_tensors():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from amp_recipes.torch_hooks import private_deepspeed
 
@@ -108,10 +109,28 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return dict(held.items()) if private_deepspeed.gathers_when_read(module) else _as_dict(held)
 
 
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return _as_dict(module._modules)
+
+
 def hooks_of(module: nn.Module) -> list[Any]:
     """Return what is called before and after the module's forward and backward passes."""
-    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    return [hook for table in tables for hook in table.values()]
+    return [hook for table in _hook_tables(module) for hook in table.values()]
+
+
+def next_hook_number() -> int:
+    return RemovableHandle.next_id
+
+
+def remove_hooks(module: nn.Module, chosen: Callable[[int, Any], bool]) -> None:
+    """Remove those that are ``chosen`` by their number and their function."""
+    for table in _hook_tables(module):
+        for number in [number for number, hook in table.items() if chosen(number, hook)]:
+            del table[number]
+
+
+def _hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

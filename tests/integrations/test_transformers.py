@@ -1,7 +1,9 @@
 """`attach(trainer)`, on tiny real architectures. The overflows are simulated, by enlarging weights or inputs."""
 
+import gc
 import json
 import math
+import weakref
 from functools import partial
 
 import peft
@@ -385,3 +387,24 @@ def test_train_ends_with_the_summary_and_closing_adds_none(trainer_of, caplog):
     caplog.clear()
     guard.close()
     assert caplog.messages == []
+
+
+def test_a_trainer_whose_guard_is_never_closed_is_freed(tmp_path):
+    trainer = make_trainer(llama(), texts(2), tmp_path)
+    attach(trainer)
+    trainer.train()
+    weight = weakref.ref(next(trainer.model.parameters()))
+    del trainer
+    gc.collect()
+    gc.collect()  # what the guard's finalizer has let go of
+    assert weight() is None
+
+
+def test_after_training_the_model_may_be_in_a_loop_of_the_users_own(trainer_of):
+    attach(trainer := trainer_of(llama(), texts(2)))
+    trainer.train()
+    weight = trainer.model.lm_head.weight
+    before = weight.detach().clone()
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], 0.5).step()
+    assert torch.equal(weight, before - 0.5)

@@ -60,6 +60,18 @@ def test_a_backward_pass_that_bypasses_the_scaler_is_refused(backward):
     assert all(weight.grad is None for weight in model.parameters())
 
 
+def test_an_unscaled_pass_that_reaches_no_weight_is_no_misuse():
+    def cached_gradient(x):
+        embeddings = model(x)
+        detached = embeddings.detach().requires_grad_()
+        detached.square().sum().backward()
+        guard.scaler.scale((embeddings * detached.grad).sum()).backward()
+
+    guard = guarded(model := mlp())
+    guard.run(cached_gradient, batches()[0][0])
+    assert guard.incidents == [] and model[0].weight.grad.any()
+
+
 @pytest.mark.parametrize(
     ("weights", "dtype", "left_out"), [(FP32, FP16, "loss scale"), (FP16, FP16, "loss scale"), (BF16, BF16, "master")]
 )

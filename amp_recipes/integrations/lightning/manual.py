@@ -183,7 +183,9 @@ class ManualWork(TrainingWork):
         self._salvaging = True
         applied = self._applied.total()
         if (error := step.attempt().error) is not None:
-            raise error
+            if step.ranks.size > 1:  # the others wait in a check
+                raise error
+            return False  # the step cannot do with gradients of zero
         step.snapshot.restore()
         self._count_after = manual_step_count(self.trainer).state_dict()
         return self._applied.total() > applied

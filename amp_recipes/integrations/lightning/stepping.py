@@ -20,6 +20,7 @@ from amp_recipes.integrations.lightning.optimizer import OptimizerSteps, Route
 from amp_recipes.integrations.lightning.work import EvaluationWork, TrainingWork
 from amp_recipes.numerics import finite
 from amp_recipes.snapshot.gradients import Gradients, multiply_gradients, parameters_of
+from amp_recipes.snapshot.zero_gradients import ZeroGradients
 from amp_recipes.torch_hooks.device_asserts import keeping_first_error
 
 
@@ -34,6 +35,7 @@ class Stepping:
         self._automatic = trainer.lightning_module.automatic_optimization
         self._optimizers = OptimizerSteps(trainer, session)
         self._by_hand = None if self._automatic else ByHand(session, self._optimizers, patches)
+        self._zeros = ZeroGradients()
         self.logs = HeldLogs(trainer)
 
     def evaluation_step(self, original: Callable[..., Any], *arguments: Any) -> Any:
@@ -108,6 +110,7 @@ class Stepping:
     def _train(self, work: TrainingWork) -> Step:
         self._host.batch_index = self._trainer.fit_loop.epoch_loop.batch_idx
         self.logs.begin_step()
+        self._zeros.take_back()
         try:
             step = self._session.train(work)
         except BaseException:
@@ -115,6 +118,8 @@ class Stepping:
             raise
         if step.is_alone and step.is_dropped:
             self.logs.send_after_lone_skip()
+        if step.is_dropped and not step.gradients.present():  # so no update follows, but the user's hooks do
+            self._zeros.give(step.gradients.weights)
         if step.recovering:
             if not step.counted or (step.is_alone and step.is_dropped):
                 private.forget_step_values(self._trainer)
