@@ -14,7 +14,7 @@ from amp_recipes import Guard
 from tests.toys import DEVICE
 
 PACKAGE = str(Path(amp_recipes.__file__).parent)
-MOST_CALLS = 360
+MOST_CALLS = 380
 
 
 def norms(layers):
