@@ -132,8 +132,7 @@ class Zero(Parallel):
     @override
     def leave_overflow(self, fitting_scale: float) -> bool:
         """The engine skips the update as without the guard, unless it would end the run at its lowest scale."""
-        scaler = private_deepspeed.scaler_of(self.engine)
-        self.will_skip_update = fitting_scale >= 1 or not scaler.dynamic or scaler.cur_scale > scaler.min_scale
+        self.will_skip_update = fitting_scale >= 1 or not private_deepspeed.is_at_minimum_scale(self.engine)
         self._spoilt &= not self.will_skip_update
         return self.will_skip_update
 

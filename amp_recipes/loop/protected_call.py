@@ -104,9 +104,9 @@ class ProtectedCall(Work):
         if not self.scaled.are_behind(call):
             if not call.accumulates:
                 return call.run()
-            if step.loss_scale is not None and not weights_behind(call.roots):
-                return call.run()  # as into detached embeddings, whose gradients a cached contrastive loss keeps
             if step.loss_scale is not None:
+                if not weights_behind(call.roots):
+                    return call.run()  # as into detached embeddings, whose gradients a cached contrastive loss keeps
                 raise UsageError(
                     "A backward pass in the protected function bypasses the loss scale, so fp16 would lose small "
                     "gradients. Write guard.scaler.scale(loss).backward(), or the host's accelerator.backward(loss) "

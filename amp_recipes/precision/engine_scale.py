@@ -46,10 +46,10 @@ class EngineScale(LossScale):
     @contextmanager
     def without_minimum(self) -> Iterator[bool]:
         """Let an update lower a scale that is at the engine's minimum. Yield whether it is."""
-        scaler = self._scaler
-        if not scaler.dynamic or scaler.cur_scale > scaler.min_scale:
+        if not private_deepspeed.is_at_minimum_scale(self._engine):
             yield False
             return
+        scaler = self._scaler
         minimum = scaler.min_scale
         scaler.min_scale = min(minimum, DEFAULT_FLOOR)
         try:

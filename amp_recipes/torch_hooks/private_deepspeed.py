@@ -80,6 +80,12 @@ def scaler_of(engine: Any) -> Any:
     return engine.optimizer.loss_scaler
 
 
+def is_at_minimum_scale(engine: Any) -> bool:
+    """Return whether a further overflow would make the engine end the run."""
+    scaler = scaler_of(engine)
+    return bool(scaler.dynamic and scaler.cur_scale <= scaler.min_scale)
+
+
 def watch_scaling(stack: ExitStack, engine: Any, scale: Callable[[Callable[..., Any], Any], Any]) -> None:
     """Until ``stack`` closes, have ``scale(original, loss)`` scale the loss, in ``backward`` as in ``scale``."""
     patch(stack, engine.optimizer, "scale_if_loss", scale)
